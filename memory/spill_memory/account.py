@@ -1,0 +1,63 @@
+"""What one job holds of a manager: reservations admitted together, and spill files."""
+
+import threading
+
+from spill_memory.manager import MemoryManager
+from spill_memory.reservation import Group, Reclaim, Reservation
+from spill_memory.space import SpillFile
+
+
+class Account:
+    """Closing it returns everything, so a job that fails need not unwind in order."""
+
+    def __init__(self, manager: MemoryManager, name: str, *, will_end: bool) -> None:
+        manager._check_open()
+        self._budget, self._space, self._name = manager._budget, manager._space, name
+        self._group = Group(will_end)
+        self._requested: dict[Reservation, int] = {}
+        self._admitted: list[Reservation] = []
+        self._files: list[SpillFile] = []
+        self._lock = threading.Lock()
+
+    @property
+    def obtainable_bytes(self) -> int:
+        return self._budget.obtainable_bytes
+
+    @property
+    def file_count(self) -> int:
+        return len(self._files)
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(file.size for file in self._files)
+
+    def request(self, name: str, minimum_bytes: int, reclaim: Reclaim | None = None) -> Reservation:
+        """A reservation that becomes usable at the next `admit`."""
+        reservation = Reservation(self._budget, name, self._group, reclaim)
+        self._requested[reservation] = minimum_bytes
+        return reservation
+
+    def admit(self) -> None:
+        """Set aside every minimum requested, or raise MemoryLimitError having set aside none."""
+        self._budget.admit(self._requested, self._name)
+        self._admitted += self._requested
+        self._requested = {}
+
+    def secure(self, reservation: Reservation, wanted_bytes: int, *, reclaim: bool = False) -> int:
+        """Raise or lower a minimum to `wanted_bytes`, or as near as memory allows. Returns it."""
+        return self._budget.secure(reservation, wanted_bytes, reclaim=reclaim)
+
+    def require(self, reservation: Reservation, needed_bytes: int, purpose: str) -> None:
+        """Raise a minimum to `needed_bytes`, spilling and waiting as `grow` does."""
+        self._budget.require(reservation, needed_bytes, purpose)
+
+    def create_file(self) -> SpillFile:
+        with self._lock:
+            self._files.append(self._space.create())
+            return self._files[-1]
+
+    def close(self) -> None:
+        for reservation in self._admitted:
+            reservation.close()
+        for file in self._files:
+            file.close()

@@ -1,0 +1,214 @@
+"""The arithmetic of a budget, and the protocol by which one consumer makes another spill.
+
+A requester picks a victim under the lock, lets the lock go, tries the victim's guard, and runs the
+victim's `reclaim` on its own thread. It waits only for a thread that is not itself waiting here, and
+never past a deadline, so no cycle of requests can hang.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from spill_memory.errors import MemoryLimitError
+from spill_memory.reservation import Group, Reservation
+from spill_memory.units import format_size
+
+_RECHECK_SECONDS = 0.05
+
+
+class Budget:
+    def __init__(self, limit_bytes: int, wait_seconds: float) -> None:
+        self.limit_bytes, self._wait_seconds = limit_bytes, wait_seconds
+        self.reserved_bytes = self.peak_bytes = 0
+        # Re-entrant, because the garbage collector may release a window at any moment.
+        self._lock = threading.Condition(threading.RLock())
+        self._reservations: list[Reservation] = []
+        self._waiting: dict[int, Group] = {}
+
+    def reservations(self) -> list[Reservation]:
+        with self._lock:
+            return list(self._reservations)
+
+    @property
+    def obtainable_bytes(self) -> int:
+        """What would be free if everything that can spill did."""
+        with self._lock:
+            spillable = sum(_surplus(each) for each in self._reservations if each._reclaim)
+            return self.limit_bytes - self.reserved_bytes + spillable
+
+    def admit(self, minimums: Mapping[Reservation, int], description: str) -> None:
+        """Set all these minimums aside, or none."""
+
+        def commit() -> None:
+            for reservation, minimum_bytes in minimums.items():
+                self._reservations.append(reservation)
+                self._set(reservation, 0, minimum_bytes)
+
+        total_bytes = sum(minimums.values())
+        self._acquire(next(iter(minimums)), description, total_bytes, lambda: total_bytes, commit)
+
+    def grow(self, reservation: Reservation, nbytes: int) -> None:
+        def cost() -> int:
+            return max(reservation._held_bytes + nbytes - reservation._charged_bytes, 0)
+
+        def commit() -> None:
+            self._set(reservation, reservation._held_bytes + nbytes, reservation._minimum_bytes)
+
+        self._acquire(reservation, reservation.name, nbytes, cost, commit)
+
+    def require(self, reservation: Reservation, needed_bytes: int, purpose: str) -> None:
+        def cost() -> int:
+            return max(needed_bytes - reservation._charged_bytes, 0)
+
+        def commit() -> None:
+            minimum_bytes = max(needed_bytes, reservation._minimum_bytes)
+            self._set(reservation, reservation._held_bytes, minimum_bytes)
+
+        self._acquire(reservation, purpose, needed_bytes, cost, commit)
+
+    def try_grow(self, reservation: Reservation, nbytes: int) -> bool:
+        with self._lock:
+            held_bytes = reservation._held_bytes + nbytes
+            if fits := held_bytes <= reservation._charged_bytes + self._unclaimed_bytes():
+                self._set(reservation, held_bytes, reservation._minimum_bytes)
+            return fits
+
+    def shrink(self, reservation: Reservation, nbytes: int) -> None:
+        with self._lock:
+            if reservation._closed:
+                return
+            if nbytes > reservation._held_bytes:
+                raise ValueError(f"{reservation!r} cannot give back {nbytes} bytes")
+            self._set(reservation, reservation._held_bytes - nbytes, reservation._minimum_bytes)
+
+    def secure(self, reservation: Reservation, wanted_bytes: int, *, reclaim: bool = False) -> int:
+        """Move a minimum as near to `wanted_bytes` as memory allows, and return it. Never waits."""
+
+        def shortfall() -> int:
+            return wanted_bytes - reservation._charged_bytes - self._unclaimed_bytes()
+
+        spent: set[Reservation] = {reservation}
+        while True:
+            with self._lock:
+                missing_bytes = max(shortfall(), 0)
+                victim = (
+                    self._pick_victim(reservation, spent) if reclaim and missing_bytes else None
+                )
+                if victim is None:
+                    self._set(reservation, reservation._held_bytes, wanted_bytes - missing_bytes)
+                    return reservation._minimum_bytes
+            victim._try_reclaim(missing_bytes, reservation._group)
+            spent.add(victim)
+
+    def remove(self, reservation: Reservation) -> None:
+        with self._lock:
+            if not reservation._closed:
+                self._set(reservation, 0, 0)
+                reservation._closed = True
+                self._reservations.remove(reservation)
+
+    def wake_waiters(self) -> None:
+        if self._waiting:
+            with self._lock:
+                self._lock.notify_all()
+
+    def _set(self, reservation: Reservation, held_bytes: int, minimum_bytes: int) -> None:
+        if reservation._closed:
+            raise ValueError(f"the reservation {reservation.name!r} is closed")
+        self.reserved_bytes += max(held_bytes, minimum_bytes) - reservation._charged_bytes
+        reservation._held_bytes, reservation._minimum_bytes = held_bytes, minimum_bytes
+        self.peak_bytes = max(self.peak_bytes, self.reserved_bytes)
+        self.wake_waiters()
+
+    def _unclaimed_bytes(self) -> int:
+        """Free memory for optional uses, which must not overtake a request that is waiting."""
+        return 0 if self._waiting else max(self.limit_bytes - self.reserved_bytes, 0)
+
+    def _acquire(
+        self,
+        requester: Reservation,
+        description: str,
+        nbytes: int,
+        cost: Callable[[], int],
+        commit: Callable[[], None],
+    ) -> None:
+        spent: set[Reservation] = set()
+        deadline = None
+        while True:
+            with self._lock:
+                missing_bytes = self.reserved_bytes + cost() - self.limit_bytes
+                if missing_bytes <= 0 or cost() == 0:
+                    commit()
+                    return
+                is_possible = nbytes <= self.limit_bytes
+                victim = self._pick_victim(requester, spent) if is_possible else None
+                if victim is None:
+                    deadline = deadline or time.monotonic() + self._wait_seconds
+                    is_hopeful = is_possible and self._may_come_free(
+                        requester, spent, missing_bytes
+                    )
+                    if not is_hopeful or time.monotonic() >= deadline:
+                        raise self._refusal(description, nbytes, missing_bytes)
+                    self._wait(requester._group)
+                    continue
+                held_before = victim._held_bytes
+            ran = victim._try_reclaim(missing_bytes, requester._group)
+            if ran and victim._held_bytes >= held_before:
+                spent.add(victim)
+
+    def _candidates(self, requester: Reservation, spent: set[Reservation]) -> list[Reservation]:
+        """Spilling within a minimum frees nothing, except for the consumer whose minimum it is."""
+        return [
+            each
+            for each in self._reservations
+            if each._reclaim and each not in spent
+            if (each._held_bytes if each is requester else _surplus(each)) > 0
+        ]
+
+    def _pick_victim(self, requester: Reservation, spent: set[Reservation]) -> Reservation | None:
+        idle = [each for each in self._candidates(requester, spent) if each._guarded_by is None]
+        return max(idle, key=_surplus, default=None)
+
+    def _may_come_free(self, requester: Reservation, spent: set[Reservation], nbytes: int) -> bool:
+        stalled_threads = {threading.get_ident(), requester._group.thread, *self._waiting}
+        stalled_groups = {requester._group, *self._waiting.values()}
+        candidates = self._candidates(requester, spent)
+        coming_bytes = 0
+        for each in self._reservations:
+            group = each._group
+            if (
+                group.will_end
+                and group not in stalled_groups
+                and group.thread not in stalled_threads
+            ):
+                coming_bytes += each._charged_bytes
+            elif each in candidates and each._guarded_by not in {
+                threading.get_ident(),
+                *self._waiting,
+            }:
+                coming_bytes += each._held_bytes
+        return coming_bytes >= nbytes
+
+    def _wait(self, group: Group) -> None:
+        self._waiting[threading.get_ident()] = group
+        try:
+            self._lock.wait(_RECHECK_SECONDS)
+        finally:
+            del self._waiting[threading.get_ident()]
+
+    def _refusal(self, description: str, nbytes: int, missing_bytes: int) -> MemoryLimitError:
+        free = format_size(max(self.limit_bytes - self.reserved_bytes, 0))
+        message = (
+            f"{description} needs {format_size(nbytes)}, "
+            f"but only {free} of the {format_size(self.limit_bytes)} budget is free"
+        )
+        largest = sorted(self._reservations, key=lambda each: -each._charged_bytes)[:3]
+        if holders := [
+            f"{r.name} {format_size(r._charged_bytes)}" for r in largest if r._charged_bytes
+        ]:
+            message += f" (largest holders: {', '.join(holders)})"
+        return MemoryLimitError(message, missing_bytes=missing_bytes)
+
+
+def _surplus(reservation: Reservation) -> int:
+    return reservation._charged_bytes - reservation._minimum_bytes

@@ -1,0 +1,188 @@
+"""Disk for spilled data, with a quota and a bound on descriptors.
+
+Spill files never have a name, so they vanish with the process however it ends. Any number of them
+share a few real files, each taking page-aligned extents at the end of one.
+"""
+
+import bisect
+import contextlib
+import os
+import secrets
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from spill_memory import filesystem, system
+from spill_memory.errors import DiskSpaceError, SpillFileError
+from spill_memory.reservation import Reservation
+from spill_memory.units import format_size
+from spill_memory.window import map_window, whole_pages
+
+
+@dataclass(eq=False)
+class _RealFile:
+    descriptor: int
+    users: int = 0
+    end: int = 0
+    used_bytes: int = 0
+
+
+class SpillSpace:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None, quota_bytes: int | None, max_open_files: int
+    ) -> None:
+        if max_open_files < 1:
+            raise ValueError(f"max_open_files must be at least 1, not {max_open_files}")
+        if folder is not None and not os.path.isdir(folder):
+            raise SpillFileError(f"the spill folder {os.fspath(folder)!r} is not a folder")
+        self._folder = None if folder is None else Path(folder).absolute()
+        self._quota_bytes, self._max_open_files = quota_bytes, max_open_files
+        self._lock = threading.RLock()
+        self._real_files: list[_RealFile] = []
+        self._files: set[SpillFile] = set()
+        self.used_bytes = self.peak_bytes = self.written_bytes = 0
+
+    @property
+    def folder(self) -> Path:
+        if self._folder is None:
+            self._folder = _default_folder()
+        return self._folder
+
+    def create(self) -> "SpillFile":
+        with self._lock, self._explained():
+            if not self.peak_bytes and not self._files and system.is_in_memory(self.folder):
+                message = f"the spill folder {str(self.folder)!r} is in RAM: choose one on a disk"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            if len(self._real_files) < self._max_open_files:
+                self._real_files.append(_RealFile(self._open()))
+            real = min(self._real_files, key=lambda each: each.users)
+            real.users += 1
+            self._files.add(file := SpillFile(self, real))
+            return file
+
+    def close(self) -> None:
+        with self._lock:
+            for file in list(self._files):
+                file.close()
+
+    def _open(self) -> int:
+        if (descriptor := filesystem.current.create_unnamed(self.folder, 0o600)) is None:
+            path = self.folder / f".spill-{secrets.token_hex(8)}"
+            descriptor = filesystem.current.create(path, 0o600)
+            path.unlink()
+        return descriptor
+
+    def _claim(self, real: _RealFile, size: int) -> int:
+        with self._lock:
+            if self._quota_bytes is not None and self.used_bytes + size > self._quota_bytes:
+                raise DiskSpaceError(
+                    f"spill files in {str(self.folder)!r} need more than the "
+                    f"{format_size(self._quota_bytes)} of disk allowed"
+                )
+            self.used_bytes += size
+            self.peak_bytes = max(self.peak_bytes, self.used_bytes)
+            real.used_bytes += size
+            real.end += size
+            return real.end - size
+
+    def _discard(self, real: _RealFile, offset: int, size: int) -> None:
+        """Space that the system cannot free stays counted until the real file closes."""
+        if filesystem.current.discard(real.descriptor, offset, size):
+            with self._lock:
+                real.used_bytes -= size
+                self.used_bytes -= size
+
+    def _release(self, file: "SpillFile", real: _RealFile, extents: list[tuple[int, int]]) -> None:
+        with self._lock:
+            self._files.remove(file)
+            real.users -= 1
+            if real.users:
+                for offset, size in _joined(extents):
+                    self._discard(real, offset, size)
+                return
+            self._real_files.remove(real)
+            self.used_bytes -= real.used_bytes
+        with contextlib.suppress(OSError):  # Its contents no longer matter.
+            filesystem.current.close(real.descriptor)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (DiskSpaceError, SpillFileError):
+            raise
+        except OSError as error:
+            where = f"the spill folder {str(self.folder)!r}"
+            if filesystem.is_full(error):
+                raise DiskSpaceError(f"there is no space left in {where}") from error
+            raise SpillFileError(f"cannot use {where}: {error.strerror or error}") from error
+
+
+class SpillFile:
+    """An append-only temporary file. One thread may append while others map what is there."""
+
+    def __init__(self, space: SpillSpace, real: _RealFile) -> None:
+        self._space, self._real = space, real
+        self._starts: list[int] = []  # Of each append, in this file.
+        self._extents: list[tuple[int, int]] = []  # And where it lies in the real one.
+        self.size = 0
+        self.closed = False
+
+    def append(self, buffers: Sequence[object]) -> None:
+        """Write buffers end to end. A failure leaves the file as it was."""
+        self._check_open()
+        views = filesystem.as_bytes(buffers)
+        if not (size := sum(map(len, views))):
+            return
+        offset = self._space._claim(self._real, whole_pages(size))
+        try:
+            with self._space._explained():
+                filesystem.write_all(self._real.descriptor, views, offset)
+        except BaseException:
+            self._space._discard(self._real, offset, whole_pages(size))
+            raise
+        with self._space._lock:
+            self._space.written_bytes += size
+        self._extents.append((offset, size))
+        self._starts.append(self.size)
+        self.size += size
+
+    def map(self, offset: int, size: int, reservation: Reservation) -> memoryview:
+        """A window on bytes that one `append` wrote. They are void once the file is closed."""
+        self._check_open()
+        index = bisect.bisect_right(self._starts, offset) - 1
+        if index < 0 or offset + size > self._starts[index] + self._extents[index][1]:
+            raise ValueError(f"bytes {offset} to {offset + size} were not written together")
+        real_offset = self._extents[index][0] + offset - self._starts[index]
+        with self._space._explained():
+            return map_window(self._real.descriptor, real_offset, size, reservation)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._space._release(self, self._real, self._extents)
+            self._starts, self._extents = [], []
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError("the spill file is closed")
+
+
+def _joined(extents: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The extents in whole pages, with neighbours merged."""
+    joined: list[tuple[int, int]] = []
+    for offset, size in extents:
+        start = joined.pop()[0] if joined and sum(joined[-1]) == offset else offset
+        joined.append((start, offset + whole_pages(size) - start))
+    return joined
+
+
+def _default_folder() -> Path:
+    """The temporary folder, unless it is in RAM by the system's choice rather than the user's."""
+    folder, on_disk = Path(tempfile.gettempdir()), Path("/var/tmp")
+    if "TMPDIR" in os.environ or not system.is_in_memory(folder):
+        return folder
+    return on_disk if os.access(on_disk, os.W_OK) else folder

@@ -1,0 +1,92 @@
+"""What the operating system says about memory. Linux answers fully; elsewhere there are fallbacks."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def resident_bytes() -> int:
+    try:
+        return int((PROC / "self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return peak_resident_bytes()
+
+
+def peak_resident_bytes() -> int:
+    # Not getrusage where we can help it: that starts from the size of the parent process.
+    if (peak := _counters(PROC / "self/status").get("VmHWM")) is not None:
+        return peak * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def available_bytes() -> int:
+    """The least of what the machine and every control group above this process have free."""
+    machine = _counters(PROC / "meminfo").get("MemAvailable", 0) * 1024
+    return min([machine or os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2, *_cgroup_headroom()])
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    for line in _text(PROC / "self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            root, limits = CGROUPS, ["memory.max", "memory.high"]
+            usage, cache = "memory.current", "inactive_file"
+        elif "memory" in controllers.split(","):
+            root, limits = CGROUPS / "memory", ["memory.limit_in_bytes"]
+            usage, cache = "memory.usage_in_bytes", "total_inactive_file"
+        else:
+            continue
+        relative = PurePosixPath(group.lstrip("/"))
+        for folder in (root / path for path in (relative, *relative.parents)):
+            used = int(_text(folder / usage) or 0) - _counters(folder / "memory.stat").get(cache, 0)
+            for limit in filter(str.isdigit, (_text(folder / name) for name in limits)):
+                yield max(int(limit) - max(used, 0), 0)
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether files in this folder live in RAM."""
+    device = folder.stat().st_dev
+    for line in _text(PROC / "self/mountinfo").splitlines():
+        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+            return line.partition(" - ")[2].startswith(("tmpfs", "ramfs", "devtmpfs"))
+    return False
+
+
+def release_free_heap() -> None:
+    """Hand the C heap's free pages back to the system."""
+    with contextlib.suppress(AttributeError):
+        libc.malloc_trim(0)
+
+
+def keep_free_heap() -> None:
+    """Make the C heap reuse pages until `release_free_heap`, since a fresh page costs a fault.
+
+    This affects the whole process, so only a program's entry point may call it.
+    """
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    with contextlib.suppress(AttributeError):
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(arena_max, 1)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = (line.replace(":", " ").split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

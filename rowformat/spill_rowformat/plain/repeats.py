@@ -1,0 +1,153 @@
+"""Dictionary and run-end arrays, which store each repeated value once.
+
+Restoring them means finding equal values. Comparing their lazy rows does that for any type, and
+keeps apart values that only look equal, such as 0.0 and -0.0.
+"""
+
+import graphlib
+import itertools
+import sys
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spill_rowformat.decoder import RowDecoder
+from spill_rowformat.encoder import RowEncoder
+from spill_rowformat.errors import SizeLimitError, UnsupportedTypeError
+from spill_rowformat.jit import Int64s
+from spill_rowformat.parts import assemble
+from spill_rowformat.plain.form import Form
+
+
+class _RepeatsForm(Form):
+    def __init__(self, data_type: pa.DataType, values: Form) -> None:
+        super().__init__(data_type, values.plain_type, [values])
+        self._schema = pa.schema({"value": values.plain_type})
+        self._encoder = RowEncoder(self._schema)
+
+    @property
+    def _values(self) -> Form:
+        return self.children[0]
+
+    def _rows(self, plain: pa.Array) -> pa.Array:
+        return self._encoder.encode(pa.record_batch([plain], schema=self._schema))
+
+
+def _check_fits(largest: int, integer_type: pa.DataType, holder: pa.DataType) -> None:
+    if largest >> (integer_type.bit_width - pa.types.is_signed_integer(integer_type)):
+        raise SizeLimitError(f"too many values for one array of {holder}: use a wider index type")
+
+
+class RunEndForm(_RepeatsForm):
+    def runs(self, array: pa.Array) -> tuple[pa.Array, Int64s]:
+        """The values that the array's slice touches, and how often each repeats."""
+        first, count = array.find_physical_offset(), array.find_physical_length()
+        ends = array.run_ends.slice(first, count).to_numpy().astype(np.int64) - array.offset
+        return array.values.slice(first, count), np.diff(np.minimum(ends, len(array)), prepend=0)
+
+    def to_plain(self, array: pa.Array) -> pa.Array:
+        values, repeats = self.runs(array)
+        return self._values.to_plain(values).take(np.repeat(np.arange(len(values)), repeats))
+
+    def from_plain(self, array: pa.Array) -> pa.Array:
+        _check_fits(len(array), self.type.run_end_type, self.type)
+        run_ends = pc.run_end_encode(
+            self._rows(array), run_end_type=self.type.run_end_type
+        ).run_ends
+        values = self._values.from_plain(array.take(run_ends.to_numpy() - 1))
+        return assemble(self.type, len(array), [None], [run_ends, values])
+
+    def plain_sizes(self, array: pa.Array) -> Int64s:
+        values, repeats = self.runs(array)
+        return np.repeat(self._values.plain_sizes(values), repeats)
+
+
+class DictionaryForm(_RepeatsForm):
+    """Restored with the values that the array uses, in the order that they first appear."""
+
+    # If set, the entries so far, as lazy rows. Each dictionary then extends the one before it.
+    grown: pa.Array | None = None
+
+    def to_plain(self, array: pa.Array) -> pa.Array:
+        return self._values.to_plain(array.dictionary).take(array.indices)
+
+    def from_plain(self, array: pa.Array) -> pa.Array:
+        rows = self._rows(array)
+        entries = self._entries(pc.unique(rows.filter(array.is_valid())))
+        if self.grown is not None:
+            entries = self._extended(self.grown, entries)
+        _check_fits(max(len(entries) - 1, 0), self.type.index_type, self.type)
+        self.grown = None if self.grown is None else entries
+        indices = pc.if_else(array.is_valid(), pc.index_in(rows, entries), None)
+        values = RowDecoder(self._schema).decode(entries, max_bytes=sys.maxsize).column(0)
+        indices = indices.cast(self.type.index_type)
+        dictionary = self._values.from_plain(values)
+        return pa.DictionaryArray.from_buffers(self.type, len(array), indices.buffers(), dictionary)
+
+    def _entries(self, used: pa.Array) -> pa.Array:
+        return used
+
+    def _extended(self, grown: pa.Array, entries: pa.Array) -> pa.Array:
+        return pa.concat_arrays([grown, _without(entries, grown)])
+
+    def plain_sizes(self, array: pa.Array) -> Int64s:
+        sizes = pa.array(self._values.plain_sizes(array.dictionary))
+        return np.asarray(sizes.take(array.indices).fill_null(8))
+
+
+class OrderedDictionaryForm(DictionaryForm):
+    """Remembers the order of the dictionaries it has seen, which their values alone do not hold."""
+
+    def __init__(self, data_type: pa.DataType, values: Form) -> None:
+        super().__init__(data_type, values)
+        self.order = pa.array([], pa.large_binary())  # The entries, as lazy rows.
+        self._ranking = self  # Copies of this form go on sharing what it learns.
+        self._seen: list[pa.Array] = []
+        self._lock = threading.Lock()
+
+    def to_plain(self, array: pa.Array) -> pa.Array:
+        entries = self._values.to_plain(array.dictionary)
+        self.learn(pc.unique(self._rows(entries.drop_null())))
+        return entries.take(array.indices)
+
+    def learn(self, order: pa.Array) -> None:
+        with self._lock:
+            if len(order) and not any(order.equals(seen) for seen in self._seen):
+                self.order = _merge_orders([*self._seen, order]) if self._seen else order
+                self._seen.append(order)
+
+    def _entries(self, used: pa.Array) -> pa.Array:
+        """Values of unknown rank follow the known ones, sorted if their type can be."""
+        order = self._ranking.order
+        unranked = _without(used, order)
+        if len(unranked) > 1 and not pa.types.is_nested(self.plain_type):
+            values = RowDecoder(self._schema).decode(unranked, max_bytes=sys.maxsize).column(0)
+            try:
+                unranked = unranked.take(pc.array_sort_indices(values))
+            except pa.ArrowNotImplementedError:
+                unranked = unranked.sort()
+        return pa.concat_arrays([order, unranked])
+
+    def _extended(self, grown: pa.Array, entries: pa.Array) -> pa.Array:
+        return entries  # Appending a value that belongs earlier would change the order.
+
+
+def _without(entries: pa.Array, others: pa.Array) -> pa.Array:
+    return entries.filter(pc.invert(pc.is_in(entries, others)))
+
+
+def _merge_orders(orders: list[pa.Array]) -> pa.Array:
+    """An order that agrees with each of these, whichever of them was seen first."""
+    graph: graphlib.TopologicalSorter[bytes] = graphlib.TopologicalSorter()
+    for entries in sorted(order.to_pylist() for order in orders):
+        graph.add(entries[0])
+        for earlier, later in itertools.pairwise(entries):
+            graph.add(later, earlier)
+    try:
+        return pa.array(graph.static_order(), pa.large_binary())
+    except graphlib.CycleError:
+        raise UnsupportedTypeError(
+            "the batches of an ordered dictionary column put its values in conflicting orders"
+        ) from None

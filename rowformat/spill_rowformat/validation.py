@@ -1,0 +1,57 @@
+"""Checks on arrays that came from bytes we cannot trust."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from spill_rowformat.errors import CorruptDataError, UnsupportedTypeError
+from spill_rowformat.nodes import Kind, kind_and_width
+from spill_rowformat.parts import offsets_of, split_nested
+
+
+def validate_values(array: pa.Array) -> None:
+    """UTF-8, decimal precision and time ranges, for a plain array whose structure is sound."""
+    types, data_type = pa.types, array.type
+    if types.is_nested(data_type):
+        for child in split_nested(array)[1]:
+            validate_values(child)
+        return
+    if types.is_string(data_type) or types.is_large_string(data_type):
+        # Most text is ASCII, which one pass over the buffer shows far faster than one per string.
+        has_rules = len(array) and np.frombuffer(array.buffers()[2], np.uint8).max(initial=0) > 127
+    else:
+        has_rules = (
+            types.is_decimal(data_type) or types.is_time(data_type) or types.is_date64(data_type)
+        )
+    if has_rules:
+        try:
+            array.validate(full=True)
+        except pa.ArrowInvalid as error:
+            raise CorruptDataError(f"a value is not valid for {data_type}: {error}") from None
+
+
+def validate_slice(array: pa.Array) -> None:
+    """Check all that kernels trust in an array from outside, reading no more than its slice.
+
+    Arrow's own full validation would read every child to its end, for each slice.
+    """
+    array.validate()  # The sizes of its buffers, and its first and last offset.
+    while isinstance(array.type, pa.BaseExtensionType):
+        array = array.storage
+    try:
+        kind, _ = kind_and_width(array.type)
+    except UnsupportedTypeError:
+        array.validate(full=True)
+        return
+    if Kind.BINARY <= kind < Kind.FIXED_LIST and len(array):
+        check_ascending(offsets_of(array)[0])
+    if kind > Kind.BINARY:
+        for child in split_nested(array)[1]:
+            validate_slice(child)
+
+
+def check_ascending(offsets: NDArray[Any]) -> None:
+    if (offsets[1:] < offsets[:-1]).any():
+        raise CorruptDataError("an array's offsets are out of order")

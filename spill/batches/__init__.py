@@ -1,0 +1,1 @@
+"""Moving and cutting batches of plain types."""

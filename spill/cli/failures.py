@@ -1,0 +1,42 @@
+"""However a command fails, the user gets one message and no traceback."""
+
+import os
+import signal
+import sys
+from types import FrameType
+from typing import Any
+
+import click
+
+from spill.text import printable
+
+
+class _Stopped(BaseException):
+    """Unwinds the job, as Ctrl-C does, so that nothing is left behind."""
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    raise _Stopped(number)
+
+
+class ReportingGroup(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, _stop)
+        try:
+            return super().invoke(ctx)
+        except _Stopped as stopped:
+            click.echo("spill: stopped", err=True)
+            sys.exit(128 + stopped.args[0])
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("SPILL_TRACEBACK"):
+                raise
+            is_expected = isinstance(
+                error, MemoryError | OSError | ValueError | TypeError | ArithmeticError
+            )
+            message = str(error) if is_expected else f"{error!r} (SPILL_TRACEBACK=1 shows where)"
+            click.echo(f"spill: {printable(message)}", err=True)
+            sys.exit(1)

@@ -1,0 +1,103 @@
+"""The options that commands share, and the little languages of their values."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def names(text: str) -> list[str]:
+    r"""Column names between commas. `\,` is a comma inside a name."""
+    return [name.replace("\\,", ",").strip() for name in re.split(r"(?<!\\),", text)]
+
+
+def sort_keys(text: str) -> list[tuple[str, str]]:
+    keys = []
+    for key in names(text):
+        name, colon, direction = key.rpartition(":")
+        has_direction = colon and direction.lower() in ("asc", "ascending", "desc", "descending")
+        keys.append((name, direction.lower()) if has_direction else (key, "asc"))
+    return keys
+
+
+class SizeType(click.ParamType[int]):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        from spill_memory import parse_size
+
+        try:
+            return parse_size(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+SIZE = SizeType()
+inputs = click.argument("inputs", nargs=-1, required=True, metavar="IN...")
+
+_COMMON = [
+    click.option(
+        "-o",
+        "--output",
+        required=True,
+        metavar="OUT",
+        help="A .parquet or .arrow file, or a folder/.",
+    ),
+    click.option(
+        "--memory",
+        type=SIZE,
+        help="Peak resident size of the process, such as 512MB.  [default: half of what is free]",
+    ),
+    click.option("--max-file-size", type=SIZE, help="Split the output into a folder of files."),
+    click.option(
+        "--format",
+        type=click.Choice(["parquet", "arrow", "arrow-stream"]),
+        help="Of the output.  [default: by its extension]",
+    ),
+    click.option(
+        "--compression",
+        metavar="NAME",
+        help="Of the output: snappy, zstd, lz4, gzip, brotli or none.",
+    ),
+    click.option(
+        "--spill-codec",
+        type=click.Choice(["auto", "none", "lz4", "zstd", "snappy"]),
+        default="auto",
+        help="Compression of spill files.",
+    ),
+    click.option(
+        "--spill-dir", metavar="DIR", help="Where spill files go.  [default: the temporary folder]"
+    ),
+    click.option("--max-disk", type=SIZE, help="The most that spill files may take at once."),
+    click.option(
+        "--lazy",
+        type=click.Choice(["auto", "always", "never"]),
+        default="auto",
+        help="Whether carried columns travel as lazy rows.",
+    ),
+    click.option(
+        "--unordered",
+        is_flag=True,
+        help="Give up the order of rows, but for sort keys, to save time.",
+    ),
+    click.option(
+        "--threads", type=click.IntRange(min=1), metavar="N", help="[default: one for each core]"
+    ),
+    click.option(
+        "--explain", is_flag=True, help="Show the plan and each column's fate, and do not run it."
+    ),
+    click.option(
+        "--stats", metavar="FILE", help="Write the summary as JSON; - is standard output."
+    ),
+    click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only errors."),
+]
+
+
+def common(command: F) -> F:
+    for option in reversed(_COMMON):
+        command = option(command)
+    return command

@@ -1,0 +1,58 @@
+"""Runs a command's plan under a limit on the whole process, and reports on it."""
+
+import dataclasses
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from spill import Plan, Stats
+
+
+def run(
+    plan: "Plan",
+    *,
+    output: str,
+    memory: int | None,
+    unordered: bool = False,
+    explain: bool = False,
+    stats: str | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> None:
+    from spill.cli.display import display, summary
+    from spill.runtime.options import ProcessLimit
+    from spill_memory import system
+
+    if explain:
+        click.echo(plan.explain(lazy=options["lazy"], ordered=not unordered))
+        return
+    if stats not in (None, "-"):
+        _check_stats_path(stats, output)
+    system.keep_free_heap()
+    with display(quiet) as progress:
+        options |= {"memory": ProcessLimit(memory), "ordered": not unordered, "progress": progress}
+        result = plan.write(output, **options)
+    if stats is not None:
+        _write_stats(result, stats)
+    if not quiet:
+        click.echo(summary(result), err=True)
+
+
+def _check_stats_path(path: str, output: str) -> None:
+    """Fail now rather than after the work, and replace nothing but an earlier summary."""
+    if not os.access(os.path.dirname(path) or ".", os.W_OK) or os.path.isdir(path):
+        raise OSError(f"cannot write the stats to {path!r}")
+    if os.path.realpath(path) == os.path.realpath(output):
+        raise OSError("the stats and the output cannot be the same file")
+    if os.path.isfile(path):
+        with open(path, "rb") as existing:
+            if existing.read(1) not in b"{":
+                raise OSError(f"not replacing {path!r} with the stats: it is not JSON")
+
+
+def _write_stats(result: "Stats", path: str) -> None:
+    with click.open_file(path, "w") as file:
+        click.echo(json.dumps(dataclasses.asdict(result), indent=2), file)

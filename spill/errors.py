@@ -1,0 +1,21 @@
+"""Errors of plans, inputs and outputs. The libraries under `spill` define the rest."""
+
+
+class PlanError(ValueError):
+    """A plan names a column that is not there, or asks for something contradictory."""
+
+
+class InputError(OSError):
+    """An input cannot be read, or does not fit with the others."""
+
+
+class InputNotFoundError(InputError, FileNotFoundError):
+    """An input does not exist."""
+
+
+class OutputError(OSError):
+    """The output cannot be written."""
+
+
+class OutputExistsError(OutputError, FileExistsError):
+    """The output is already there, and overwriting was not asked for."""

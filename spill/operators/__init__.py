@@ -1,0 +1,1 @@
+"""Operators over batches of plain types. To them, a lazy column is just a binary column."""

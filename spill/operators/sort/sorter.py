@@ -1,0 +1,197 @@
+"""The state of a sort: sorted batches in memory, and sorted runs on disk."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from spill.batches.gather import take
+from spill.batches.sizing import concat
+from spill.operators.sort.merge import MAX_SPENT_BATCHES, Merge, SortedBatch
+from spill.operators.sort.order import sorted_rows
+from spill.runtime.job import Job
+from spill.storage.runs import Run
+from spill_rowformat.keys import KeyEncoder
+from spill_rowformat.nodes import NodeTable
+from spill_rowformat.parts import schema_at
+
+_SMALL_BATCHES = 16
+
+
+class Sorter:
+    """Takes batches in order, then gives their rows back sorted. It can spill until the last one."""
+
+    def __init__(
+        self,
+        job: Job,
+        name: str,
+        schema: pa.Schema,
+        keys: Sequence[tuple[int, bool]],
+        limit: int | None = None,
+    ) -> None:
+        """`keys` are columns, each with whether it descends. `limit` keeps only the first rows."""
+        self._job, self._name, self._limit = job, name, limit
+        self._table, self._format = NodeTable(schema), job.run_format(schema)
+        self._key_columns = [column for column, _ in keys]
+        key_schema = schema_at(schema, self._key_columns)
+        self._key_encoder = KeyEncoder(key_schema, [descending for _, descending in keys])
+
+        self._rows = job.reserve(name, 4 * job.batch_bytes, self._spill)
+        self._merging = job.reserve(f"{name} merge", 4 * job.batch_bytes + 64_000)
+        self._output = job.reserve(f"{name} output", 4 * job.batch_bytes)
+        self._merge_share_bytes = job.share_bytes // (1 + job.holding_operators)
+
+        # Guarded by `_rows`. Once emitting starts, the batches are reached through `_newest`.
+        self._runs: list[Run] = []
+        self._batches: list[SortedBatch] = []
+        self._newest: Iterator[pa.RecordBatch] | None = None
+        self._held_bytes = self._held_rows = 0
+        self._key_bytes_per_byte = 0.0
+
+    def sort_batch(self, batch: pa.RecordBatch) -> Iterator[SortedBatch]:
+        """The first step for each batch, which any thread may take."""
+        if batch.num_rows and self._limit != 0:
+            order = sorted_rows(self._key_encoder.encode(batch.select(self._key_columns)))
+            yield self._keyed(take(self._table.bind(batch), order[: self._limit]))
+
+    def add(self, batch: SortedBatch) -> None:
+        self._rows.grow(nbytes := batch.nbytes)
+        with self._rows.guard():
+            self._batches.append(batch)
+            self._held_bytes += nbytes
+            self._held_rows += batch.keys.count
+            key_share = batch.keys.nbytes / (nbytes - batch.keys.nbytes)
+            self._key_bytes_per_byte = max(self._key_bytes_per_byte, key_share)
+            # Merging in memory drops rows beyond the limit, or joins batches that a filter thinned.
+            if self._limit is not None and self._held_rows > 2 * self._limit:
+                self._merge_in_memory(len(self._batches))
+            elif len(latest := self._batches[-_SMALL_BATCHES:]) == _SMALL_BATCHES:
+                if sum(each.nbytes for each in latest) < self._job.batch_bytes:
+                    self._merge_in_memory(_SMALL_BATCHES)
+
+    def sorted(self) -> Iterator[pa.RecordBatch]:
+        while self._runs and self._make_room_to_merge():
+            pass
+        with self._rows.guard():
+            self._newest = self._merge_batches(self._job.batch_bytes)
+            streams = [self._read(run) for run in self._runs]
+        batches = self._newest_batches()
+        if streams:
+            streams.append(self._charged(batches))
+            batches = Merge(streams, self._job.batch_bytes, self._limit)
+        yield from self._job.checked(batches)
+        self.close()
+
+    def close(self) -> None:
+        for reservation in (self._rows, self._merging, self._output):
+            reservation.close()
+        self._batches, self._newest = [], None
+        for run in self._runs:
+            run.close()
+
+    def _keyed(self, batch: pa.RecordBatch) -> SortedBatch:
+        keys = self._key_encoder.encode(batch.select(self._key_columns))
+        return SortedBatch(self._table.bind(batch), keys)
+
+    def _merge_batches(self, target_bytes: int) -> Merge:
+        batches, self._batches = self._batches, []
+        return Merge([iter([batch]) for batch in batches], target_bytes, self._limit)
+
+    def _merge_in_memory(self, count: int) -> None:
+        """Replace the latest batches by their merge, if there is room to."""
+        old = self._batches[-count:]
+        old_bytes, old_rows = sum(b.nbytes for b in old), sum(b.keys.count for b in old)
+        if not self._rows.try_grow(old_bytes):
+            return
+        merge = Merge([iter([batch]) for batch in old], self._job.batch_bytes, self._limit)
+        self._batches[-count:] = new = [self._keyed(batch) for batch in merge]
+        new_bytes = min(sum(batch.nbytes for batch in new), 2 * old_bytes)
+        self._rows.shrink(2 * old_bytes - new_bytes)
+        self._held_bytes += new_bytes - old_bytes
+        self._held_rows += sum(batch.keys.count for batch in new) - old_rows
+
+    def _spill(self, wanted_bytes: int) -> None:
+        """Write all that is in memory as one run: shorter runs would only mean more merging."""
+        if not self._held_bytes:
+            return
+        if self._newest is None:
+            self._runs.append(self._write(self._merge_batches(self._block_bytes())))
+        elif isinstance(self._newest, Merge):
+            self._newest.target_bytes = self._block_bytes()
+            self._runs.append(run := self._write(self._newest))
+            self._newest = (concat([batch]) for batch in run.batches(self._merging))
+        self._release_rows()
+
+    def _release_rows(self) -> None:
+        self._rows.shrink(self._held_bytes)
+        self._held_bytes = self._held_rows = 0
+
+    def _block_bytes(self) -> int:
+        """A merge holds one block of every run, so blocks shrink as runs multiply."""
+        fair_bytes = self._merge_share_bytes // (8 * (len(self._runs) + 8))
+        return min(max(fair_bytes, self._job.batch_bytes // 16), self._job.batch_bytes // 2)
+
+    def _write(self, merge: Merge) -> Run:
+        return self._format.write(self._job.checked(merge))
+
+    def _newest_batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows that came last, from memory or from wherever they have been spilled since."""
+        while True:
+            with self._rows.guard():
+                assert self._newest is not None
+                if (batch := next(self._newest, None)) is None:
+                    self._newest = iter(())
+                    self._release_rows()
+                    return
+            yield batch
+
+    def _read(self, run: Run) -> Iterator[SortedBatch]:
+        return self._charged(run.batches(self._merging))
+
+    def _charged(self, batches: Iterator[pa.RecordBatch]) -> Iterator[SortedBatch]:
+        for batch in map(self._keyed, batches):
+            self._merging.grow(key_bytes := batch.keys.nbytes)
+            yield batch
+            del batch
+            self._merging.shrink(key_bytes)
+
+    def _merge_cost(self, run: Run) -> int:
+        return int(run.read_bytes + run.largest_batch_bytes * self._key_bytes_per_byte * 1.25)
+
+    def _make_room_to_merge(self) -> bool:
+        """Secure memory for a block of every run. If there is too little, merge some and say so."""
+        run_count = len(self._runs)
+        costs = np.array([self._merge_cost(run) for run in self._runs])
+        spare_bytes = (MAX_SPENT_BATCHES + 1) * int(costs.max()) + self._job.batch_bytes * 2
+        least_bytes = spare_bytes + 2 * int(costs.max())
+        self._job.require(self._merging, least_bytes, f"merging the runs of {self._name}")
+        wanted_bytes = min(spare_bytes + int(costs.sum()), self._merge_share_bytes)
+        room_bytes = self._job.secure(self._merging, wanted_bytes, reclaim=True) - spare_bytes
+        with self._rows.guard():
+            if len(self._runs) != run_count:  # Our own batches were spilled to make that room.
+                return True
+            if costs.sum() <= room_bytes:
+                return False
+            chosen = _runs_to_merge(costs, [run.nbytes for run in self._runs], room_bytes)
+            runs = self._runs[chosen]
+        merged = self._write(
+            Merge([self._read(run) for run in runs], self._block_bytes(), self._limit)
+        )
+        with self._rows.guard():
+            self._runs[chosen] = [merged]
+        for run in runs:
+            run.close()
+        self._job.count("intermediate_merges")
+        return True
+
+
+def _runs_to_merge(costs: np.ndarray, sizes: list[int], room_bytes: int) -> slice:
+    """The smallest neighbours (which keeps the sort stable), and no more of them than need be."""
+    can_read = room_bytes // int(costs.max())
+    must_go = -(-(int(costs.sum()) - room_bytes) // int(costs.mean()))
+    # Their copy exists beside them for a while, so a quarter at a time bounds the disk used.
+    count = max(min(can_read, must_go + 1, len(costs) // 4), 2)
+    totals = [0, *itertools.accumulate(sizes)]
+    start = min(range(len(sizes) - count + 1), key=lambda i: totals[i + count] - totals[i])
+    return slice(start, start + count)

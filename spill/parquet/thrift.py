@@ -1,0 +1,111 @@
+"""Thrift's compact protocol, without a schema, so that fields we do not know survive a rewrite."""
+
+from typing import Any, TypeAlias
+
+TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID = range(1, 14)
+_FIXED_SIZES = {BYTE: 1, DOUBLE: 8, UUID: 16}
+_MAX_DEPTH = 32
+
+
+class Struct(dict[int, Any]):
+    """Values by field number. A list is its items' wire type and its items."""
+
+    def __init__(self) -> None:
+        self.wire_types: dict[int, int] = {}
+
+
+List: TypeAlias = tuple[int, list[Any]]
+
+
+def read_struct(data: bytes, at: int = 0, depth: int = 0) -> tuple[Struct, int]:
+    """Raises IndexError if the data ends too soon, and ValueError if it is not Thrift."""
+    if depth > _MAX_DEPTH:
+        raise ValueError("its metadata is nested too deeply")
+    struct, number = Struct(), 0
+    while header := data[at]:
+        at, wire_type = at + 1, header & 15
+        if header >> 4:
+            number += header >> 4
+        else:
+            number, at = _read_value(data, at, I16, depth)
+        struct.wire_types[number] = wire_type
+        if wire_type in (TRUE, FALSE):
+            struct[number] = wire_type == TRUE
+        else:
+            struct[number], at = _read_value(data, at, wire_type, depth)
+    return struct, at + 1
+
+
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = data[at], at + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise ValueError("its metadata has an endless number")
+
+
+def _read_value(data: bytes, at: int, wire_type: int, depth: int) -> tuple[Any, int]:
+    if I16 <= wire_type <= I64:
+        value, at = _read_varint(data, at)
+        return value >> 1 ^ -(value & 1), at
+    if wire_type == STRUCT:
+        return read_struct(data, at, depth + 1)
+    if wire_type in (LIST, SET) and depth <= _MAX_DEPTH:
+        count, item_type, at = data[at] >> 4, data[at] & 15, at + 1
+        if count == 15:
+            count, at = _read_varint(data, at)
+        items = []
+        for _ in range(count):
+            item, at = _read_value(data, at, max(item_type, BYTE), depth + 1)
+            items.append(item)
+        return (item_type, items), at
+    if wire_type == BINARY:
+        size, at = _read_varint(data, at)
+    elif (size := _FIXED_SIZES.get(wire_type, 0)) == 0:
+        raise ValueError(f"its metadata has the unknown type {wire_type}")
+    if at + size > len(data):
+        raise IndexError
+    return data[at : at + size], at + size
+
+
+def write_struct(out: bytearray, struct: Struct) -> None:
+    previous = 0
+    for number, value in struct.items():
+        wire_type = struct.wire_types[number]
+        if 0 < number - previous < 16:
+            out.append((number - previous) << 4 | wire_type)
+        else:
+            out.append(wire_type)
+            _write_value(out, number, I16)
+        if wire_type not in (TRUE, FALSE):
+            _write_value(out, value, wire_type)
+        previous = number
+    out.append(0)
+
+
+def _write_varint(out: bytearray, value: int) -> None:
+    while value >= 0x80:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    out.append(value)
+
+
+def _write_value(out: bytearray, value: Any, wire_type: int) -> None:
+    """A struct may also be given as the bytes that it was already written to."""
+    if I16 <= wire_type <= I64:
+        _write_varint(out, value << 1 ^ value >> 63)
+    elif isinstance(value, Struct):
+        write_struct(out, value)
+    elif wire_type in (LIST, SET):
+        item_type, items = value
+        out.append(min(len(items), 15) << 4 | item_type)
+        if len(items) >= 15:
+            _write_varint(out, len(items))
+        for item in items:
+            _write_value(out, item, item_type)
+    else:
+        if wire_type == BINARY:
+            _write_varint(out, len(value))
+        out += value

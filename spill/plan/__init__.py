@@ -1,0 +1,1 @@
+"""Plans: what the user asked for, and how it becomes operators."""

@@ -1,0 +1,144 @@
+"""The plan detector's bookkeeping: which columns travel as arrays, and which inside lazy rows.
+
+Uses travel down a plan: each node tells its input who will next read each column. A `Flow` travels
+up: the operators so far, and where each column is in their batches. Just before an operator that
+holds rows, columns that it only carries are packed, together with those that have the same reader.
+"""
+
+import collections
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from spill.operators.base import Operator
+from spill.operators.packing import Pack, Select, Unpack
+from spill_rowformat.plain import Form
+
+LAZY_MODES = "auto", "always", "never"
+
+# For each column that is needed, by position: anything that identifies its next reader.
+Uses: TypeAlias = Mapping[int, Hashable]
+
+# Up to this many scalar columns move faster one by one than they encode and decode.
+_FEW_SCALARS = 12
+
+
+@dataclass(eq=False)
+class Column:
+    """A column's values from where they are made to where they are last used, whatever its names."""
+
+    name: str
+    form: Form
+    story: list[str] = field(default_factory=list)
+    was_packed: bool = False
+
+    @property
+    def plain_field(self) -> pa.Field:
+        return pa.field(self.name, self.form.plain_type)
+
+    def note(self, event: str) -> None:
+        if event not in self.story:
+            self.story.append(event)
+
+
+@dataclass(eq=False)
+class Bundle:
+    """A column of lazy rows. It has a field for each of `contents`; only `live` are still wanted."""
+
+    contents: list[Column]
+    live: list[Column]
+
+
+Slot: TypeAlias = Column | Bundle
+
+
+@dataclass
+class Flow:
+    operator: Operator
+    slots: list[Slot]
+    """What each column of the operator's batches holds."""
+    columns: dict[int, Column]
+    """By their position in the plan's schema."""
+    position: Column | None = None
+    """If set, the rows are out of order, and a stable sort on this restores it."""
+
+    def index(self, slot: Slot) -> int:
+        return self.slots.index(slot)
+
+    def read(self, positions: Iterable[int], reader: str) -> list[int]:
+        """Have these columns as arrays, and return where they are in each batch."""
+        wanted = [self.columns[position] for position in positions]
+        for bundle in self._bundles():
+            if decoded := [column for column in bundle.live if column in wanted]:
+                self._unpack(bundle, decoded)
+                for column in decoded:
+                    column.note(f"decoded for {reader}")
+        for column in wanted:
+            if not column.was_packed and reader != "the output":
+                column.note(f"read by {reader}")
+        return [self.index(column) for column in wanted]
+
+    def pack_carried(self, uses: Uses, read: Collection[int], mode: str, carrier: str) -> None:
+        """Pack, where it pays, the columns that `carrier` will hold but not read."""
+        needed_now = {self.columns[position] for position in read}
+        by_reader: dict[Hashable, list[Column]] = collections.defaultdict(list)
+        readers = {self.columns[position]: reader for position, reader in sorted(uses.items())}
+        for column, reader in readers.items():
+            if column in self.slots and column not in needed_now:
+                by_reader[reader].append(column)
+        for columns in by_reader.values():
+            scalar_count = sum(not _is_nested(column) for column in columns)
+            reasons = {c: _reason_to_stay_eager(c, scalar_count, mode) for c in columns}
+            for column, reason in reasons.items():
+                column.note(reason or f"packed before {carrier}")
+            if packed := [column for column in columns if not reasons[column]]:
+                self.pack(packed)
+
+    def pack(self, columns: list[Column]) -> Bundle:
+        self.operator = Pack(self.operator, [self.index(column) for column in columns])
+        bundle = Bundle(columns, list(columns))
+        self.slots = [*(slot for slot in self.slots if slot not in columns), bundle]
+        for column in columns:
+            column.was_packed = True
+        return bundle
+
+    def keep(self, positions: Iterable[int]) -> None:
+        """Let go of all other columns."""
+        self.columns = {position: self.columns[position] for position in positions}
+        needed = {*self.columns.values(), self.position}
+        for bundle in self._bundles():
+            bundle.live = [column for column in bundle.live if column in needed]
+        self.arrange([s for s in self.slots if (s.live if isinstance(s, Bundle) else s in needed)])
+
+    def arrange(self, slots: list[Slot]) -> None:
+        if slots != self.slots:
+            self.operator = Select(self.operator, [self.index(slot) for slot in slots])
+            self.slots = slots
+
+    def _bundles(self) -> list[Bundle]:
+        return [slot for slot in self.slots if isinstance(slot, Bundle)]
+
+    def _unpack(self, bundle: Bundle, columns: list[Column]) -> None:
+        contents = pa.schema([column.plain_field for column in bundle.contents])
+        fields = [bundle.contents.index(column) for column in columns]
+        bundle.live = [column for column in bundle.live if column not in columns]
+        self.operator = Unpack(
+            self.operator, self.index(bundle), contents, fields, bool(bundle.live)
+        )
+        self.slots = [*(slot for slot in self.slots if slot is not bundle or bundle.live), *columns]
+
+
+def _is_nested(column: Column) -> bool:
+    return bool(pa.types.is_nested(column.form.plain_type))
+
+
+def _reason_to_stay_eager(column: Column, scalar_count: int, mode: str) -> str | None:
+    if mode == "never":
+        return "not packed, as lazy is never"
+    if column.was_packed:
+        return "not packed a second time"
+    if mode == "auto" and not _is_nested(column) and scalar_count <= _FEW_SCALARS:
+        return "not packed, as a few scalars move faster than they encode"
+    return None

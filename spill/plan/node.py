@@ -1,0 +1,74 @@
+"""A step of a plan. Making one checks its names and types; lowering it chooses its operators."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from spill.errors import PlanError
+from spill.plan.flow import Column, Flow, Uses
+from spill_rowformat.plain import form_of
+
+
+@dataclass
+class Lowering:
+    """The settings and findings of one pass over a plan."""
+
+    lazy: str
+    columns: list[Column] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+
+    def new_column(self, source: pa.Field) -> Column:
+        self.columns.append(column := Column(source.name, form_of(source)))
+        return column
+
+
+class Node:
+    def __init__(self, schema: pa.Schema, *inputs: "Node") -> None:
+        self.schema, self.inputs = schema, inputs
+
+    @property
+    def row_count(self) -> int | None:
+        """Exact, if it is known without running."""
+        return None
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
+        """Operators for the columns in `uses`. Unless `ordered`, their rows may come in any order."""
+        raise NotImplementedError
+
+    def walk(self, depth: int = 0) -> Iterator[tuple[int, "Node"]]:
+        yield depth, self
+        for node in self.inputs:
+            yield from node.walk(depth + 1)
+
+
+def column_index(schema: pa.Schema, name: str) -> int:
+    if not isinstance(name, str):
+        raise TypeError(f"a column's name is a string, not {name!r}")
+    matches: list[int] = schema.get_all_field_indices(name)
+    if len(matches) > 1:
+        raise PlanError(f"{len(matches)} columns are named {name!r}")
+    if matches:
+        return matches[0]
+    by_folded_name = {each.casefold(): each for each in schema.names}
+    if close := difflib.get_close_matches(name.casefold(), by_folded_name, 1):
+        raise PlanError(f"there is no column {name!r}. Did you mean {by_folded_name[close[0]]!r}?")
+    listed = ", ".join(map(repr, schema.names[:20])) + (", …" if len(schema) > 20 else "")
+    raise PlanError(f"there is no column {name!r}. The columns are {listed}")
+
+
+def column_indices(schema: pa.Schema, names: str | Sequence[str]) -> list[int]:
+    indices = [
+        column_index(schema, name) for name in ([names] if isinstance(names, str) else names)
+    ]
+    if len(set(indices)) < len(indices):
+        raise PlanError(f"a column is listed twice in {list(names)}")
+    return indices
+
+
+def listed(schema: pa.Schema, indices: Sequence[int]) -> str:
+    return ", ".join(schema.names[index] for index in indices)

@@ -1,0 +1,1 @@
+"""Inputs, read a bounded number of bytes at a time."""

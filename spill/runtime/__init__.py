@@ -1,0 +1,1 @@
+"""What a running plan has: a share of memory, threads, and counters."""

@@ -1,0 +1,179 @@
+"""One run of a plan: its share of memory, its threads and its counters."""
+
+import collections
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self, TypeVar
+
+import pyarrow as pa
+
+from spill.runtime.heap import HeapWatch, release_free_memory
+from spill.runtime.options import ProcessLimit, RunOptions
+from spill.runtime.parallel import Pipeline
+from spill.runtime.stats import Progress, Stats
+from spill.storage.runs import RunFormat
+from spill_memory import (
+    MemoryLimitError,
+    MemoryManager,
+    Reservation,
+    format_size,
+    parse_size,
+    system,
+)
+from spill_memory.account import Account
+from spill_memory.manager import default_limit_bytes
+from spill_memory.reservation import Reclaim
+from spill_rowformat.jit import load_kernels
+
+T = TypeVar("T")
+
+# Pages of Arrow's code that a job touches for the first time, thread stacks and Python's objects.
+_LIBRARY_BYTES = 24_000_000
+_BATCH_BYTES_RANGE = 16_000, 8_000_000
+# A row larger than a batch travels alone, and is copied this many times on its way.
+_COPIES_OF_A_LARGE_ROW = 5
+
+
+class Job:
+    """Operators `reserve` their minimums, and `admit` then grants them together or not at all."""
+
+    def __init__(self, options: RunOptions, holding_operators: int) -> None:
+        self._started = time.perf_counter()
+        self._options, self.holding_operators = options, holding_operators
+        self._cleanup = contextlib.ExitStack()
+        self._counters: collections.Counter[str] = collections.Counter()
+        self._lock = threading.Lock()
+        self.threads = options.threads or _usable_cores()
+        self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
+        self._is_closed = False
+
+        load_kernels()
+        manager = self._open_manager()
+        self._account = Account(manager, "this job", will_end=True)
+        self._cleanup.callback(self._account.close)
+        # A job that arrives while others hold most of the budget waits, rather than crawling.
+        self.share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 8)
+        smallest, largest = _BATCH_BYTES_RANGE
+        batch_bytes = self.share_bytes // (96 + 32 * holding_operators)
+        self.batch_bytes = min(max(batch_bytes, smallest), largest)
+
+        margin_bytes = min(self.share_bytes // 10, 256_000_000)
+        self._account.request("allocator slack", margin_bytes)
+        self._large_rows = self._account.request("large rows", 0)
+        self.heap = HeapWatch(self._baseline_bytes + self.limit_bytes, margin_bytes)
+
+    def _open_manager(self) -> MemoryManager:
+        memory = self._options.memory
+        self._owns_manager = not isinstance(memory, MemoryManager)
+        self._baseline_bytes = system.resident_bytes()
+        if isinstance(memory, MemoryManager):
+            self.limit_bytes = self._budget_bytes = memory.limit_bytes
+            return memory
+
+        outside_bytes = _LIBRARY_BYTES
+        if isinstance(memory, ProcessLimit):
+            outside_bytes += self._baseline_bytes
+            memory, self._baseline_bytes = memory.limit, 0
+        self.limit_bytes = default_limit_bytes() if memory is None else parse_size(memory)
+        self._budget_bytes = self.limit_bytes - outside_bytes
+        disk = self._options.spill_dir, self._options.max_disk
+        manager = MemoryManager(max(self._budget_bytes, 0), spill_dir=disk[0], max_disk=disk[1])
+        self._cleanup.callback(release_free_memory)
+        return self._cleanup.enter_context(manager)
+
+    def reserve(self, name: str, minimum_bytes: int, reclaim: Reclaim | None = None) -> Reservation:
+        return self._account.request(name, minimum_bytes, reclaim)
+
+    def admit(self) -> None:
+        self._account.admit()
+
+    def secure(self, reservation: Reservation, wanted_bytes: int, *, reclaim: bool = False) -> int:
+        """Raise a minimum towards `wanted_bytes`, as far as memory allows. Returns it."""
+        wanted_bytes = max(wanted_bytes, reservation.minimum_bytes)
+        return self._account.secure(reservation, wanted_bytes, reclaim=reclaim)
+
+    def require(self, reservation: Reservation, needed_bytes: int, purpose: str) -> None:
+        """Raise a minimum to `needed_bytes`, or fail with an error that names the purpose."""
+        if needed_bytes > reservation.minimum_bytes:
+            self._account.require(reservation, needed_bytes, purpose)
+            self.heap.tend(needed_bytes)
+
+    def make_room_for_row(self, row_bytes: int, column: str) -> None:
+        purpose = f"a row with {format_size(row_bytes)} in column {column!r}"
+        self.require(self._large_rows, _COPIES_OF_A_LARGE_ROW * row_bytes, purpose)
+
+    def run_format(self, schema: pa.Schema) -> RunFormat:
+        return RunFormat(schema, self._account, self._options.spill_codec)
+
+    def pipeline(self, queued_parts: int, size_of: Callable[[T], int]) -> Pipeline[T]:
+        pipeline = Pipeline(self.threads, queued_parts, size_of)
+        self._cleanup.callback(pipeline.close)
+        return pipeline
+
+    def checked(self, batches: Iterable[T]) -> Iterator[T]:
+        """Every long loop goes through this, to mind the heap and to stop with the job."""
+        for batch in batches:
+            if self._is_closed:
+                raise InterruptedError("the job has been stopped")
+            self.heap.tend()
+            yield batch
+            del batch
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        with self._lock:
+            self._counters[counter] += amount
+
+    def report_progress(self, phase: str) -> None:
+        """Call this on the thread that runs the plan, where the user expects their callback."""
+        if self._options.progress is not None:
+            rows, total_rows = self._counters[phase], self.expected_rows[phase]
+            self._options.progress(Progress(phase=phase, rows=rows, total_rows=total_rows))
+
+    def stats(self, files: list[str], output_bytes: int) -> Stats:
+        is_whole_process = isinstance(self._options.memory, ProcessLimit)
+        peak_bytes = system.peak_resident_bytes() if is_whole_process else self.heap.peak_bytes
+        return Stats(
+            rows=self._counters["write"],
+            input_rows=self._counters["read"],
+            seconds=time.perf_counter() - self._started,
+            memory_limit_bytes=self.limit_bytes,
+            peak_memory_bytes=max(peak_bytes - self._baseline_bytes, 0),
+            spilled_bytes=self._account.spilled_bytes,
+            output_bytes=output_bytes,
+            files=tuple(files),
+            runs=self._account.file_count,
+            intermediate_merges=self._counters["intermediate_merges"],
+            values_encoded=self._counters["values_encoded"],
+            values_decoded=self._counters["values_decoded"],
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._is_closed = True
+        self._cleanup.close()
+        if isinstance(error, MemoryLimitError) and error.missing_bytes and self._owns_manager:
+            raise self._with_advice(error) from None
+
+    def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
+        # Minimums grow with the limit, but never take half of what is added to it.
+        missing_bytes = 2 * error.missing_bytes + max(-self._budget_bytes, 0) + 2_000_000
+        enough_megabytes = -(-(self.limit_bytes + missing_bytes) // 10_000_000) * 10
+        reason = (
+            "the interpreter and libraries leave too little" if self._budget_bytes < 1e6 else error
+        )
+        return MemoryLimitError(
+            f"the memory limit of {format_size(self.limit_bytes)} is too small: {reason}. "
+            f"A limit of {enough_megabytes}MB would do for this",
+            missing_bytes=missing_bytes,
+        )
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Raw blocks, and the files that hold them."""

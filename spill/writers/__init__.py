@@ -1,0 +1,1 @@
+"""Outputs, encoded on several threads and published whole."""

@@ -1,0 +1,48 @@
+"""What every output format offers to the sink."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import pyarrow as pa
+
+from spill.writers.staging import StagedFile
+from spill_rowformat.plain import PlainSchema
+
+
+@dataclass
+class Piece:
+    """Rows that are ready to go into any file of their format."""
+
+    rows: int
+    nbytes: int
+    """At least what it will add to a file."""
+    contents: Any
+    partition: int = 0
+
+
+class FileWriter(Protocol):
+    @property
+    def held_bytes(self) -> int:
+        """Metadata that is kept until `finish`, which then writes no more than this."""
+
+    def add(self, piece: Piece) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class Format:
+    extension: ClassVar[str]
+    # How many batches go well into one piece, and how much memory encoding takes for each byte.
+    batches_per_piece: ClassVar[int] = 1
+    working_factor: ClassVar[float] = 2
+
+    def __init__(self, schema: PlainSchema) -> None:
+        self.schema = schema
+
+    def encode(self, batches: list[pa.RecordBatch]) -> Iterator[Piece]:
+        """Takes batches of plain types. Any thread may call this."""
+        raise NotImplementedError
+
+    def open(self, file: StagedFile) -> FileWriter:
+        raise NotImplementedError

@@ -1,0 +1,88 @@
+"""Arrow IPC files and streams."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from spill.runtime.options import check_choice
+from spill.writers.base import Format, Piece
+from spill.writers.staging import StagedFile
+from spill_rowformat.errors import UnsupportedTypeError
+from spill_rowformat.plain import PlainSchema
+
+COMPRESSIONS = "none", "lz4", "zstd"
+_FOOTER_BYTES_PER_BATCH = 24
+
+
+class IpcStreamFormat(Format):
+    extension = ".arrows"
+    working_factor = 1
+
+    def __init__(self, schema: PlainSchema, compression: str | None) -> None:
+        super().__init__(schema)
+        check_choice("compression", compression or "none", COMPRESSIONS)
+        self.options = pa.ipc.IpcWriteOptions(
+            compression=None if compression == "none" else compression,
+            use_threads=False,
+            emit_dictionary_deltas=self.extension != IpcStreamFormat.extension,
+        )
+
+    def encode(self, batches: list[pa.RecordBatch]) -> Iterator[Piece]:
+        for batch in batches:
+            # Every buffer is padded and described, and restoring a type can enlarge it.
+            size = pa.ipc.get_record_batch_size(batch) * (1 if self.schema.is_plain else 3)
+            yield Piece(batch.num_rows, size + _FOOTER_BYTES_PER_BATCH, batch)
+
+    def open(self, file: StagedFile) -> "_IpcWriter":
+        return _IpcWriter(pa.ipc.new_stream, file, self.schema, self.options)
+
+
+class IpcFileFormat(IpcStreamFormat):
+    extension = ".arrow"
+
+    def open(self, file: StagedFile) -> "_IpcWriter":
+        # A file cannot replace a dictionary, only add to it.
+        return _IpcWriter(
+            pa.ipc.new_file, file, self.schema.with_growing_dictionaries(), self.options
+        )
+
+
+class _Appender(io.RawIOBase):
+    def __init__(self, file: StagedFile) -> None:
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.append([data])
+        return len(data)
+
+
+class _IpcWriter:
+    def __init__(
+        self, new_writer: Any, file: StagedFile, schema: PlainSchema, options: Any
+    ) -> None:
+        self._schema = schema
+        self._writer = new_writer(_Appender(file), schema.original, options=options)
+        self._footer_bytes = 2 * schema.original.serialize().size + 256
+
+    @property
+    def held_bytes(self) -> int:
+        # We keep each dictionary as rows, and pyarrow as an array; adding to it copies both.
+        return self._footer_bytes + 4 * self._schema.dictionary_bytes
+
+    def add(self, piece: Piece) -> None:
+        for batch in self._schema.from_plain_in_parts(piece.contents):
+            try:
+                self._writer.write_batch(batch)
+            except pa.ArrowInvalid as error:
+                raise UnsupportedTypeError(
+                    f"an Arrow file cannot hold these dictionaries, but a stream (.arrows) can: {error}"
+                ) from None
+            self._footer_bytes += _FOOTER_BYTES_PER_BATCH * (1 + len(self._schema.dictionaries))
+
+    def finish(self) -> None:
+        self._writer.close()

@@ -1,0 +1,126 @@
+"""The end of a plan: decodes lazy rows and encodes the output on several threads, in order."""
+
+import collections
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from spill.batches.sizing import cut, held_bytes
+from spill.operators.base import Transform
+from spill.runtime.job import Job
+from spill.runtime.parallel import Part, Pipeline
+from spill.writers.base import Format, Piece
+from spill_rowformat.plain import PlainSchema
+
+_SHARE_OF_MEMORY = 0.42
+_MAX_PIECE_BYTES = 128_000_000
+# Beside the piece itself, a thread holds a batch being decoded, and the encoder's scratch.
+_SCRATCH_BATCHES = 3
+
+_Group: TypeAlias = collections.deque[pa.RecordBatch]
+
+
+class Sink:
+    def __init__(
+        self, job: Job, steps: Sequence[Transform], output: Format, max_piece_bytes: int | None
+    ) -> None:
+        """`steps` turn the plan's batches into the output's columns."""
+        self._job, self._steps, self._format = job, steps, output
+        self._wanted_piece_bytes = min(
+            output.batches_per_piece * job.batch_bytes, max_piece_bytes or _MAX_PIECE_BYTES
+        )
+        self._least_piece_bytes = min(2 * job.batch_bytes, self._wanted_piece_bytes)
+        self._memory = job.reserve("output", self._needed_bytes(self._least_piece_bytes, 1))
+        self._pipeline: Pipeline[Piece] = job.pipeline(1, lambda piece: piece.nbytes)
+        self._expansion = 1.0  # Decoded bytes for each byte that arrives, as last seen.
+
+    def pieces(self, batches: Iterator[tuple[int, pa.RecordBatch]]) -> Iterator[Piece]:
+        """Each batch comes with the number of its partition, and no piece mixes two."""
+        for piece in self._pipeline.run(self._parts(batches)):
+            self._job.count("write", piece.rows)
+            self._job.report_progress("write")
+            yield piece
+            del piece
+
+    def _working_bytes(self, piece_bytes: int) -> int:
+        return (
+            int(self._format.working_factor * piece_bytes)
+            + _SCRATCH_BATCHES * self._job.batch_bytes
+        )
+
+    def _needed_bytes(self, piece_bytes: int, threads: int) -> int:
+        """One more piece is being collected, or waits for a thread."""
+        return threads * self._working_bytes(piece_bytes) + piece_bytes
+
+    def _piece_bytes(self) -> int:
+        """As large as keeps every thread busy in the memory that can be had now."""
+        threads, job = self._job.threads, self._job
+        wanted_bytes = self._needed_bytes(self._wanted_piece_bytes, threads)
+        memory_bytes = job.secure(
+            self._memory, min(wanted_bytes, int(job.share_bytes * _SHARE_OF_MEMORY))
+        )
+        fitting_bytes = (memory_bytes - self._needed_bytes(0, threads)) / (
+            threads * self._format.working_factor + 1
+        )
+        piece_bytes = min(
+            max(int(fitting_bytes), self._least_piece_bytes), self._wanted_piece_bytes
+        )
+        self._pipeline.memory_bytes = memory_bytes - piece_bytes
+        return piece_bytes
+
+    def _parts(self, batches: Iterator[tuple[int, pa.RecordBatch]]) -> Iterator[Part[Piece]]:
+        for partition, labelled in itertools.groupby(batches, operator.itemgetter(0)):
+            for group, piece_bytes in self._groups(map(operator.itemgetter(1), labelled)):
+                pieces = map(
+                    functools.partial(replace, partition=partition),
+                    self._encode(group, piece_bytes),
+                )
+                yield Part(pieces, self._working_bytes(piece_bytes))
+
+    def _groups(self, batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[_Group, int]]:
+        group: _Group = collections.deque()
+        group_bytes = piece_bytes = 0
+        for batch in batches:
+            piece_bytes = piece_bytes if group else self._piece_bytes()
+            group.append(batch)
+            group_bytes += (size := held_bytes(batch))
+            del batch
+            if (group_bytes + size) * max(self._expansion, 1) > piece_bytes:
+                yield group, piece_bytes
+                group, group_bytes = collections.deque(), 0
+        if group:
+            yield group, piece_bytes
+
+    def _encode(self, group: _Group, piece_bytes: int) -> Iterator[Piece]:
+        """Makes several pieces if the rows decode to more than was expected."""
+        arrived_bytes = sum(map(held_bytes, group))
+        decoded: list[pa.RecordBatch] = []
+        decoded_bytes = total_bytes = 0
+        for batch in self._job.checked(self._decode(_drained(group))):
+            size = batch.nbytes
+            if decoded and decoded_bytes + size > 1.1 * piece_bytes:
+                yield from self._format.encode(decoded)
+                decoded, decoded_bytes = [], 0
+            decoded.append(batch)
+            decoded_bytes, total_bytes = decoded_bytes + size, total_bytes + size
+        self._expansion = total_bytes / arrived_bytes
+        if decoded:
+            yield from self._format.encode(decoded)
+
+    def _decode(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for step in self._steps:
+            batches = itertools.chain.from_iterable(map(step.apply, batches))
+        if self._wanted_piece_bytes < 3 * self._job.batch_bytes:  # Small files need small batches.
+            plain, size = PlainSchema(self._format.schema.plain), self._wanted_piece_bytes
+            batches = (part for batch in batches for part in cut(batch, plain, size))
+        return (batch for batch in batches if batch.num_rows)
+
+
+def _drained(group: _Group) -> Iterator[pa.RecordBatch]:
+    while group:
+        yield group.popleft()
