@@ -99,7 +99,7 @@ class Job:
         """Raise a minimum to `needed_bytes`, or fail with an error that names the purpose."""
         if needed_bytes > reservation.minimum_bytes:
             self._account.require(reservation, needed_bytes, purpose)
-            self.heap.tend(needed_bytes)
+            release_free_memory()
 
     def make_room_for_row(self, row_bytes: int, column: str) -> None:
         purpose = f"a row with {format_size(row_bytes)} in column {column!r}"

@@ -67,13 +67,8 @@ class ParquetFormat(Format):
         )
         metadata, footer_start = footer.read_footer(file)
         (group,) = footer.row_groups(metadata)
-        if dictionary_paths is self._paths:
-            outcomes = zip(
-                self._paths, self._is_dictionary, footer.has_plain_pages(group), strict=True
-            )
-            self._dictionary_paths = [
-                path for path, keep, gave_up in outcomes if keep or not gave_up
-            ]
+        outcomes = zip(self._paths, self._is_dictionary, footer.has_plain_pages(group), strict=True)
+        self._dictionary_paths = [path for path, keep, is_plain in outcomes if keep or not is_plain]
         return Piece(table.num_rows, len(file), (file[len(footer.MAGIC) : footer_start], group))
 
     def open(self, file: StagedFile) -> "_ParquetWriter":

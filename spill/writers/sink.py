@@ -37,7 +37,8 @@ class Sink:
         self._least_piece_bytes = min(2 * job.batch_bytes, self._wanted_piece_bytes)
         self._memory = job.reserve("output", self._needed_bytes(self._least_piece_bytes, 1))
         self._pipeline: Pipeline[Piece] = job.pipeline(1, lambda piece: piece.nbytes)
-        self._expansion = 1.0  # Decoded bytes for each byte that arrives, as last seen.
+        # Decoded bytes for each byte that arrives, as last seen. The first guess errs on the safe side.
+        self._expansion = 3.0
 
     def pieces(self, batches: Iterator[tuple[int, pa.RecordBatch]]) -> Iterator[Piece]:
         """Each batch comes with the number of its partition, and no piece mixes two."""
@@ -104,13 +105,20 @@ class Sink:
         for batch in self._job.checked(self._decode(_drained(group))):
             size = batch.nbytes
             if decoded and decoded_bytes + size > 1.1 * piece_bytes:
-                yield from self._format.encode(decoded)
+                yield from self._pieces_of(decoded, decoded_bytes)
                 decoded, decoded_bytes = [], 0
             decoded.append(batch)
             decoded_bytes, total_bytes = decoded_bytes + size, total_bytes + size
         self._expansion = total_bytes / arrived_bytes
         if decoded:
-            yield from self._format.encode(decoded)
+            yield from self._pieces_of(decoded, decoded_bytes)
+
+    def _pieces_of(self, batches: list[pa.RecordBatch], nbytes: int) -> Iterator[Piece]:
+        with self._job.heap.allocating(int((self._format.working_factor - 1) * nbytes)):
+            pieces = list(self._format.encode(batches))
+        batches.clear()
+        while pieces:
+            yield pieces.pop(0)
 
     def _decode(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for step in self._steps:

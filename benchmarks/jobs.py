@@ -1,0 +1,115 @@
+"""Whole jobs, Parquet to Parquet, in spill and in its peers under the same memory limit."""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks import workloads
+from benchmarks.catalog import JOBS, Job
+from benchmarks.engines import SETTINGS
+from benchmarks.measure import Measurement, measure
+from benchmarks.report import print_header, print_row, print_setting
+from benchmarks.verify import Expected
+from spill_memory import parse_size
+from spill_rowformat.jit import load_kernels
+
+
+@dataclass
+class Entry:
+    """One engine, with one of its settings, on one job."""
+
+    engine: str
+    setting: str
+    runs: list[Measurement] = field(default_factory=list)
+    failure: str | None = None
+    stats: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        return float("inf") if self.failure else statistics.median(r.seconds for r in self.runs)
+
+    def cell(self, limit_bytes: int) -> str:
+        if self.failure:
+            return self.failure
+        peak_bytes = max(run.peak_bytes for run in self.runs)
+        return f"{self.seconds:.1f} s, {peak_bytes / 1e6:,.0f} MB" + " (over)" * (peak_bytes > limit_bytes)
+
+
+def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parquet") -> Path:
+    path = folder / f"{name}-{gigabytes:g}GB{suffix}"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        workloads.write(name, gigabytes, str(unfinished := path.with_stem("unfinished")))
+        unfinished.rename(path)
+    return path
+
+
+def run_once(entry: Entry, job: Job, inputs: list[Path], expected: Expected, options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory(dir=options.data) as scratch:
+        output = Path(scratch, "output.parquet")
+        arguments = entry.engine, entry.setting, job.name, options.memory, output, *inputs
+        os.sync()  # Nobody pays for the writes of the run before.
+        run = measure([sys.executable, "-m", "benchmarks.engines", *arguments], timeout=options.timeout)
+        if run.exit_code:
+            entry.failure = "times out" if run.seconds >= options.timeout else "fails"
+            reason = (run.output.strip().splitlines() or [f"exit code {run.exit_code}"])[-1]
+            print(f"{job.name}, {entry.engine}, {entry.setting}: {reason[:200]}", file=sys.stderr)
+        elif not entry.runs and (problem := expected.problem_with(output)):
+            entry.failure = f"output {problem}"
+        elif (stats := Path(f"{output}.json")).exists():
+            entry.stats = json.loads(stats.read_text())
+        entry.runs.append(run)
+
+
+def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
+    """Engines take turns. The first round tries every setting, and later rounds repeat the best."""
+    inputs = [table_path(options.data, name, options.gigabytes) for name in job.tables]
+    expected = Expected(job, inputs)
+    best = {}
+    for engine in options.engines:
+        entries = [Entry(engine, setting) for setting in SETTINGS[engine]]
+        for entry in entries:
+            run_once(entry, job, inputs, expected, options)
+        best[engine] = min(entries, key=lambda entry: entry.seconds)
+    for _ in range(options.rounds - 1):
+        for entry in best.values():
+            if not entry.failure:
+                run_once(entry, job, inputs, expected, options)
+    return best
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--engines", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--gigabytes", type=float, default=2)
+    parser.add_argument("--memory", type=parse_size, default="512MB")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--timeout", type=int, default=300, help="seconds for one run")
+    parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"))
+    options = parser.parse_args()
+
+    import spill.api  # noqa: F401  # Declares every kernel, so that no run has to compile.
+
+    load_kernels()
+    peers = [engine for engine in options.engines if not engine.startswith("spill")]
+    print_setting(["lazyspill", "pyarrow", *peers])
+    print_header(["Job", *options.engines, "Against the fastest peer", "Encoded / decoded values"])
+    for name in options.jobs:
+        entries = compare(JOBS[name], options)
+        fastest = min((entries[peer].seconds for peer in peers), default=float("inf"))
+        ours = entries.get("spill")
+        ratio = counts = ""
+        if ours and not ours.failure:
+            ratio = f"{fastest / ours.seconds:.2f}×" if fastest < float("inf") else "no peer finishes"
+            counts = f"{ours.stats['values_encoded']:,} / {ours.stats['values_decoded']:,}"
+        print_row(name, *(entry.cell(options.memory) for entry in entries.values()), ratio, counts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Checks a job's output against the same job done in memory by pyarrow."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.catalog import Job
+
+_ROWS_PER_COMPARISON = 50_000
+
+
+class Expected:
+    def __init__(self, job: Job, inputs: list[Path]) -> None:
+        self._operation = job.operation
+        table, *others = (pq.read_table(path).combine_chunks() for path in inputs)
+        if job.operation == "pipeline":
+            # Every table's ids are 0..n-1, so the join pairs rows by position.
+            count = min(len(table), len(others[0]))
+            table, right = table[:count], others[0][:count].drop_columns("id")
+            for name, column in zip(right.column_names, right.columns, strict=True):
+                table = table.append_column(f"{name}_r" if name in table.column_names else name, column)
+        if job.operation == "group":
+            groups = table.group_by("user").aggregate([([], "count_all"), ("quantity", "sum")])
+            table = groups.rename_columns(["user", "n", "total"])
+        self._table = table
+
+    def problem_with(self, output: Path) -> str | None:
+        actual, expected = pq.read_table(output), self._table
+        if len(actual) != len(expected) or actual.column_names != expected.column_names:
+            return "has the wrong shape"
+        if self._operation in ("sort", "pipeline"):
+            rows = np.argsort(expected["key"].to_numpy(), kind="stable")
+        else:  # Any order will do, so find each row's place by its unique first column.
+            known, found = expected.column(0).to_numpy(), actual.column(0).to_numpy()
+            rows = np.empty(len(found), np.int64)
+            rows[np.argsort(found)] = np.argsort(known)
+        if self._operation == "shuffle" and abs(np.corrcoef(rows, np.arange(len(rows)))[0, 1]) > 0.05:
+            return "is not shuffled"
+        for start in range(0, len(rows), _ROWS_PER_COMPARISON):
+            part = slice(start, start + _ROWS_PER_COMPARISON)
+            if not _equal(actual[part], expected.take(rows[part])):
+                return "has wrong rows"
+        return None
+
+
+def _equal(actual: pa.Table, expected: pa.Table) -> bool:
+    """Peers may widen offsets and integers."""
+    return bool(actual.cast(expected.schema).equals(expected))

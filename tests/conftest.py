@@ -1,0 +1,41 @@
+import gc
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+import spill
+from spill_rowformat import jit
+
+
+@pytest.fixture(params=["pdep", "portable"])
+def each_varint_path(request):
+    with jit.varint_path(request.param):
+        yield
+
+
+@pytest.fixture
+def spill_dir(tmp_path):
+    (folder := tmp_path / "spill").mkdir()
+    return folder
+
+
+@pytest.fixture
+def manager(spill_dir):
+    """Makes managers, and checks at the end that nothing is left of the work done in them."""
+    made, threads_before = [], set(threading.enumerate())
+
+    def make(limit, **options):
+        made.append(spill.MemoryManager(limit, spill_dir=spill_dir, **options))
+        return made[-1]
+
+    yield make
+    for memory in made:
+        report = memory.report()
+        assert (report.reserved_bytes, report.disk_bytes) == (0, 0), report
+    assert set(threading.enumerate()) <= threads_before
+    assert not os.listdir(spill_dir)
+    if (maps := Path("/proc/self/maps")).exists() and str(spill_dir) in maps.read_text():
+        gc.collect()  # An exception's traceback may still hold a batch.
+        assert str(spill_dir) not in maps.read_text()

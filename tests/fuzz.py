@@ -1,0 +1,122 @@
+"""Feeds mutated rows and blocks to the decoders, against a guard page.
+
+    python tests/fuzz.py --inputs 1000000
+
+Each input must give a typed error or a fully valid batch. Every buffer that a kernel fills has a
+canary behind its padding, to show writes out of bounds.
+"""
+
+import argparse
+import collections
+import ctypes
+import faulthandler
+import functools
+import itertools
+import random
+import struct
+
+import pyarrow as pa
+from support.guard_page import guarded, guarded_rows
+from support.random_data import random_batch, random_schema
+from support.reference_codec import varint
+
+import spill
+from spill_rowformat import decoder, jit, raw
+
+_INPUTS_PER_SCHEMA = 100
+_MAX_BYTES = 1 << 22
+_CANARY = b"nothing may write here"
+_NUMBERS = [0, 1, 2, 127, 128, 255, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**56, 2**63, 2**64, 2**69]
+
+
+def mutate(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 1, 2, 5])):
+        at, size, number = rng.randint(0, len(data)), rng.randint(1, 12), rng.choice(_NUMBERS)
+        replaced, replacement = rng.choice(
+            [
+                (1, bytes(byte ^ 1 << rng.randrange(8) for byte in data[at : at + 1])),
+                (1, bytes([rng.choice([0, 1, 2, 0x7F, 0x80, 0xFF])])),
+                (1, varint(number)),
+                (4, struct.pack("<I", number % 2**32)),
+                (size, rng.randbytes(size)),
+                (size, b""),
+                (0, data[rng.randint(0, len(data)) :][:size]),
+                (len(data), b""),
+            ]
+        )
+        data[at : at + replaced] = replacement
+    return bytes(data)
+
+
+def damaged_rows(rng, rows, schema):
+    rows = list(rows)
+    index = rng.choice([-1, rng.randrange(len(rows))])
+    rows[index] = mutate(rng, rows[index])
+    columns = None if rng.random() < 0.7 else rng.sample(schema.names, rng.randrange(len(schema)))
+    return spill.decode_rows(guarded_rows(rows), schema, columns=columns, max_bytes=_MAX_BYTES)
+
+
+def damaged_block(rng, block, schema):
+    block = mutate(rng, block)
+    if rng.random() < 0.9:  # Mend the outer length, or few would get past it.
+        block = struct.pack("<Q", max(len(block) - 8, 0)) + block[8:]
+    return spill.decode_block(guarded(block), schema, max_bytes=_MAX_BYTES)
+
+
+class Canaries:
+    def __init__(self):
+        self._buffers = []
+        decoder.allocate = self._allocate
+
+    def _allocate(self, size):
+        self._buffers.append(buffer := pa.allocate_buffer(size + raw.PADDING + len(_CANARY)))
+        ctypes.memmove(buffer.address + size + raw.PADDING, _CANARY, len(_CANARY))
+        return buffer.slice(0, size)
+
+    def check(self):
+        assert all(buffer[-len(_CANARY) :] == _CANARY for buffer in self._buffers)
+        self._buffers.clear()
+
+
+def outcomes(seed, canaries):
+    rng = random.Random(seed)
+    batch = random_batch(rng, random_schema(rng, rng.randint(1, 3)), rng.randint(1, 6))
+    other_schema = random_schema(rng, len(batch.schema))
+    codec = rng.choice(["none"] * 5 + ["lz4", "zstd", "snappy"])
+    attempts = {
+        "rows": functools.partial(damaged_rows, rng, spill.encode_rows(batch).to_pylist()),
+        "block": functools.partial(damaged_block, rng, spill.encode_block(batch, codec=codec)),
+    }
+    with jit.varint_path(rng.choice(["pdep", "portable"])):
+        for kind in rng.choices(list(attempts), k=_INPUTS_PER_SCHEMA):
+            try:
+                result = attempts[kind](other_schema if rng.random() < 0.05 else batch.schema)
+            except (spill.CorruptDataError, spill.SizeLimitError) as error:
+                yield kind, type(error).__name__
+            else:
+                result.validate(full=True)
+                yield kind, "valid"
+            canaries.check()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--inputs", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=random.randrange(2**32))
+    options = parser.parse_args()
+    faulthandler.enable()
+    print(f"replay with --seed {options.seed}", flush=True)
+
+    counts, canaries = collections.Counter(), Canaries()
+    for schema_number in itertools.count():
+        if counts.total() >= options.inputs:
+            break
+        counts.update(outcomes(options.seed << 32 | schema_number, canaries))
+    print(f"{counts.total():,} inputs, no crash")
+    for (kind, outcome), count in sorted(counts.items()):
+        print(f"  {kind:<6} {outcome:<17} {count:,}")
+
+
+if __name__ == "__main__":
+    main()

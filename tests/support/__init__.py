@@ -1,0 +1,1 @@
+"""Independent references and random data, shared by the tests."""

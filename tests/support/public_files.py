@@ -1,0 +1,17 @@
+"""Files written by the Arrow and Parquet projects, where a checkout has them beside it."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+FOLDER = Path(__file__).parents[3] / "shared" / "public-files"
+_PATHS = sorted([*FOLDER.glob("arrow/*"), *FOLDER.glob("parquet/*")])
+
+# pytest skips a test whose list of parameters is empty.
+each_public_file = pytest.mark.parametrize("path", _PATHS, ids=lambda path: path.name)
+
+
+def read_public(path):
+    return pq.read_table(path) if path.suffix == ".parquet" else pa.ipc.open_file(path).read_all()
