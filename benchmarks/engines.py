@@ -1,6 +1,6 @@
 """One job in one engine, as a whole process. Each imports only its own engine.
 
-    python -m benchmarks.engines ENGINE SETTING JOB LIMIT_BYTES OUTPUT INPUT...
+python -m benchmarks.engines ENGINE SETTING JOB LIMIT_BYTES OUTPUT INPUT...
 """
 
 import os
@@ -67,12 +67,16 @@ def run_duckdb(setting: str, job: Job, limit: int, output: Path, inputs: list[st
     for name, path in zip("ab", inputs, strict=False):
         connection.read_parquet(path).create_view(name)
     rows = _WIDE_ROW_GROUP if job.has_wide_rows else None
-    connection.sql(_SQL[job.operation]).write_parquet(str(output), compression="snappy", row_group_size=rows)
+    connection.sql(_SQL[job.operation]).write_parquet(
+        str(output), compression="snappy", row_group_size=rows
+    )
 
 
 def run_polars(setting: str, job: Job, limit: int, output: Path, inputs: list[str]) -> None:
     os.environ["POLARS_OOC_MEMORY_BUDGET_MB"] = str(limit // 10**6)
-    os.environ["POLARS_OOC_SPILL_DIR"] = os.environ["POLARS_TEMP_DIR"] = str(output.parent / "polars")
+    os.environ["POLARS_OOC_SPILL_DIR"] = os.environ["POLARS_TEMP_DIR"] = str(
+        output.parent / "polars"
+    )
     import polars as pl
 
     frame = pl.scan_parquet(inputs[0])
@@ -96,7 +100,9 @@ def run_datafusion(setting: str, job: Job, limit: int, output: Path, inputs: lis
 
     runtime = datafusion.RuntimeEnvBuilder().with_fair_spill_pool(limit)
     options = {
-        "datafusion.execution.target_partitions": 1 if setting == "one-partition" else os.cpu_count(),
+        "datafusion.execution.target_partitions": 1
+        if setting == "one-partition"
+        else os.cpu_count(),
         "datafusion.execution.batch_size": 1024 if job.has_wide_rows else 8192,
         "datafusion.optimizer.prefer_hash_join": "false",
         "datafusion.execution.parquet.allow_single_file_parallelism": "false",

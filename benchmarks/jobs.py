@@ -37,7 +37,9 @@ class Entry:
         if self.failure:
             return self.failure
         peak_bytes = max(run.peak_bytes for run in self.runs)
-        return f"{self.seconds:.1f} s, {peak_bytes / 1e6:,.0f} MB" + " (over)" * (peak_bytes > limit_bytes)
+        return f"{self.seconds:.1f} s, {peak_bytes / 1e6:,.0f} MB" + " (over)" * (
+            peak_bytes > limit_bytes
+        )
 
 
 def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parquet") -> Path:
@@ -49,12 +51,16 @@ def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parque
     return path
 
 
-def run_once(entry: Entry, job: Job, inputs: list[Path], expected: Expected, options: argparse.Namespace) -> None:
+def run_once(
+    entry: Entry, job: Job, inputs: list[Path], expected: Expected, options: argparse.Namespace
+) -> None:
     with tempfile.TemporaryDirectory(dir=options.data) as scratch:
         output = Path(scratch, "output.parquet")
         arguments = entry.engine, entry.setting, job.name, options.memory, output, *inputs
         os.sync()  # Nobody pays for the writes of the run before.
-        run = measure([sys.executable, "-m", "benchmarks.engines", *arguments], timeout=options.timeout)
+        run = measure(
+            [sys.executable, "-m", "benchmarks.engines", *arguments], timeout=options.timeout
+        )
         if run.exit_code:
             entry.failure = "times out" if run.seconds >= options.timeout else "fails"
             reason = (run.output.strip().splitlines() or [f"exit code {run.exit_code}"])[-1]
@@ -106,7 +112,9 @@ def main() -> None:
         ours = entries.get("spill")
         ratio = counts = ""
         if ours and not ours.failure:
-            ratio = f"{fastest / ours.seconds:.2f}×" if fastest < float("inf") else "no peer finishes"
+            ratio = (
+                f"{fastest / ours.seconds:.2f}×" if fastest < float("inf") else "no peer finishes"
+            )
             counts = f"{ours.stats['values_encoded']:,} / {ours.stats['values_decoded']:,}"
         print_row(name, *(entry.cell(options.memory) for entry in entries.values()), ratio, counts)
 

@@ -20,7 +20,9 @@ class Expected:
             count = min(len(table), len(others[0]))
             table, right = table[:count], others[0][:count].drop_columns("id")
             for name, column in zip(right.column_names, right.columns, strict=True):
-                table = table.append_column(f"{name}_r" if name in table.column_names else name, column)
+                table = table.append_column(
+                    f"{name}_r" if name in table.column_names else name, column
+                )
         if job.operation == "group":
             groups = table.group_by("user").aggregate([([], "count_all"), ("quantity", "sum")])
             table = groups.rename_columns(["user", "n", "total"])
@@ -36,7 +38,10 @@ class Expected:
             known, found = expected.column(0).to_numpy(), actual.column(0).to_numpy()
             rows = np.empty(len(found), np.int64)
             rows[np.argsort(found)] = np.argsort(known)
-        if self._operation == "shuffle" and abs(np.corrcoef(rows, np.arange(len(rows)))[0, 1]) > 0.05:
+        if (
+            self._operation == "shuffle"
+            and abs(np.corrcoef(rows, np.arange(len(rows)))[0, 1]) > 0.05
+        ):
             return "is not shuffled"
         for start in range(0, len(rows), _ROWS_PER_COMPARISON):
             part = slice(start, start + _ROWS_PER_COMPARISON)

@@ -39,3 +39,10 @@ def manager(spill_dir):
     if (maps := Path("/proc/self/maps")).exists() and str(spill_dir) in maps.read_text():
         gc.collect()  # An exception's traceback may still hold a batch.
         assert str(spill_dir) not in maps.read_text()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiled_kernels():
+    """So that no test pays for compiling, or measures it by accident."""
+    assert spill.scan
+    jit.load_kernels()

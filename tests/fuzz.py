@@ -16,12 +16,12 @@ import random
 import struct
 
 import pyarrow as pa
-from support.guard_page import guarded, guarded_rows
-from support.random_data import random_batch, random_schema
-from support.reference_codec import varint
 
 import spill
 from spill_rowformat import decoder, jit, raw
+from support.guard_page import guarded, guarded_rows
+from support.random_data import random_batch, random_schema
+from support.reference_codec import varint
 
 _INPUTS_PER_SCHEMA = 100
 _MAX_BYTES = 1 << 22

@@ -11,6 +11,8 @@ _SAMPLE_BYTES = 1 << 16
 _BYTES_BETWEEN_TRIALS = 32 << 20
 # Smaller gains are not worth losing reads without a copy.
 _USEFUL_RATIO = 0.9
+# The same, for a codec that was asked for by name.
+_SHRUNK_RATIO = 0.99
 # Until writes have been timed, assume the page cache takes them.
 _ASSUMED_SECONDS_PER_BYTE = 1e-9
 # The write speed is an average over about this many of the latest bytes.
@@ -27,7 +29,7 @@ class _Trial:
 class Compressor:
     """`name` is a codec, or "auto" to choose whichever gets bytes to storage and back soonest.
 
-    With any codec, a block that does not shrink is stored as it is.
+    A block that does not shrink is stored as it is, unless it is small and its codec was named.
     """
 
     def __init__(self, name: str, clock: Callable[[], float] = time.thread_time) -> None:
@@ -41,7 +43,9 @@ class Compressor:
         size = sum(map(len, pieces))
         codec = self._fixed or self._choose(pieces, size)
         frame = codec.compress(pieces)
-        if sum(map(len, frame)) < size * (1 if self._fixed else _USEFUL_RATIO):
+        if self._fixed and size < _SAMPLE_BYTES:
+            return codec, frame
+        if sum(map(len, frame)) < size * (_SHRUNK_RATIO if self._fixed else _USEFUL_RATIO):
             return codec, frame
         if codec is not NONE:
             self._bytes_until_trial = min(self._bytes_until_trial, _BYTES_BETWEEN_TRIALS // 8)

@@ -125,7 +125,7 @@ class Snappy(Codec):
         return memoryview(cramjam.snappy.decompress_raw(frame))
 
 
-def _coalesced(pieces: Sequence[memoryview], small_bytes: int = 16384) -> list[memoryview | bytes]:
+def _coalesced(pieces: Sequence[memoryview], small_bytes: int = 1024) -> list[memoryview | bytes]:
     """Joins each stretch of small pieces, which would compress poorly one by one."""
     joined: list[memoryview | bytes] = []
     small: list[memoryview] = []

@@ -16,9 +16,13 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 def resident_bytes() -> int:
     try:
-        return int((PROC / "self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+        descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # No `open`: this runs every batch.
     except OSError:
         return peak_resident_bytes()
+    try:
+        return int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(descriptor)
 
 
 def peak_resident_bytes() -> int:

@@ -45,7 +45,7 @@ def map_window(descriptor: int, offset: int, size: int, reservation: Reservation
 
     mapping = _Mapping(address + lead, size)
     # Not at exit, when another thread may still be reading.
-    weakref.finalize(mapping, release).atexit = False  # type: ignore[misc]
+    weakref.finalize(mapping, release).atexit = False
     return np.asarray(mapping).data
 
 

@@ -6,7 +6,7 @@ cost nothing. The counts are left in each node's `length` and `data_length`.
 
 from spill_rowformat.arrays import PLAIN, skip_primitives
 from spill_rowformat.jit import Address, Int64s, Record, helper, inline, kernel
-from spill_rowformat.jit.intrinsics import load8, step
+from spill_rowformat.jit.intrinsics import load8, prefetch, step
 from spill_rowformat.nodes import MAX_ITEMS, Kind, Node, first_child, next_sibling
 from spill_rowformat.raw import get_bit, load_offset
 from spill_rowformat.scalars import count_binary, skip_primitive
@@ -52,10 +52,18 @@ def _count_absent(node: Node, count: int) -> int:
 
 
 @inline
-def skip_scalar(node: Node, at: Address, end: Address) -> Address:
+def count_shallow(node: Node, at: Address, end: Address) -> Address:
     if node.kind == Kind.BINARY:
         return count_binary(node, at, end)
-    return skip_primitive(node, at, end)
+    if node.kind != Kind.LIST:
+        return skip_primitive(node, at, end)
+    count, at = read_length(at, end)
+    if count <= 0:
+        return at
+    if count > MAX_ITEMS or at >= end:
+        return MALFORMED if at < end else TRUNCATED
+    first_child(node).length += count
+    return skip_primitives(first_child(node), count, at, end)
 
 
 @helper
@@ -75,8 +83,8 @@ def count_nested(node: Node, at: Address, end: Address) -> Address:
         at += not node.is_row
         for _ in range(node.children):
             child.length += 1
-            if child.kind <= Kind.BINARY:
-                at = skip_scalar(child, at, end)
+            if child.is_shallow:
+                at = count_shallow(child, at, end)
             else:
                 at = count_nested(child, at, end)
             if at < 0:
@@ -103,8 +111,8 @@ def count_nested(node: Node, at: Address, end: Address) -> Address:
             for _ in range(count):
                 if at < 0:
                     break
-                if child.kind == Kind.BINARY:
-                    at = count_binary(child, at, end)
+                if child.is_shallow:
+                    at = count_shallow(child, at, end)
                 else:
                     at = count_nested(child, at, end)
         if at < 0:
@@ -125,6 +133,15 @@ def _decoded_bytes(root: Node, wanted: Int64s) -> float:
     return total
 
 
+@inline
+def _tally(root: Node) -> int:
+    """Values and bytes so far: far cheaper than weighing them, and enough to tell when to."""
+    total = 0
+    for index in range(1, root.span):
+        total += step(root, index).length + step(root, index).data_length
+    return total
+
+
 @kernel
 def count_rows(
     root: Node, wanted: Int64s, rows: Rows, start: int, stop: int, target_bytes: int
@@ -132,10 +149,14 @@ def count_rows(
     """Count rows until their wanted nodes reach the target. Returns those bytes, or a failure."""
     # Reads are bounded by the buffer, not the row, which keeps them wide up to each row's end.
     end = rows.data + rows.data_length
-    decoded_bytes = 0.0
+    decoded_bytes, next_weighing, widest = 0.0, 0, 1
+    for index in range(root.span):
+        widest = max(widest, step(root, index).width + 1)
     rows.stopped_at = start
     while rows.stopped_at < stop and decoded_bytes <= target_bytes:
         first, last = row_bounds(rows, rows.stopped_at)
+        # This pass jumps over embeddings, further than the processor looks ahead by itself.
+        prefetch(rows.data + row_bounds(rows, min(rows.stopped_at + 8, stop - 1))[0])
         if is_null_row(rows, rows.stopped_at):
             _count_absent(root, 1)
         elif not 0 <= first <= last <= rows.data_length:
@@ -145,5 +166,8 @@ def count_rows(
             if at != rows.data + last:
                 return at if at < 0 else OVERLONG if at < rows.data + last else TRUNCATED
         rows.stopped_at += 1
-        decoded_bytes = _decoded_bytes(root, wanted)
-    return int(min(decoded_bytes, 2.0**62))
+        tally = _tally(root)
+        if tally >= next_weighing:
+            decoded_bytes = _decoded_bytes(root, wanted)
+            next_weighing = tally + int(min((target_bytes - decoded_bytes) / widest, 2.0**40))
+    return int(min(_decoded_bytes(root, wanted), 2.0**62))

@@ -12,6 +12,7 @@ from spill_rowformat.filling import fill_rows
 from spill_rowformat.nodes import MAX_ITEMS, Kind, Node, NodeTable
 from spill_rowformat.parts import assemble, batch_of, schema_at
 from spill_rowformat.raw import POOL, allocate
+from spill_rowformat.validation import validate_values
 from spill_rowformat.varint import MALFORMED, TRUNCATED
 
 _FAILURES = {
@@ -27,19 +28,14 @@ class RowDecoder:
     def __init__(self, schema: pa.Schema, fields: Sequence[int] | None = None) -> None:
         self._table = NodeTable(schema)
         nodes = self._table.blank()
-        field_nodes, index = [], 1
-        while index < len(nodes):
-            field_nodes.append(index)
-            index += nodes[index].span
-
         fields = range(len(schema)) if fields is None else fields
         self.schema = schema_at(schema, fields)
-        self._output_nodes = [field_nodes[field] for field in fields]
+        self._output_nodes = [self._table.children[0][field] for field in fields]
         self._wanted = np.zeros(len(nodes), np.int64)
         for index in self._output_nodes:
             self._wanted[index : index + nodes[index].span] = 1
 
-    def decode(self, rows: pa.Array, *, max_bytes: int) -> pa.RecordBatch:
+    def decode(self, rows: pa.Array, *, max_bytes: int, validate: bool = False) -> pa.RecordBatch:
         """All the rows as one batch. A null row gives a null in every field."""
 
         def admit(size: int) -> None:
@@ -48,14 +44,19 @@ class RowDecoder:
                     f"the rows decode to {size:,} bytes or more, over max_bytes={max_bytes:,}"
                 )
 
-        return next(self.decode_batches(rows, max_bytes, admit))
+        return next(self.decode_batches(rows, max_bytes, admit, validate))
 
     def decode_batches(
-        self, rows: pa.Array, target_bytes: int, admit: Callable[[int], None]
+        self,
+        rows: pa.Array,
+        target_bytes: int,
+        admit: Callable[[int], None],
+        validate: bool = False,
     ) -> Iterator[pa.RecordBatch]:
         """One or more batches, each ending with the row that takes it past `target_bytes`.
 
         `admit` is told the size of each before it is allocated, and raises to refuse it.
+        Structure is always checked; `validate` adds the rules of `validate_values`.
         """
         rows = _with_offsets(rows)
         source, start = _describe(rows), 0
@@ -65,30 +66,28 @@ class RowDecoder:
             _raise_failure(size, source)
             admit(size)
             stop = source.stopped_at
-            yield self._fill(nodes, source, start, stop)
+            yield self._fill(nodes, source, start, stop, validate)
             if (start := stop) == len(rows):
                 return
 
     def _fill(
-        self, nodes: "ctypes.Array[Node]", source: Rows, start: int, stop: int
+        self, nodes: "ctypes.Array[Node]", source: Rows, start: int, stop: int, validate: bool
     ) -> pa.RecordBatch:
         buffers = {
             index: _allocate(nodes, index) for index in np.flatnonzero(self._wanted).tolist()
         }
         _raise_failure(fill_rows(nodes[0], self._wanted, source, start, stop), source)
-        columns = [self._array(nodes, buffers, index) for index in self._output_nodes]
-        return batch_of(self.schema, columns, stop - start)
-
-    def _array(
-        self, nodes: "ctypes.Array[Node]", buffers: dict[int, list[pa.Buffer]], index: int
-    ) -> pa.Array:
-        node, children, child = nodes[index], [], index + 1
-        for _ in range(node.children):
-            children.append(self._array(nodes, buffers, child))
-            child += nodes[child].span
-        validity, *values = buffers[index]
-        own = [validity if node.null_count and node.kind != Kind.NULL else None, *values]
-        return assemble(self._table.types[index], node.length, own, children, node.null_count)
+        arrays: dict[int, pa.Array] = {}
+        for index, (validity, *values) in reversed(buffers.items()):  # Children first.
+            node = nodes[index]
+            own = [validity if node.null_count and node.kind != Kind.NULL else None, *values]
+            children = [arrays.pop(child) for child in self._table.children[index]]
+            arrays[index] = assemble(
+                self._table.types[index], node.length, own, children, node.null_count
+            )
+            if validate and node.kind <= Kind.BINARY:
+                validate_values(arrays[index])
+        return batch_of(self.schema, [arrays[index] for index in self._output_nodes], stop - start)
 
 
 def _with_offsets(rows: pa.Array) -> pa.Array:

@@ -1,13 +1,13 @@
 """The second pass over lazy rows: fills Arrow buffers that the first pass sized exactly."""
 
 from spill_rowformat.arrays import decode_primitives
-from spill_rowformat.counting import Rows, count_nested, is_null_row, row_bounds, skip_scalar
+from spill_rowformat.counting import Rows, count_nested, count_shallow, is_null_row, row_bounds
 from spill_rowformat.jit import Address, Int64s, helper, inline, kernel
 from spill_rowformat.jit.intrinsics import fill_bytes, load8
 from spill_rowformat.nodes import Kind, Node, first_child, next_sibling
 from spill_rowformat.raw import clear_bits, load_offset, store_offset
-from spill_rowformat.scalars import decode_binary, decode_primitive
-from spill_rowformat.varint import read_length
+from spill_rowformat.scalars import decode_binary, decode_primitive, mark_null
+from spill_rowformat.varint import NULL_LENGTH, read_length
 
 
 @helper
@@ -33,10 +33,17 @@ def _append_absent(node: Node, count: int, as_null: bool) -> int:
 
 
 @inline
-def _decode_scalar(node: Node, at: Address, end: Address) -> Address:
+def _decode_shallow(node: Node, at: Address, end: Address) -> Address:
     if node.kind == Kind.BINARY:
         return decode_binary(node, at, end)
-    return decode_primitive(node, at, end)
+    if node.kind != Kind.LIST:
+        return decode_primitive(node, at, end)
+    count, at = read_length(at, end)
+    if count == NULL_LENGTH:
+        mark_null(node, node.length)
+    node.length += 1
+    store_offset(node.values, node.width, node.length, first_child(node).length + max(count, 0))
+    return decode_primitives(first_child(node), count, at, end) if count > 0 else at
 
 
 @helper
@@ -50,8 +57,8 @@ def _decode_nested(node: Node, at: Address, end: Address) -> Address:
     if node.kind == Kind.STRUCT:
         at += 1
         for _ in range(node.children):
-            if child.kind <= Kind.BINARY:
-                at = _decode_scalar(child, at, end)
+            if child.is_shallow:
+                at = _decode_shallow(child, at, end)
             else:
                 at = _decode_nested(child, at, end)
             if at < 0:
@@ -73,8 +80,8 @@ def _decode_nested(node: Node, at: Address, end: Address) -> Address:
         elif count > 0:
             at += 1
             for _ in range(count):
-                if child.kind == Kind.BINARY:
-                    at = decode_binary(child, at, end)
+                if child.is_shallow:
+                    at = _decode_shallow(child, at, end)
                 else:
                     at = _decode_nested(child, at, end)
                 if at < 0:
@@ -94,14 +101,18 @@ def fill_rows(root: Node, wanted: Int64s, rows: Rows, start: int, stop: int) -> 
         at = rows.data + row_bounds(rows, row)[0]
         field, index = first_child(root), 1
         for _ in range(root.children):
-            is_scalar = field.kind <= Kind.BINARY
+            is_shallow = field.is_shallow
             if is_absent:
                 if wanted[index]:
                     _append_absent(field, 1, True)
             elif wanted[index]:
-                at = _decode_scalar(field, at, end) if is_scalar else _decode_nested(field, at, end)
+                at = (
+                    _decode_shallow(field, at, end)
+                    if is_shallow
+                    else _decode_nested(field, at, end)
+                )
             else:
-                at = skip_scalar(field, at, end) if is_scalar else count_nested(field, at, end)
+                at = count_shallow(field, at, end) if is_shallow else count_nested(field, at, end)
             if at < 0 and not is_absent:
                 rows.stopped_at = row
                 return at

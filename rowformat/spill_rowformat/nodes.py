@@ -47,6 +47,7 @@ class Node(Record):
     span: int
     children: int
     nullable: int
+    is_shallow: int  # A scalar or a list of primitives: common enough to decode without a call.
     is_row: int  # The root: a STRUCT that is never null, and has no byte to say so.
     # The array that the node reads or fills. Slices are resolved: index 0 is its first value.
     length: int
@@ -132,6 +133,13 @@ class NodeTable:
         self._template = Node.table(len(flattened))
         self._template[:] = [node for node, _ in flattened]
         self._template[0].is_row = True
+        self.children = [list(self._children_of(index)) for index in range(len(flattened))]
+
+    def _children_of(self, parent: int) -> Iterator[int]:
+        child = parent + 1
+        while child < parent + self._template[parent].span:
+            yield child
+            child += self._template[child].span
 
     def blank(self) -> "ctypes.Array[Node]":
         """A copy for one call of a kernel to work on."""
@@ -150,6 +158,7 @@ def _flatten(field: pa.Field, slots: int) -> Iterator[tuple[Node, pa.DataType]]:
         raise UnsupportedTypeError(f"{field.name!r} has over {MAX_ITEMS} items in one value")
     below = [pair for child in child_fields(field.type) for pair in _flatten(child, slots)]
     node = Node(kind, width, list_size, 1 + len(below), field.type.num_fields, field.nullable)
+    node.is_shallow = kind <= Kind.BINARY or (kind == Kind.LIST and below[0][0].kind < Kind.BINARY)
     yield node, field.type
     yield from below
 

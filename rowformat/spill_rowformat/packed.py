@@ -14,9 +14,9 @@ from typing import Any
 import pyarrow as pa
 
 from spill_rowformat.errors import CorruptDataError, UnsupportedTypeError
-from spill_rowformat.parts import batch_of, batches_of
+from spill_rowformat.parts import batch_of, batches_of, schema_at
 from spill_rowformat.plain import PlainSchema
-from spill_rowformat.rows import RowCodec, field_indices, schema_ordered_like
+from spill_rowformat.rows import decode_plain, field_indices, schema_ordered_like
 
 FORMAT_VERSION = 1
 _FIELD_KEY = b"spill.packed"
@@ -38,24 +38,23 @@ def pack(data: Any, columns: Sequence[str | int], *, into: str = "packed") -> An
     if into in [schema.names[index] for index in kept]:
         raise ValueError(f"there is already a column {into!r}: choose another with into=")
 
-    contents = pa.schema([schema.field(index) for index in chosen])
-    codec = RowCodec(PlainSchema(contents))
+    contents = PlainSchema(schema_at(schema, chosen).remove_metadata())
     batches: Iterable[pa.RecordBatch] = data if _is_stream(data) else batches_of(data)
-    if codec.schema.ordered_dictionaries:
+    if contents.ordered_dictionaries:
         seen = list(itertools.islice(batches, 1) if _is_stream(data) else batches)
         batches = itertools.chain(seen, data) if _is_stream(data) else seen
         for batch in seen:
-            codec.schema.to_plain(batch.select(chosen).slice(0, 0))
-    description = _Contents(codec.schema, chosen).to_json()
+            contents.to_plain(batch.select(chosen).slice(0, 0))
+    description = _Contents(contents, chosen).to_json()
 
     field = pa.field(into, pa.large_binary(), nullable=False, metadata={_FIELD_KEY: description})
     metadata = {**(schema.metadata or {}), _SCHEMA_KEY_PREFIX + into.encode(): description}
     packed_schema = pa.schema([*(schema.field(index) for index in kept), field], metadata)
-    orders = [form.order for form in codec.schema.ordered_dictionaries]
+    orders = [form.order for form in contents.ordered_dictionaries]
 
     def pack_batch(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        rows = codec.encode(batch.select(chosen))
-        if orders != [form.order for form in codec.schema.ordered_dictionaries]:
+        rows = contents.encoder.encode(contents.to_plain(batch.select(chosen)))
+        if orders != [form.order for form in contents.ordered_dictionaries]:
             raise UnsupportedTypeError(
                 "an ordered dictionary gains values in mid-stream: pack a table instead"
             )
@@ -94,7 +93,7 @@ def unpack(
     inner = contents.schema.original
     if field.nullable if _is_stream(data) else data.column(index).null_count:
         inner = pa.schema([each.with_nullable(True) for each in inner])
-    codec = RowCodec(PlainSchema(inner, contents.schema.forms))
+    restored = PlainSchema(inner, contents.schema.forms)
     order = contents.output_order(len(outer), index)
     fields = [*outer, *inner]
     metadata = dict(outer.metadata or {})
@@ -102,11 +101,11 @@ def unpack(
     unpacked_schema = pa.schema([fields[position] for position in order], metadata or None)
 
     def unpack_batch(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        plain, start = codec.decode_plain(batch.column(index), max_bytes, validate), 0
+        plain, start = decode_plain(restored.decoder, batch.column(index), max_bytes, validate), 0
         if isinstance(data, pa.RecordBatch):
-            parts: Iterable[pa.RecordBatch] = [codec.schema.from_plain(plain)]
+            parts: Iterable[pa.RecordBatch] = [restored.from_plain(plain)]
         else:
-            parts = codec.schema.from_plain_in_parts(plain)
+            parts = restored.from_plain_in_parts(plain)
         for part in parts:
             columns = [*batch.slice(start, part.num_rows).columns, *part.columns]
             yield batch_of(

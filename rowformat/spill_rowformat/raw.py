@@ -20,7 +20,7 @@ from spill_rowformat.jit.intrinsics import (
 )
 
 # Kernels write whole words even for one byte, so every buffer they fill has this much to spare.
-# They never *read* past the end of anything: input may end at the edge of a page.
+# They read past the end only of such buffers: other input may end at the edge of a page.
 PADDING = 64
 SIGN_BIT = -(2**63)
 LOW_BIT_OF_EACH_BYTE = 0x0101010101010101

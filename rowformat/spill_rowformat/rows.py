@@ -1,17 +1,14 @@
 """Lazy rows for batches of any Arrow type."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from spill_rowformat.decoder import RowDecoder
-from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.jit import Int64s
 from spill_rowformat.parts import batches_of
-from spill_rowformat.plain import PlainSchema
-from spill_rowformat.validation import validate_values
+from spill_rowformat.plain import PlainSchema, plain_schema
 
 _ALWAYS_ALLOWED_BYTES = 512 << 20
 _ALLOWED_EXPANSION = 100
@@ -22,52 +19,27 @@ def default_max_bytes(encoded_bytes: int) -> int:
     return max(_ALWAYS_ALLOWED_BYTES, _ALLOWED_EXPANSION * encoded_bytes)
 
 
-class RowCodec:
-    """Encodes and decodes the batches of one schema."""
-
-    def __init__(self, schema: PlainSchema, fields: Sequence[int] | None = None) -> None:
-        """`fields` are the ones to decode; encoding always takes them all."""
-        self.schema = schema
-        self._fields = fields
-        self.output = schema if fields is None else schema.select(fields)
-
-    @functools.cached_property
-    def _encoder(self) -> RowEncoder:
-        return RowEncoder(self.schema.plain)
-
-    @functools.cached_property
-    def _decoder(self) -> RowDecoder:
-        return RowDecoder(self.schema.plain, self._fields)
-
-    def encode(self, batch: pa.RecordBatch) -> pa.LargeBinaryArray:
-        return self._encoder.encode(self.schema.to_plain(batch))
-
-    def measure(self, batch: pa.RecordBatch) -> Int64s:
-        return self._encoder.measure(self.schema.to_plain(batch))
-
-    def decode_plain(self, rows: pa.Array, max_bytes: int | None, validate: bool) -> pa.RecordBatch:
-        max_bytes = (
-            default_max_bytes(rows.get_total_buffer_size()) if max_bytes is None else max_bytes
-        )
-        batch = self._decoder.decode(rows, max_bytes=max_bytes)
-        for column in batch.columns if validate else ():
-            validate_values(column)
-        return batch
+def decode_plain(
+    decoder: RowDecoder, rows: pa.Array, max_bytes: int | None, validate: bool
+) -> pa.RecordBatch:
+    if max_bytes is None:
+        max_bytes = default_max_bytes(rows.get_total_buffer_size())
+    return decoder.decode(rows, max_bytes=max_bytes, validate=validate)
 
 
 def encode_rows(batch: pa.RecordBatch | pa.Table) -> pa.LargeBinaryArray:
     """Encode each row of a batch or table as one lazy row. The schema is not stored."""
     parts = batches_of(batch)
-    codec = RowCodec(PlainSchema(batch.schema))
-    encoded = [codec.encode(part) for part in parts]
+    schema = plain_schema(batch.schema)
+    encoded = [schema.encoder.encode(schema.to_plain(part)) for part in parts]
     return encoded[0] if len(encoded) == 1 else pa.concat_arrays(encoded)
 
 
 def measure_rows(batch: pa.RecordBatch | pa.Table) -> Int64s:
     """The size in bytes that `encode_rows` will give each row, without holding the rows."""
     parts = batches_of(batch)
-    codec = RowCodec(PlainSchema(batch.schema))
-    return np.concatenate([codec.measure(part) for part in parts])
+    schema = plain_schema(batch.schema)
+    return np.concatenate([schema.encoder.measure(schema.to_plain(part)) for part in parts])
 
 
 def decode_rows(
@@ -92,20 +64,23 @@ def decode_rows(
         CorruptDataError: The rows are damaged, or have another schema.
         SizeLimitError: They decode to more than `max_bytes`, or than one batch can hold.
     """
-    fields = None if columns is None else field_indices(schema, columns)
-    codec = RowCodec(schema_ordered_like(schema, like), fields)
+    output = schema_ordered_like(schema, like)
+    decoder = output.decoder
+    if columns is not None:
+        fields = field_indices(schema, columns)
+        decoder, output = RowDecoder(output.plain, fields), output.select(fields)
     if isinstance(rows, pa.ChunkedArray):
         rows = (
             rows.chunk(0) if rows.num_chunks == 1 else rows.cast(pa.large_binary()).combine_chunks()
         )
     if not isinstance(rows, pa.Array):
         raise TypeError(f"rows must be a pyarrow array of binary values, not {type(rows).__name__}")
-    return codec.output.from_plain(codec.decode_plain(rows, max_bytes, validate))
+    return output.from_plain(decode_plain(decoder, rows, max_bytes, validate))
 
 
 def schema_ordered_like(schema: pa.Schema, like: pa.RecordBatch | pa.Table | None) -> PlainSchema:
     """Forms for the schema, which have learnt the order of the ordered dictionaries in `like`."""
-    plain = PlainSchema(schema)
+    plain = plain_schema(schema)
     if like is not None and plain.ordered_dictionaries:
         for form, column in zip(plain.forms, like.columns, strict=True):
             for chunk in getattr(column, "chunks", [column]):

@@ -12,12 +12,8 @@ from spill_rowformat.parts import offsets_of, split_nested
 
 
 def validate_values(array: pa.Array) -> None:
-    """UTF-8, decimal precision and time ranges, for a plain array whose structure is sound."""
+    """UTF-8, decimal precision and time ranges, for a leaf array whose structure is sound."""
     types, data_type = pa.types, array.type
-    if types.is_nested(data_type):
-        for child in split_nested(array)[1]:
-            validate_values(child)
-        return
     if types.is_string(data_type) or types.is_large_string(data_type):
         # Most text is ASCII, which one pass over the buffer shows far faster than one per string.
         has_rules = len(array) and np.frombuffer(array.buffers()[2], np.uint8).max(initial=0) > 127

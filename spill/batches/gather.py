@@ -39,9 +39,9 @@ class _TooLargeError(Exception):
     pass
 
 
-def take(bound: BoundBatch, rows: Int64s) -> pa.RecordBatch:
-    """Rows of one batch, none of them repeated."""
-    return _Gather([bound], None).batch(rows)
+def take(sources: Sequence[BoundBatch], picks: Int64s) -> pa.RecordBatch:
+    """The picked rows, when their size is known to be in bounds."""
+    return _Gather(sources, None).batch(picks)
 
 
 def gather(sources: Sequence[BoundBatch], picks: Int64s, target_bytes: int) -> pa.RecordBatch:
@@ -57,10 +57,10 @@ class RowsPerBatch:
     """Guesses how many rows to pick for the next batch, from the width of those in the last."""
 
     def __init__(self, target_bytes: int, row_bytes: float) -> None:
-        self.target_bytes, self._row_bytes = target_bytes, row_bytes
+        self._target_bytes, self._row_bytes = target_bytes, row_bytes
 
     def __int__(self) -> int:
-        return max(1, int(self.target_bytes / max(self._row_bytes, MIN_ROW_BYTES)))
+        return max(1, int(self._target_bytes / max(self._row_bytes, MIN_ROW_BYTES)))
 
     def observe(self, batch: pa.RecordBatch) -> None:
         self._row_bytes = batch.get_total_buffer_size() / batch.num_rows
@@ -101,11 +101,7 @@ class _Gather:
         return batch_of(self._like.table.schema, self._children(0, picks), len(rows))
 
     def _children(self, parent: int, picks: _Picks) -> list[pa.Array]:
-        arrays, index = [], parent + 1
-        for _ in range(self._like.nodes[parent].children):
-            arrays.append(self._array(index, picks))
-            index += self._like.nodes[index].span
-        return arrays
+        return [self._array(index, picks) for index in self._like.table.children[parent]]
 
     def _array(self, index: int, picks: _Picks) -> pa.Array:
         node, count, data_type = self._like.nodes[index], picks.total, self._like.table.types[index]
@@ -114,7 +110,8 @@ class _Gather:
             return pa.nulls(count)
         validity = self._allocate((count + 7) // 8)
         null_count = _gather_validity(node, index, picks, validity.address)
-        buffers, children = [validity if null_count else None], []
+        buffers: list[pa.Buffer] = [validity if null_count else None]
+        children = []
 
         if kind == Kind.BOOL:
             buffers.append(self._allocate((count + 7) // 8))

@@ -38,6 +38,15 @@ def concat(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     return batch_of(batches[0].schema, columns, sum(batch.num_rows for batch in batches))
 
 
+def compact(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """The batch, copied if keeping it would keep much else."""
+    return concat([batch]) if batch.get_total_buffer_size() > 1.2 * batch.nbytes + 4096 else batch
+
+
+def with_column(batch: pa.RecordBatch, field: pa.Field, values: object) -> pa.RecordBatch:
+    return batch.append_column(field, pa.array(values, field.type, memory_pool=POOL))
+
+
 def coalesce(batches: Iterable[pa.RecordBatch], target_bytes: int) -> Iterator[pa.RecordBatch]:
     """Join neighbours that are much smaller than the target, and drop empty ones."""
     small: list[pa.RecordBatch] = []

@@ -13,9 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from spill.cli.display import display
 from spill.cli.run import run
 from spill.plan.plan import scan
+from spill.runtime.heap import release_free_memory
 from spill_memory import format_size
+from spill_rowformat.jit import load_kernels
 
 _DIMENSIONS = 384
 _BATCH_ROWS = 2048
@@ -23,6 +26,8 @@ _KINDS = pa.array(["click", "view", "cart", "search", "purchase"])
 
 
 def run_demo(memory_bytes: int, table_bytes: int, folder: str | None) -> None:
+    with display(quiet=False):
+        load_kernels()
     row_count = max(table_bytes * _BATCH_ROWS // _rows(np.arange(_BATCH_ROWS)).nbytes, 1)
     with tempfile.TemporaryDirectory(prefix="spill-demo-", dir=folder) as scratch:
         source, result = Path(scratch, "samples.parquet"), Path(scratch, "sorted.parquet")
@@ -31,6 +36,7 @@ def run_demo(memory_bytes: int, table_bytes: int, folder: str | None) -> None:
             for batch in _table(row_count):
                 writer.write_batch(batch)
 
+        release_free_memory()
         plan = scan(source).sort("key")
         click.echo(f"Sorting them in a process limited to {format_size(memory_bytes)}.\n")
         click.echo(f"{plan.explain()}\n")
@@ -63,7 +69,7 @@ def _noise(numbers: NDArray[np.int64], salt: int) -> NDArray[np.int64]:
     """Non-negative numbers that look random."""
     mixed = (numbers * 8 + salt).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
-    return (mixed >> np.uint64(16)).astype(np.int64)
+    return np.asarray(mixed >> np.uint64(16), np.int64)
 
 
 def _items(

@@ -52,16 +52,20 @@ class Scan(Operator):
     def _needed_bytes(self, read: Read) -> int:
         return read.working_bytes + (_STEP_BATCHES + 2) * self.job.batch_bytes
 
+    def _wanted_bytes(self, read: Read) -> int:
+        """Enough for every other thread to finish a read while the first one's is consumed."""
+        threads, share_bytes = self.job.threads, self.job.share_bytes
+        total_bytes = read.decoded_bytes * (self.source.row_count or 0) // max(read.rows, 1)
+        if share_bytes // 4 < total_bytes < share_bytes * 2 // 3:
+            return 0  # The memory is better spent on not having to spill.
+        wanted_bytes = threads * self._needed_bytes(read) + (threads - 1) * read.decoded_bytes
+        return min(wanted_bytes, int(share_bytes * _SHARE_OF_MEMORY))
+
     def _parts(self, step: Step[T], pipeline: Pipeline[T]) -> Iterator[Part[T]]:
         for read in self._reads:
             self.job.require(self._memory, self._needed_bytes(read), read.purpose)
-            # The rest lets later parts be read while this one is consumed.
-            wanted_bytes = (
-                int(self.job.share_bytes * _SHARE_OF_MEMORY) if self.job.threads > 1 else 0
-            )
-            pipeline.memory_bytes = (
-                self.job.secure(self._memory, wanted_bytes) - 2 * self.job.batch_bytes
-            )
+            secured_bytes = self.job.secure(self._memory, self._wanted_bytes(read))
+            pipeline.memory_bytes = secured_bytes - 2 * self.job.batch_bytes
             yield Part(
                 self._results(read, step), read.working_bytes + _STEP_BATCHES * self.job.batch_bytes
             )

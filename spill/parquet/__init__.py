@@ -1,1 +1,1 @@
-"""The parts of the Parquet format that pyarrow does not expose: page headers and raw footers."""
+"""The parts of Parquet that pyarrow does not expose or does slowly. Numbers are parquet.thrift's."""

@@ -1,67 +1,128 @@
-"""Row groups lifted out of one Parquet file and put into another. Numbers are parquet.thrift's."""
+"""Column chunks, lifted out of one Parquet file or made by us, and the footer that lists them."""
 
 import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from spill.parquet import thrift
+import pyarrow as pa
+
+from spill.parquet.pages import DICTIONARY_PAGE, PLAIN
+from spill.parquet.thrift import I32, I64, LIST, STRUCT, Struct, read_struct
 
 MAGIC = b"PAR1"
-TRAILER = struct.Struct("<I4s")
+_TRAILER = struct.Struct("<I4s")
 
 _FILE_ROWS, _FILE_ROW_GROUPS = 3, 4
-_GROUP_COLUMNS, _GROUP_OFFSET, _GROUP_ORDINAL = 1, 5, 7
-_CHUNK_OFFSET, _CHUNK_METADATA = 2, 3
-_METADATA_OFFSETS = 9, 10, 11  # Of the first data page, the index page and the dictionary page.
-_METADATA_PAGE_COUNTS = 13
-_COUNT_PAGE_TYPE, _COUNT_ENCODING = 1, 2
-_DICTIONARY_PAGE, _PLAIN = 2, 0
+_GROUP_COLUMNS, _CHUNK_METADATA = 1, 3
+_TYPE, _ENCODINGS, _PATH, _CODEC, _VALUES, _UNCOMPRESSED, _COMPRESSED = range(1, 8)
+_DATA_OFFSET, _DICTIONARY_OFFSET, _PAGE_COUNTS = 9, 11, 13
+_COUNT_PAGE_TYPE, _COUNT_ENCODING, _COUNT = 1, 2, 3
+_RLE = 3
 
 
-def read_footer(file: memoryview) -> tuple[thrift.Struct, int]:
-    """The footer of a file that we have just written, and where it starts."""
-    length, _ = TRAILER.unpack(file[-TRAILER.size :])
-    start = len(file) - TRAILER.size - length
-    return thrift.read_struct(bytes(file[start:]))[0], start
+@dataclass
+class Chunk:
+    """One leaf column of one row group."""
 
+    metadata: Struct
+    pages: list[bytes | pa.Buffer]
 
-def row_groups(footer: thrift.Struct) -> list[thrift.Struct]:
-    groups: list[thrift.Struct] = footer[_FILE_ROW_GROUPS][1]
-    return groups
-
-
-def has_plain_pages(group: thrift.Struct) -> list[bool]:
-    """For each leaf column, whether it has values outside a dictionary."""
-    counts = (
-        chunk[_CHUNK_METADATA][_METADATA_PAGE_COUNTS][1] for chunk in group[_GROUP_COLUMNS][1]
-    )
-    return [
-        any(
-            c[_COUNT_PAGE_TYPE] != _DICTIONARY_PAGE and c[_COUNT_ENCODING] == _PLAIN for c in column
-        )
-        for column in counts
-    ]
-
-
-def moved(group: thrift.Struct, shift: int) -> bytes:
-    """A row group's metadata, changed in place for pages `shift` bytes further on, and written."""
-    group.pop(_GROUP_ORDINAL, None)
-    places = [(group, _GROUP_OFFSET)]
-    for chunk in group[_GROUP_COLUMNS][1]:
-        places += [
-            (chunk, _CHUNK_OFFSET),
-            *((chunk[_CHUNK_METADATA], n) for n in _METADATA_OFFSETS),
+    @classmethod
+    def like(
+        cls,
+        template: Struct,
+        pages: list[bytes | pa.Buffer],
+        page_counts: dict[tuple[int, int], int],
+        values: int,
+        uncompressed_bytes: int,
+        dictionary_bytes: int,
+    ) -> "Chunk":
+        """A chunk of the same column as `template`. Pages are counted by type and encoding."""
+        counts = [
+            Struct.of(
+                (_COUNT_PAGE_TYPE, I32, kind), (_COUNT_ENCODING, I32, encoding), (_COUNT, I32, n)
+            )
+            for (kind, encoding), n in page_counts.items()
         ]
-    for holder, number in places:
-        if holder.get(number):
-            holder[number] += shift
-    thrift.write_struct(written := bytearray(), group)
-    return bytes(written)
+        metadata = Struct.of(
+            (_TYPE, I32, template[_TYPE]),
+            (_ENCODINGS, LIST, (I32, sorted({_RLE, *(encoding for _, encoding in page_counts)}))),
+            (_PATH, LIST, template[_PATH]),
+            (_CODEC, I32, template[_CODEC]),
+            (_VALUES, I64, values),
+            (_UNCOMPRESSED, I64, uncompressed_bytes),
+            (_COMPRESSED, I64, sum(map(len, pages))),
+            (_DATA_OFFSET, I64, dictionary_bytes),
+            (_DICTIONARY_OFFSET, I64, 0 if dictionary_bytes else None),
+            (_PAGE_COUNTS, LIST, (STRUCT, counts)),
+        )
+        return cls(metadata, pages)
+
+    @property
+    def nbytes(self) -> int:
+        """Its pages, and at least its part of the footer."""
+        return int(self.metadata[_COMPRESSED]) + len(self.metadata.to_bytes()) + 32
+
+    @property
+    def has_plain_pages(self) -> bool:
+        counts = self.metadata[_PAGE_COUNTS][1]
+        return any(
+            c[_COUNT_PAGE_TYPE] != DICTIONARY_PAGE and c[_COUNT_ENCODING] == PLAIN for c in counts
+        )
+
+    def move_to(self, offset: int) -> None:
+        shift = offset - self.metadata.get(_DICTIONARY_OFFSET, self.metadata[_DATA_OFFSET])
+        for number in self.metadata.keys() & {_DATA_OFFSET, _DICTIONARY_OFFSET}:
+            self.metadata[number] += shift
 
 
-def write_footer(template: thrift.Struct, groups: list[bytes], rows: int) -> bytearray:
+def read_footer(writes: Sequence[bytes | pa.Buffer]) -> Struct:
+    """The footer of a file that pyarrow has just written, given as the list of its writes."""
+    length, _ = _TRAILER.unpack(b"".join(writes[-2:])[-_TRAILER.size :])
+    rest = reversed(writes)
+    tail = b""
+    while len(tail) < length + _TRAILER.size:
+        tail = bytes(next(rest)) + tail
+    return read_struct(tail, len(tail) - length - _TRAILER.size)[0]
+
+
+def chunk_metadata(footer: Struct) -> list[Struct]:
+    """For a file of one row group."""
+    (group,) = footer[_FILE_ROW_GROUPS][1]
+    return [chunk[_CHUNK_METADATA] for chunk in group[_GROUP_COLUMNS][1]]
+
+
+def lift_chunks(writes: Sequence[bytes | pa.Buffer]) -> Iterator[Chunk]:
+    """The chunks of such a file of one row group. No write spans two pages."""
+    rest = iter(writes[1:])
+    for metadata in chunk_metadata(read_footer(writes)):
+        chunk, missing_bytes = Chunk(metadata, []), metadata[_COMPRESSED]
+        while missing_bytes > 0:
+            chunk.pages.append(next(rest))
+            missing_bytes -= len(chunk.pages[-1])
+        assert (writes[0], missing_bytes) == (MAGIC, 0)
+        yield chunk
+
+
+def place_row_group(chunks: Sequence[Chunk], rows: int, start: int) -> bytes:
+    """The metadata of a row group whose chunks lie one after another from `start`."""
+    offset = start
+    for chunk in chunks:
+        chunk.move_to(offset)
+        offset += chunk.metadata[_COMPRESSED]
+    columns = [Struct.of((2, I64, 0), (_CHUNK_METADATA, STRUCT, c.metadata)) for c in chunks]
+    return Struct.of(
+        (_GROUP_COLUMNS, LIST, (STRUCT, columns)),
+        (2, I64, sum(chunk.metadata[_UNCOMPRESSED] for chunk in chunks)),
+        (3, I64, rows),
+        (5, I64, start),
+        (6, I64, offset - start),
+    ).to_bytes()
+
+
+def write_footer(template: Struct, groups: list[bytes], rows: int) -> list[bytes]:
     """The end of a file: the footer of an empty one with these row groups in it, and the trailer."""
-    footer = thrift.Struct()
+    footer = Struct()
     footer.wire_types = template.wire_types
-    footer.update({**template, _FILE_ROWS: rows, _FILE_ROW_GROUPS: (thrift.STRUCT, groups)})
-    thrift.write_struct(written := bytearray(), footer)
-    written += TRAILER.pack(len(written), MAGIC)
-    return written
+    footer.update({**template, _FILE_ROWS: rows, _FILE_ROW_GROUPS: (STRUCT, groups)})
+    return [written := footer.to_bytes(), _TRAILER.pack(len(written), MAGIC)]

@@ -1,6 +1,6 @@
 """Thrift's compact protocol, without a schema, so that fields we do not know survive a rewrite."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID = range(1, 14)
 _FIXED_SIZES = {BYTE: 1, DOUBLE: 8, UUID: 16}
@@ -13,8 +13,18 @@ class Struct(dict[int, Any]):
     def __init__(self) -> None:
         self.wire_types: dict[int, int] = {}
 
+    @classmethod
+    def of(cls, *fields: tuple[int, int, Any]) -> "Struct":
+        """From each field's number, wire type and value. Fields whose value is None are left out."""
+        struct = cls()
+        for number, wire_type, value in fields:
+            if value is not None:
+                struct[number], struct.wire_types[number] = value, wire_type
+        return struct
 
-List: TypeAlias = tuple[int, list[Any]]
+    def to_bytes(self) -> bytes:
+        _write_struct(written := bytearray(), self)
+        return bytes(written)
 
 
 def read_struct(data: bytes, at: int = 0, depth: int = 0) -> tuple[Struct, int]:
@@ -70,7 +80,7 @@ def _read_value(data: bytes, at: int, wire_type: int, depth: int) -> tuple[Any, 
     return data[at : at + size], at + size
 
 
-def write_struct(out: bytearray, struct: Struct) -> None:
+def _write_struct(out: bytearray, struct: Struct) -> None:
     previous = 0
     for number, value in struct.items():
         wire_type = struct.wire_types[number]
@@ -97,7 +107,7 @@ def _write_value(out: bytearray, value: Any, wire_type: int) -> None:
     if I16 <= wire_type <= I64:
         _write_varint(out, value << 1 ^ value >> 63)
     elif isinstance(value, Struct):
-        write_struct(out, value)
+        _write_struct(out, value)
     elif wire_type in (LIST, SET):
         item_type, items = value
         out.append(min(len(items), 15) << 4 | item_type)

@@ -1,6 +1,5 @@
 """Runs a plan into files or into a stream of batches."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -84,10 +83,10 @@ def write(
         sink = program.start(
             job, output, max_file_bytes and max(max_file_bytes // _PIECES_PER_FILE, 1)
         )
-        metadata = job.reserve("output metadata", job.batch_bytes)
         job.admit()
-        hold = functools.partial(job.require, metadata, purpose="the output's footer")
-        files = destination.write(sink.pieces(program.labelled_batches()), output, hold)
+        files = destination.write(
+            sink.pieces(program.labelled_batches()), output, sink.hold_metadata
+        )
         return job.stats([str(path) for path in files], sum(path.stat().st_size for path in files))
 
 

@@ -16,6 +16,9 @@ from spill_memory import DiskSpaceError, MemoryLimitError, SpillFileError
 class Read(Part[pa.RecordBatch]):
     """Some consecutive rows, which any thread can read."""
 
+    rows: int
+    decoded_bytes: int
+    """An estimate."""
     purpose: str
     """What its memory is for, in case there is not enough."""
 

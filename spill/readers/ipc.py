@@ -1,5 +1,6 @@
 """Arrow IPC files and streams. A batch of any size is mapped, and copied out a slice at a time."""
 
+import contextlib
 import mmap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -41,7 +42,11 @@ class IpcFile(DataFile):
             if largest_bytes:
                 purpose += f", which has a compressed batch of {format_size(largest_bytes)},"
             working_bytes = dictionary_bytes + largest_bytes + mapped_bytes + batch_bytes
-            yield Read(self._read(indices, columns, batch_bytes), working_bytes, purpose)
+            rows = sum(message.rows for message in messages)
+            size = sum(message.decompressed_bytes or message.stored_bytes for message in messages)
+            yield Read(
+                self._read(indices, columns, batch_bytes), working_bytes, rows, size, purpose
+            )
 
     def _sections(self, target_bytes: int) -> Iterator[range]:
         """A stream's dictionaries can change as it goes, so such a stream has to be read in one."""
@@ -62,7 +67,7 @@ class IpcFile(DataFile):
         if not self._is_stream:
             return map(self._open(data).get_batch, indices)
         if self._dictionaries:
-            return iter(self._open(data))
+            return (batch for batch in self._open(data))
         messages = (pa.ipc.read_message(data.slice(self._batches[i].offset)) for i in indices)
         return (pa.ipc.read_record_batch(message, self.schema) for message in messages)
 
@@ -90,7 +95,10 @@ def _copied(batch: pa.RecordBatch, mapping: mmap.mmap) -> pa.RecordBatch:
     copies = []
     for column in batch.columns:
         validate_slice(column)
-        copies.append(pa.concat_arrays([column], POOL))
+        # Arrow cannot copy every type; converting those to plain ones will.
+        with contextlib.suppress(pa.ArrowNotImplementedError):
+            column = pa.concat_arrays([column], POOL)
+        copies.append(column)
         mapping.madvise(mmap.MADV_DONTNEED)
     return batch_of(batch.schema, copies, batch.num_rows)
 

@@ -33,8 +33,13 @@ class ParquetFile(DataFile):
                 # A batch exists as levels, as values in a builder that doubles, and as the result.
                 working_bytes = sum(each.reader_bytes for each in sizes) + 3 * largest_bytes
                 working_bytes += max((each.stored_page_bytes for each in sizes), default=0)
+                decoded_bytes = int(sum(each.decoded_bytes[-1] for each in sizes))
                 yield Read(
-                    self._batches(group, leaves, counts), working_bytes, self._purpose(names, sizes)
+                    self._batches(group, leaves, counts),
+                    working_bytes,
+                    rows,
+                    decoded_bytes,
+                    self._purpose(names, sizes),
                 )
 
     def _open(self, metadata: pq.FileMetaData | None) -> pq.ParquetFile:

@@ -71,7 +71,7 @@ def batch_row_counts(
     totals = sum((np.interp(edges, c.rows, c.decoded_bytes) for c in chunks), np.zeros(len(edges)))
     totals = np.cumsum([0, *np.maximum(np.diff(totals), np.diff(edges) * MIN_ROW_BYTES)])
     # Levels inflate these sizes, and are gone by the time that a batch is handed on.
-    count = min(int(totals[-1] / (1.3 * batch_bytes)) + 1, rows)
+    count = min(int(totals[-1] / (1.4 * batch_bytes)) + 1, rows)
     cuts = np.unique(np.interp(np.linspace(0, totals[-1], count + 1), totals, edges).round())
     largest_bytes = int(np.diff(np.interp(cuts, edges, totals)).max())
     return np.diff(cuts).astype(np.int64).tolist(), largest_bytes

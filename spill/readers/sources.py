@@ -75,7 +75,13 @@ class TableSource(Source):
         table = self._table.select(columns)
         for start in range(0, self._table.num_rows, step):
             count = min(step, self._table.num_rows - start)
-            yield Read(table.slice(start, count).to_batches(), 0, "reading a table")
+            yield Read(
+                table.slice(start, count).to_batches(),
+                0,
+                count,
+                count * row_bytes,
+                "reading a table",
+            )
 
 
 class StreamSource(Source):
@@ -89,7 +95,7 @@ class StreamSource(Source):
         self.schema, self.description = self._reader.schema, "a stream"
 
     def reads(self, columns: Sequence[int], batch_bytes: int) -> Iterator[Read]:
-        yield Read(self._batches(columns), 0, "reading a stream")
+        yield Read(self._batches(columns), 0, 0, 0, "reading a stream")
 
     def _batches(self, columns: Sequence[int]) -> Iterator[pa.RecordBatch]:
         reader, self._reader = self._reader, None

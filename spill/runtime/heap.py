@@ -4,10 +4,6 @@ A budget counts live bytes, but freed ones stay resident until the allocator ret
 them at once would cost a page fault for every page reused, so it happens only near the limit.
 """
 
-import contextlib
-import threading
-from collections.abc import Iterator
-
 import pyarrow as pa
 
 from spill_memory import system
@@ -15,34 +11,20 @@ from spill_memory import system
 
 class HeapWatch:
     def __init__(self, ceiling_bytes: int, margin_bytes: int) -> None:
-        """`margin_bytes` is how far the process may grow unannounced between two calls of `tend`."""
+        """`margin_bytes` is how far the process may grow between two calls of `tend`."""
         self._trigger_bytes, self._margin_bytes = ceiling_bytes - margin_bytes, margin_bytes
-        self._lock = threading.Lock()
-        self._coming_bytes = self._in_use_bytes = self.peak_bytes = 0
+        self._in_use_bytes = self.peak_bytes = 0
 
     def tend(self) -> None:
         """Call this between batches."""
         resident_bytes = system.resident_bytes()
         self.peak_bytes = max(self.peak_bytes, resident_bytes)
         self._in_use_bytes = min(self._in_use_bytes, resident_bytes)
-        is_near_limit = resident_bytes + self._coming_bytes > self._trigger_bytes
+        is_near_limit = resident_bytes > self._trigger_bytes
         # Just after a release, all that is resident is in use, and another would not help.
         if is_near_limit and resident_bytes > self._in_use_bytes + self._margin_bytes // 4:
             release_free_memory()
             self._in_use_bytes = system.resident_bytes()
-
-    @contextlib.contextmanager
-    def allocating(self, nbytes: int) -> Iterator[None]:
-        """Announce a step that may touch this much new memory before it can call `tend`."""
-        with self._lock:
-            self._coming_bytes += nbytes
-        try:
-            self._in_use_bytes -= nbytes  # Much may have been freed since the last release.
-            self.tend()
-            yield
-        finally:
-            with self._lock:
-                self._coming_bytes -= nbytes
 
 
 def release_free_memory() -> None:

@@ -57,7 +57,7 @@ class Job:
         # A job that arrives while others hold most of the budget waits, rather than crawling.
         self.share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 8)
         smallest, largest = _BATCH_BYTES_RANGE
-        batch_bytes = self.share_bytes // (96 + 32 * holding_operators)
+        batch_bytes = self.share_bytes // (64 + 32 * holding_operators)
         self.batch_bytes = min(max(batch_bytes, smallest), largest)
 
         margin_bytes = min(self.share_bytes // 10, 256_000_000)

@@ -10,9 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from spill.storage.body import read_body, write_body
-from spill_compression import CODECS, Codec, Compressor, DecompressionError, codec_named
+from spill_compression import CODECS, Codec, Compressor, DecompressionError
 from spill_rowformat.errors import CorruptDataError, SizeLimitError
-from spill_rowformat.plain import PlainSchema
+from spill_rowformat.plain import PlainSchema, plain_schema
+from spill_rowformat.raw import POOL
 from spill_rowformat.rows import default_max_bytes, schema_ordered_like
 
 HEADER = struct.Struct("<QQ4s")
@@ -20,18 +21,16 @@ _LENGTH_BYTES = 8
 _CODECS_BY_TAG = {codec.tag: codec for codec in CODECS.values()}
 
 
-def encode_block(batch: pa.RecordBatch, *, codec: str = "none") -> bytes:
-    """Encode a batch as one raw block. Blocks may be concatenated into a stream.
+def encode_block(batch: pa.RecordBatch, *, codec: str = "none") -> pa.Buffer:
+    """Encode a batch as one raw block, a bytes-like. Blocks may be concatenated into a stream.
 
-    `codec` is "none", "lz4", "zstd" or "snappy", or "auto" to compress only if that pays.
+    `codec` is "none", "lz4", "zstd" or "snappy", or "auto" to compress only if that saves time.
+    A large body that its codec does not shrink is stored as it is.
     """
     if not isinstance(batch, pa.RecordBatch):
         raise TypeError(f"expected a pyarrow RecordBatch, not {type(batch).__name__}")
-    body = write_body(batch, PlainSchema(batch.schema))
-    if codec == "auto":
-        return b"".join(framed(batch.num_columns, *Compressor(codec).compress(body)))
-    chosen = codec_named(codec)
-    return b"".join(framed(batch.num_columns, chosen, chosen.compress(body)))
+    body = write_body(batch, plain_schema(batch.schema))
+    return _joined(framed(batch.num_columns, *Compressor(codec).compress(body)))
 
 
 def decode_block(
@@ -100,6 +99,18 @@ def read_block(
     except DecompressionError as error:
         raise CorruptDataError(f"a block is damaged: {error}") from None
     return read_body(body, schema, max_bytes, validate)
+
+
+def _joined(pieces: list[memoryview]) -> pa.Buffer:
+    """Placed so that the largest piece is aligned, which spares a reader in this process its copy."""
+    sizes = list(map(len, pieces))
+    start = at = -sum(sizes[: sizes.index(max(sizes))]) % 8
+    buffer = pa.allocate_buffer(start + sum(sizes), POOL)
+    target = memoryview(buffer).cast("B")
+    for piece in pieces:
+        target[at : at + len(piece)] = piece
+        at += len(piece)
+    return buffer.slice(start)
 
 
 def _as_bytes(data: Any) -> memoryview:

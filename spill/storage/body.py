@@ -197,6 +197,8 @@ class _Reader:
         """Arrow has checked the buffers' sizes, and the first and last offset."""
         if kind is None:
             array.validate(full=True)
+        elif width and buffers[0].size != width * (len(array) + (kind >= Kind.BINARY)):
+            raise CorruptDataError(f"a block's buffer has the wrong size for {array.type}")
         elif Kind.BINARY <= kind < Kind.FIXED_LIST:
             check_ascending(np.frombuffer(buffers[0], f"i{width}", len(array) + 1))
         if self._validate and kind is not None and kind <= Kind.BINARY:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
+from spill.storage.block import HEADER
 from spill.storage.container import BlockEntry, ContainerReader, ContainerWriter
 from spill_compression import Compressor
 from spill_memory import Reservation, SpillFile
@@ -104,7 +105,7 @@ class Run:
 
     def _copied_bytes(self, stream: list[int], entry: BlockEntry) -> int:
         """Decompressing copies a block, and so may aligning its buffers."""
-        is_compressed = entry.length < entry.body_bytes
+        is_compressed = entry.length != HEADER.size + entry.body_bytes
         is_lazy = len(stream) == 1 and pa.types.is_large_binary(
             self._format.schema.field(stream[0]).type
         )

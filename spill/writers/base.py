@@ -1,12 +1,13 @@
 """What every output format offers to the sink."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import pyarrow as pa
 
 from spill.writers.staging import StagedFile
+from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
 
 
@@ -40,8 +41,22 @@ class Format:
     def __init__(self, schema: PlainSchema) -> None:
         self.schema = schema
 
-    def encode(self, batches: list[pa.RecordBatch]) -> Iterator[Piece]:
-        """Takes batches of plain types. Any thread may call this."""
+    def _check_storable(self, name: str, can_store: Callable[[pa.Field], bool]) -> None:
+        for field, form in zip(self.schema.original, self.schema.forms, strict=True):
+            # pyarrow takes fixed-size lists of no items, then aborts or writes a damaged file.
+            has_no_items = any(getattr(each.type, "list_size", None) == 0 for each in form.walk())
+            try:
+                if not has_no_items and can_store(field):
+                    continue
+            except (pa.ArrowException, OSError):
+                pass
+            raise UnsupportedTypeError(
+                f"{name} cannot store column {field.name!r} of type {field.type}: "
+                "choose another format"
+            )
+
+    def encode(self, batches: list[pa.RecordBatch], tend: Callable[[], None]) -> Iterator[Piece]:
+        """Takes batches of plain types. Any thread may call this. Long work calls `tend` often."""
         raise NotImplementedError
 
     def open(self, file: StagedFile) -> FileWriter:

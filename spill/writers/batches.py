@@ -1,6 +1,6 @@
 """No file at all: batches for the user."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
@@ -9,7 +9,7 @@ from spill.writers.base import Format, Piece
 
 
 class BatchFormat(Format):
-    def encode(self, batches: list[pa.RecordBatch]) -> Iterator[Piece]:
+    def encode(self, batches: list[pa.RecordBatch], tend: Callable[[], None]) -> Iterator[Piece]:
         for batch in batches:
             for part in self.schema.from_plain_in_parts(batch):
                 yield Piece(part.num_rows, held_bytes(part), part)

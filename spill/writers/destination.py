@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,17 +57,25 @@ class Destination:
         """`hold` is told how much metadata is kept in memory, as that grows."""
         if not self.is_folder:
             with contextlib.closing(_OpenFile(StagedFile(self.path), output)) as file:
-                for piece in pieces:
-                    file.add(piece)
-                    hold(file.writer.held_bytes)
-                    del piece
+                _write_behind(pieces, file.add, hold)
                 file.publish(self.overwrite)
             return [self.path]
         with contextlib.closing(_Folder(self, output)) as folder:
-            for piece in pieces:
-                hold(folder.add(piece))
-                del piece
+            _write_behind(pieces, folder.add, hold)
             return folder.publish()
+
+
+def _write_behind(
+    pieces: Iterable[Piece], add: Callable[[Piece], int], hold: Callable[[int], None]
+) -> None:
+    """Add each piece on another thread, while this one runs the plan for the next."""
+    with ThreadPoolExecutor(1, "spill-writer") as writer:
+        latest = writer.submit(int)
+        for piece in pieces:
+            hold(latest.result())
+            latest = writer.submit(add, piece)
+            del piece
+        latest.result()
 
 
 def _is_within(path: Path, other: Path) -> bool:
@@ -77,22 +86,25 @@ class _OpenFile:
     def __init__(self, staged: StagedFile, output: Format) -> None:
         self._staged, self._is_empty = staged, True
         try:
-            self.writer = output.open(staged)
+            self._writer = output.open(staged)
         except BaseException:
             staged.abandon()
             raise
 
     def has_room(self, piece: Piece, max_bytes: int) -> bool:
         return (
-            self._is_empty or self._staged.size + self.writer.held_bytes + piece.nbytes <= max_bytes
+            self._is_empty
+            or self._staged.size + self._writer.held_bytes + piece.nbytes <= max_bytes
         )
 
-    def add(self, piece: Piece) -> None:
-        self.writer.add(piece)
+    def add(self, piece: Piece) -> int:
+        """Returns the metadata that the file now keeps in memory."""
+        self._writer.add(piece)
         self._is_empty = False
+        return self._writer.held_bytes
 
     def publish(self, overwrite: bool) -> None:
-        self.writer.finish()
+        self._writer.finish()
         self._staged.publish(overwrite)
 
     def close(self) -> None:
@@ -116,13 +128,11 @@ class _Folder:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def add(self, piece: Piece) -> int:
-        """Returns the metadata that the current file keeps in memory."""
         max_bytes = self._destination.max_file_bytes
         file = self._file if piece.partition == self._partition else None
         if file is None or (max_bytes and not file.has_room(piece, max_bytes)):
             file = self._start_file(piece.partition)
-        file.add(piece)
-        return file.writer.held_bytes
+        return file.add(piece)
 
     def publish(self) -> list[Path]:
         path = self._destination.path

@@ -1,7 +1,7 @@
 """Arrow IPC files and streams."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -23,13 +23,14 @@ class IpcStreamFormat(Format):
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
         super().__init__(schema)
         check_choice("compression", compression or "none", COMPRESSIONS)
+        self._check_storable("Arrow IPC", _survives)
         self.options = pa.ipc.IpcWriteOptions(
             compression=None if compression == "none" else compression,
             use_threads=False,
             emit_dictionary_deltas=self.extension != IpcStreamFormat.extension,
         )
 
-    def encode(self, batches: list[pa.RecordBatch]) -> Iterator[Piece]:
+    def encode(self, batches: list[pa.RecordBatch], tend: Callable[[], None]) -> Iterator[Piece]:
         for batch in batches:
             # Every buffer is padded and described, and restoring a type can enlarge it.
             size = pa.ipc.get_record_batch_size(batch) * (1 if self.schema.is_plain else 3)
@@ -47,6 +48,11 @@ class IpcFileFormat(IpcStreamFormat):
         return _IpcWriter(
             pa.ipc.new_file, file, self.schema.with_growing_dictionaries(), self.options
         )
+
+
+def _survives(field: pa.Field) -> bool:
+    """A dictionary of an extension type, for one, does not."""
+    return bool(pa.ipc.read_schema(pa.schema([field]).serialize()).field(0).type == field.type)
 
 
 class _Appender(io.RawIOBase):
@@ -67,7 +73,7 @@ class _IpcWriter:
     ) -> None:
         self._schema = schema
         self._writer = new_writer(_Appender(file), schema.original, options=options)
-        self._footer_bytes = 2 * schema.original.serialize().size + 256
+        self._footer_bytes = 2 * len(schema.original.serialize()) + 256
 
     @property
     def held_bytes(self) -> int:

@@ -1,21 +1,24 @@
-"""Parquet on every core. pyarrow encodes each row group as a file in memory; we splice them."""
+"""Parquet on every core: threads encode row groups in memory, and one file takes them in order."""
 
+import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spill.parquet import footer, thrift
-from spill.parquet.leaves import leaf_types
+from spill.parquet import footer, lists
+from spill.parquet.footer import Chunk
+from spill.parquet.leaves import leaf_types, leaves_by_field
+from spill.parquet.thrift import Struct
 from spill.runtime.options import check_choice
 from spill.writers.base import Format, Piece
 from spill.writers.staging import StagedFile
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.parts import empty_batch
-from spill_rowformat.plain import PlainSchema
-from spill_rowformat.raw import POOL
+from spill_rowformat.plain import PlainSchema, form_of
+from spill_rowformat.raw import POOL, moved
 
 COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 # Sorted data changes as it goes, so now and then every column gets another chance of a dictionary.
@@ -25,58 +28,100 @@ _GROUPS_BETWEEN_TRIALS = 32
 class ParquetFormat(Format):
     extension = ".parquet"
     batches_per_piece = 16
-    working_factor = 2.2
+    working_factor = 2.1
 
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
         super().__init__(schema)
         self._compression = compression or "snappy"
         check_choice("compression", self._compression, COMPRESSIONS)
-        empty = _empty_file(schema.original)
-        self._template, _ = footer.read_footer(memoryview(empty))
-        self._template_bytes = empty.size
+        if not schema.forms:
+            raise UnsupportedTypeError("a Parquet file needs at least one column")
+        self._check_storable("Parquet", lambda field: bool(_empty_file(pa.schema([field]), "none")))
+        empty = _empty_file(schema.original, self._compression)
+        self._template = footer.read_footer([empty])
+        self._template_bytes = len(empty)
 
         columns = pq.read_metadata(pa.BufferReader(empty)).schema
         leaves = [columns.column(index) for index in range(len(columns))]
+        self._paths = self._dictionary_paths = [leaf.path for leaf in leaves]
         types = [leaf for field in schema.original for leaf in leaf_types(field.type)]
-        self._paths = [leaf.path for leaf in leaves]
         self._is_dictionary = [pa.types.is_dictionary(each) for each in types]
-        self._dictionary_paths = self._paths
         # No reader skips row groups by the statistics of list items, and they take time.
         self._statistics_paths = [leaf.path for leaf in leaves if not leaf.max_repetition_level]
         self._group_numbers = itertools.count()
 
-    def encode(self, batches: list[pa.RecordBatch]) -> Iterator[Piece]:
-        parts = [part for batch in batches for part in self.schema.from_plain_in_parts(batch)]
-        tables = [pa.Table.from_batches(parts)]
-        if any(self._is_dictionary):
-            try:
-                tables = [tables[0].unify_dictionaries(POOL)]
-            except pa.ArrowException:  # Too many values for the index type.
-                tables = [pa.Table.from_batches([part]) for part in parts]
-        return map(self._encode_group, tables)
+        templates = footer.chunk_metadata(self._template)
+        self._leaves = leaves_by_field(schema.original)
+        self._list_encoders = {}
+        for index, span in enumerate(self._leaves):
+            own = leaves[span.start : span.stop], templates[span.start : span.stop]
+            if lists.can_encode(schema.forms[index], own[0]):
+                self._list_encoders[index] = lists.ListEncoder(
+                    schema.plain.field(index), *own, self._compression
+                )
+        self._others = [
+            index for index in range(len(schema.forms)) if index not in self._list_encoders
+        ]
+        self._other_schema = schema.select(self._others)
 
-    def _encode_group(self, table: pa.Table) -> Piece:
-        is_trial = next(self._group_numbers) % _GROUPS_BETWEEN_TRIALS == 0
-        dictionary_paths = self._paths if is_trial else self._dictionary_paths
-        file = _write(
-            table,
-            compression=self._compression,
-            use_dictionary=dictionary_paths,
-            write_statistics=self._statistics_paths,
-            store_schema=False,
-        )
-        metadata, footer_start = footer.read_footer(file)
-        (group,) = footer.row_groups(metadata)
-        outcomes = zip(self._paths, self._is_dictionary, footer.has_plain_pages(group), strict=True)
-        self._dictionary_paths = [path for path, keep, is_plain in outcomes if keep or not is_plain]
-        return Piece(table.num_rows, len(file), (file[len(footer.MAGIC) : footer_start], group))
+    def encode(self, batches: list[pa.RecordBatch], tend: Callable[[], None]) -> Iterator[Piece]:
+        restore = self._other_schema.from_plain_in_parts
+        parts = [list(restore(batch.select(self._others))) for batch in batches]
+        others = pa.Table.from_batches(itertools.chain(*parts))
+        try:
+            others = others.unify_dictionaries(POOL) if any(self._is_dictionary) else others
+        except pa.ArrowException:  # Too many values for the index type: make smaller groups.
+            for batch, its_parts in zip(batches, parts, strict=True):
+                for part in its_parts:
+                    yield self._encode_group(
+                        [batch[: len(part)]], pa.Table.from_batches([part]), tend
+                    )
+                    batch = batch[len(part) :]
+        else:
+            yield self._encode_group(batches, others, tend)
 
     def open(self, file: StagedFile) -> "_ParquetWriter":
         return _ParquetWriter(file, self._template, self._template_bytes)
 
+    def _encode_group(
+        self, batches: list[pa.RecordBatch], others: pa.Table, tend: Callable[[], None]
+    ) -> Piece:
+        is_trial = next(self._group_numbers) % _GROUPS_BETWEEN_TRIALS == 0
+        dictionary_paths = self._paths if is_trial else self._dictionary_paths
+        by_pyarrow = self._encode_with_pyarrow(others, dictionary_paths, tend)
+        chunks: list[Chunk] = []
+        for index, leaves in enumerate(self._leaves):
+            if encoder := self._list_encoders.get(index):
+                chunks += encoder.encode(
+                    [batch.select([index]) for batch in batches], dictionary_paths, tend
+                )
+            else:
+                chunks += itertools.islice(by_pyarrow, len(leaves))
+        outcomes = zip(self._paths, self._is_dictionary, chunks, strict=True)
+        self._dictionary_paths = [
+            path for path, keep, chunk in outcomes if keep or not chunk.has_plain_pages
+        ]
+        rows = sum(batch.num_rows for batch in batches)
+        return Piece(rows, sum(chunk.nbytes for chunk in chunks) + 64, chunks)
+
+    def _encode_with_pyarrow(
+        self, table: pa.Table, dictionary_paths: list[str], tend: Callable[[], None]
+    ) -> Iterator[Chunk]:
+        with pq.ParquetWriter(
+            file := _PageCollector(tend),
+            table.schema,
+            compression=self._compression,
+            use_dictionary=dictionary_paths,
+            write_statistics=self._statistics_paths,
+            store_schema=False,
+            memory_pool=POOL,
+        ) as writer:
+            writer.write_table(table, row_group_size=table.num_rows)
+        yield from footer.lift_chunks(file.writes)
+
 
 class _ParquetWriter:
-    def __init__(self, file: StagedFile, template: thrift.Struct, template_bytes: int) -> None:
+    def __init__(self, file: StagedFile, template: Struct, template_bytes: int) -> None:
         self._file, self._template = file, template
         self._groups: list[bytes] = []
         self._rows = 0
@@ -84,43 +129,35 @@ class _ParquetWriter:
         file.append([footer.MAGIC])
 
     def add(self, piece: Piece) -> None:
-        pages, group = piece.contents
-        self._groups.append(footer.moved(group, self._file.size - len(footer.MAGIC)))
-        self._file.append([pages])
+        self._groups.append(footer.place_row_group(piece.contents, piece.rows, self._file.size))
+        self._file.append([page for chunk in piece.contents for page in chunk.pages])
         self._rows += piece.rows
         self.held_bytes += len(self._groups[-1])
 
     def finish(self) -> None:
-        self._file.append([footer.write_footer(self._template, self._groups, self._rows)])
+        self._file.append(footer.write_footer(self._template, self._groups, self._rows))
 
 
-def _write(table: pa.Table, **options: Any) -> memoryview:
-    """A file of one row group. A growing buffer would copy itself, so start with one that suffices."""
-    capacity = table.get_total_buffer_size() * 17 // 16 + 4096 * (table.num_columns + 4)
-    while True:
-        buffer = pa.allocate_buffer(capacity, POOL)
-        sink = pa.FixedSizeBufferWriter(buffer)
-        try:
-            with pq.ParquetWriter(sink, table.schema, memory_pool=POOL, **options) as writer:
-                writer.write_table(table, row_group_size=table.num_rows)
-            return memoryview(buffer).cast("B")[: sink.tell()]
-        except OSError as error:
-            if "out of bounds" not in str(error):
-                raise
-            capacity *= 2
+class _PageCollector(io.RawIOBase):
+    """A file in memory as a list of its writes. One growing buffer would fragment the heap."""
+
+    def __init__(self, tend: Callable[[], None]) -> None:
+        self._tend = tend
+        self.writes: list[bytes | pa.Buffer] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if isinstance(data, pa.Buffer):  # The encoder goes on to reuse it.
+            self._tend()
+            data = moved(data, data.size, data.size)
+        self.writes.append(data)
+        return len(data)
 
 
-def _empty_file(schema: pa.Schema) -> pa.Buffer:
-    if not len(schema):
-        raise UnsupportedTypeError("a Parquet file needs at least one column")
-    for field in schema:
-        try:
-            pq.write_table(
-                pa.Table.from_batches([empty_batch(pa.schema([field]))]), pa.MockOutputStream()
-            )
-        except pa.ArrowException:
-            raise UnsupportedTypeError(
-                f"Parquet cannot store column {field.name!r} of type {field.type}: write .arrow instead"
-            ) from None
-    pq.ParquetWriter(sink := pa.BufferOutputStream(), schema).close()
-    return sink.getvalue()
+def _empty_file(schema: pa.Schema, compression: str) -> bytes:
+    """A file with one row group of no rows, whose metadata is the model for ours."""
+    table, sink = pa.Table.from_batches([empty_batch(schema)]), pa.BufferOutputStream()
+    pq.write_table(table, sink, compression=compression, memory_pool=POOL)
+    return bytes(sink.getvalue())

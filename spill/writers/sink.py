@@ -17,7 +17,7 @@ from spill.runtime.parallel import Part, Pipeline
 from spill.writers.base import Format, Piece
 from spill_rowformat.plain import PlainSchema
 
-_SHARE_OF_MEMORY = 0.42
+_SHARE_OF_MEMORY = 0.46
 _MAX_PIECE_BYTES = 128_000_000
 # Beside the piece itself, a thread holds a batch being decoded, and the encoder's scratch.
 _SCRATCH_BATCHES = 3
@@ -35,6 +35,7 @@ class Sink:
             output.batches_per_piece * job.batch_bytes, max_piece_bytes or _MAX_PIECE_BYTES
         )
         self._least_piece_bytes = min(2 * job.batch_bytes, self._wanted_piece_bytes)
+        self._metadata_bytes = job.batch_bytes
         self._memory = job.reserve("output", self._needed_bytes(self._least_piece_bytes, 1))
         self._pipeline: Pipeline[Piece] = job.pipeline(1, lambda piece: piece.nbytes)
         # Decoded bytes for each byte that arrives, as last seen. The first guess errs on the safe side.
@@ -48,6 +49,12 @@ class Sink:
             yield piece
             del piece
 
+    def hold_metadata(self, nbytes: int) -> None:
+        """A file's footer grows with its pieces, and takes its memory from theirs."""
+        self._metadata_bytes = max(nbytes, self._metadata_bytes)
+        least_bytes = self._needed_bytes(self._least_piece_bytes, 1)
+        self._job.require(self._memory, least_bytes, "the output, with its footer,")
+
     def _working_bytes(self, piece_bytes: int) -> int:
         return (
             int(self._format.working_factor * piece_bytes)
@@ -55,8 +62,8 @@ class Sink:
         )
 
     def _needed_bytes(self, piece_bytes: int, threads: int) -> int:
-        """One more piece is being collected, or waits for a thread."""
-        return threads * self._working_bytes(piece_bytes) + piece_bytes
+        """Besides those on the threads, one piece is being collected and one is being written."""
+        return threads * self._working_bytes(piece_bytes) + 2 * piece_bytes + self._metadata_bytes
 
     def _piece_bytes(self) -> int:
         """As large as keeps every thread busy in the memory that can be had now."""
@@ -66,12 +73,12 @@ class Sink:
             self._memory, min(wanted_bytes, int(job.share_bytes * _SHARE_OF_MEMORY))
         )
         fitting_bytes = (memory_bytes - self._needed_bytes(0, threads)) / (
-            threads * self._format.working_factor + 1
+            threads * self._format.working_factor + 2
         )
         piece_bytes = min(
             max(int(fitting_bytes), self._least_piece_bytes), self._wanted_piece_bytes
         )
-        self._pipeline.memory_bytes = memory_bytes - piece_bytes
+        self._pipeline.memory_bytes = memory_bytes - 2 * piece_bytes - self._metadata_bytes
         return piece_bytes
 
     def _parts(self, batches: Iterator[tuple[int, pa.RecordBatch]]) -> Iterator[Part[Piece]]:
@@ -105,17 +112,17 @@ class Sink:
         for batch in self._job.checked(self._decode(_drained(group))):
             size = batch.nbytes
             if decoded and decoded_bytes + size > 1.1 * piece_bytes:
-                yield from self._pieces_of(decoded, decoded_bytes)
+                yield from self._pieces_of(decoded)
                 decoded, decoded_bytes = [], 0
             decoded.append(batch)
             decoded_bytes, total_bytes = decoded_bytes + size, total_bytes + size
         self._expansion = total_bytes / arrived_bytes
         if decoded:
-            yield from self._pieces_of(decoded, decoded_bytes)
+            yield from self._pieces_of(decoded)
 
-    def _pieces_of(self, batches: list[pa.RecordBatch], nbytes: int) -> Iterator[Piece]:
-        with self._job.heap.allocating(int((self._format.working_factor - 1) * nbytes)):
-            pieces = list(self._format.encode(batches))
+    def _pieces_of(self, batches: list[pa.RecordBatch]) -> Iterator[Piece]:
+        """Lets go of the batches first, since a piece may have to wait for its turn."""
+        pieces = list(self._format.encode(batches, self._job.heap.tend))
         batches.clear()
         while pieces:
             yield pieces.pop(0)

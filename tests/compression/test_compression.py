@@ -9,7 +9,9 @@ from spill_compression import CODECS, Compressor, DecompressionError
 
 NOISE = memoryview(random.Random(0).randbytes(1 << 20))
 TEXT = memoryview(b" ".join(b"%d" % random.Random(n).randrange(50) for n in range(100_000)))
-each_real_codec = pytest.mark.parametrize("codec", [CODECS[name] for name in ("lz4", "zstd", "snappy")])
+each_real_codec = pytest.mark.parametrize(
+    "codec", [CODECS[name] for name in ("lz4", "zstd", "snappy")]
+)
 
 
 def frame_of(codec, pieces):
@@ -56,7 +58,9 @@ def test_a_frame_that_misstates_its_size(stated):
 
 def test_frames_that_state_no_size_are_refused():
     with pytest.raises(DecompressionError):
-        CODECS["zstd"].decompress(memoryview(zstandard.ZstdCompressor(write_content_size=False).compress(TEXT)))
+        CODECS["zstd"].decompress(
+            memoryview(zstandard.ZstdCompressor(write_content_size=False).compress(TEXT))
+        )
     with pytest.raises(DecompressionError):
         CODECS["lz4"].decompress(memoryview(lz4.frame.compress(TEXT, store_size=False)))
 

@@ -49,7 +49,12 @@ def test_bad_sizes(bad):
 
 
 def test_sizes_are_shown_in_three_digits():
-    assert list(map(format_size, [0, 999, 999_600, 1_234_567_890])) == ["0B", "999B", "1MB", "1.23GB"]
+    assert list(map(format_size, [0, 999, 999_600, 1_234_567_890])) == [
+        "0B",
+        "999B",
+        "1MB",
+        "1.23GB",
+    ]
 
 
 def test_a_minimum_is_set_aside_and_always_available(memory):
@@ -187,10 +192,19 @@ def test_many_threads_never_exceed_the_limit(memory):
         ("0::/pod/job", {"pod/job/memory.max": "max", "pod/memory.max": "1000000000"}),
         ("0::/outside/view", {"memory.high": "1000000000"}),
         ("3:cpu:/\n2:memory:/job", {"memory/job/memory.limit_in_bytes": "1000000000"}),
-        ("0::/", {"memory.max": "3000000000", "memory.current": "2500000000", "memory.stat": "inactive_file 500000000"}),
+        (
+            "0::/",
+            {
+                "memory.max": "3000000000",
+                "memory.current": "2500000000",
+                "memory.stat": "inactive_file 500000000",
+            },
+        ),
     ],
 )
-def test_the_default_limit_is_half_of_what_the_cgroup_has_free(tmp_path, monkeypatch, membership, files):
+def test_the_default_limit_is_half_of_what_the_cgroup_has_free(
+    tmp_path, monkeypatch, membership, files
+):
     contents = {"proc/self/cgroup": membership, "proc/meminfo": "MemAvailable: 64000000 kB"}
     for name, text in (contents | {f"cgroup/{name}": text for name, text in files.items()}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -75,13 +75,17 @@ def test_closing_a_file_frees_its_part_of_the_quota(setting, spill_dir):
 
 def test_short_writes_are_resumed(setting, monkeypatch):
     write = filesystem.current.write
-    monkeypatch.setattr(filesystem.current, "write", lambda fd, views, at: write(fd, [views[0][:3]], at))
+    monkeypatch.setattr(
+        filesystem.current, "write", lambda fd, views, at: write(fd, [views[0][:3]], at)
+    )
     _, account, held = setting()
     (file := account.create_file()).append([b"abcdefg", b"", b"hij"])
     assert bytes(file.map(0, 10, held)) == b"abcdefghij"
 
 
-@pytest.mark.parametrize(("code", "error"), [(errno.ENOSPC, spill.DiskSpaceError), (errno.EIO, spill.SpillFileError)])
+@pytest.mark.parametrize(
+    ("code", "error"), [(errno.ENOSPC, spill.DiskSpaceError), (errno.EIO, spill.SpillFileError)]
+)
 def test_a_failed_write_leaves_the_file_as_it_was(setting, monkeypatch, spill_dir, code, error):
     def fail(*args):
         raise OSError(code, os.strerror(code))
@@ -102,7 +106,9 @@ def test_a_truncated_file_is_an_error_and_not_a_signal(setting):
         file.map(0, 3 * PAGE, held)
 
 
-def test_files_have_no_name_even_where_the_system_has_no_unnamed_files(setting, monkeypatch, spill_dir):
+def test_files_have_no_name_even_where_the_system_has_no_unnamed_files(
+    setting, monkeypatch, spill_dir
+):
     monkeypatch.setattr(filesystem.current, "create_unnamed", lambda *args: None)
     _, account, held = setting()
     (file := account.create_file()).append([b"data"])

@@ -5,22 +5,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.plans import collect, workload
-from support.random_data import random_array, random_type
-from support.reference_order import sorted_rows
-from support.values import rows_of
 
 import spill
 from spill.operators.sort.order import sorted_rows as order_of
 from spill_rowformat.decoder import RowDecoder
 from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.keys import KeyEncoder
+from support.plans import collect, spilling_after_each_batch, workload
+from support.random_data import random_array, random_type
+from support.reference_order import sorted_rows
+from support.values import rows_of
 
 
 def random_table(rng, rows):
     types = {f"k{i}": random_type(rng, 2, has_order=True) for i in range(3)}
     types |= {f"v{i}": random_type(rng) for i in range(2)}
-    chunks = [pa.record_batch({name: random_array(rng, t, rows // 3) for name, t in types.items()}) for _ in range(3)]
+    chunks = [
+        pa.record_batch({name: random_array(rng, t, rows // 3) for name, t in types.items()})
+        for _ in range(3)
+    ]
     table = pa.Table.from_batches(chunks)
     return table.append_column("id", [np.arange(len(table))]).replace_schema_metadata({"a": "b"})
 
@@ -29,10 +32,15 @@ def random_table(rng, rows):
 def test_random_keys_and_payloads_match_the_reference(seed, manager):
     rng = random.Random(seed)
     table = random_table(rng, rng.choice([0, 30, 300]))
-    keys = [(name, rng.choice(["ascending", "descending"])) for name in rng.sample(["k0", "k1", "k2"], rng.randint(1, 3))]
+    keys = [
+        (name, rng.choice(["ascending", "descending"]))
+        for name in rng.sample(["k0", "k1", "k2"], rng.randint(1, 3))
+    ]
     memory = manager("4MB")
     if must_spill := seed % 2 and len(table):  # Ballast makes a few rows overflow the memory.
-        table = table.append_column("ballast", pa.repeat(bytes(6_000_000 // len(table) // 2), len(table)))
+        table = table.append_column(
+            "ballast", pa.repeat(bytes(6_000_000 // len(table) // 2), len(table))
+        )
         table = pa.concat_tables([table, table])
     options = {"lazy": rng.choice(["auto", "always", "never"]), "threads": rng.randint(1, 3)}
     result = collect(spill.scan(table).sort(*keys), memory, **options)
@@ -69,17 +77,28 @@ def test_zeros_and_nans_tie_but_keep_their_bits():
 @pytest.mark.parametrize("alphabet", ["ab", "abcdefgh"])
 def test_one_batch_of_keys_with_long_shared_prefixes(count, alphabet):
     rng = random.Random(count)
-    texts = ["".join(rng.choice(alphabet) * rng.choice([1, 9]) for _ in range(rng.randrange(6))) for _ in range(count)]
+    texts = [
+        "".join(rng.choice(alphabet) * rng.choice([1, 9]) for _ in range(rng.randrange(6)))
+        for _ in range(count)
+    ]
     batch = pa.record_batch({"key": texts})
-    assert order_of(KeyEncoder(batch.schema).encode(batch)).tolist() == sorted(range(count), key=texts.__getitem__)
+    assert order_of(KeyEncoder(batch.schema).encode(batch)).tolist() == sorted(
+        range(count), key=texts.__getitem__
+    )
 
 
 @pytest.mark.parametrize("codec", ["auto", "none", "lz4", "zstd", "snappy"])
 @pytest.mark.parametrize("name", ["embeddings", "nested", "flat"])
 def test_the_workloads_match_pyarrow(name, codec, manager):
     table, memory = workload(name, 16), manager("6MB")
-    keys = [("source", "descending"), ("key", "ascending")] if name != "nested" else [("score", "ascending")]
-    assert collect(spill.scan(table).sort(*keys), memory, spill_codec=codec).equals(table.sort_by(keys))
+    keys = (
+        [("source", "descending"), ("key", "ascending")]
+        if name != "nested"
+        else [("score", "ascending")]
+    )
+    assert collect(spill.scan(table).sort(*keys), memory, spill_codec=codec).equals(
+        table.sort_by(keys)
+    )
     assert memory.report().spilled_bytes
     assert memory.report().peak_reserved_bytes <= memory.limit_bytes
 
@@ -100,14 +119,7 @@ def test_a_thousand_runs(manager, tmp_path):
     keys = np.random.default_rng(0).integers(0, 5000, 200_000)
     table, memory = pa.table({"key": keys, "id": np.arange(len(keys))}), manager("2MB")
 
-    def batches_that_each_force_a_spill():
-        for batch in table.to_batches(200):
-            yield batch
-            with memory.reserve("rival") as rival, pytest.raises(spill.MemoryLimitError):
-                memory._budget.reservations()[2]._try_reclaim(1, rival._group)
-                rival.grow("2MB")
-
-    stream = pa.RecordBatchReader.from_batches(table.schema, batches_that_each_force_a_spill())
+    stream = spilling_after_each_batch(table, 200, memory)
     stats = spill.scan(stream).sort("key").write(tmp_path / "out.parquet", memory=memory)
     assert pq.read_table(tmp_path / "out.parquet").equals(table.sort_by("key"))
     assert stats.runs >= 1000
@@ -129,9 +141,13 @@ def test_each_payload_value_is_encoded_once_and_decoded_once(manager, monkeypatc
 
     monkeypatch.setattr(RowEncoder, "encode", spy_encode)
     monkeypatch.setattr(RowDecoder, "_fill", spy_fill)
-    source = workload("embeddings", 48)
-    table = pa.table({"key": source["key"], "payload": source.select(["id", "embedding"]).to_struct_array()})
-    stats = spill.scan(table).sort("key").write(tmp_path / "out.arrow", memory=manager("700KB"))
+    source = workload("embeddings", 3)
+    table = pa.table(
+        {"key": source["key"], "payload": source.select(["id", "embedding"]).to_struct_array()}
+    )
+    memory = manager("1MB")
+    plan = spill.scan(spilling_after_each_batch(table, 4, memory)).sort("key")
+    stats = plan.write(tmp_path / "out.arrow", memory=memory)
 
     assert stats.intermediate_merges >= 2
     assert sorted(encoded_ids) == sorted(decoded_ids) == list(range(len(table)))
@@ -157,7 +173,9 @@ def test_dictionaries_that_differ_sort_by_value(manager):
 
 
 def test_rows_far_larger_than_a_batch(manager):
-    table = pa.table({"key": np.arange(30)[::-1], "blob": [[bytes([n]) * 500_000] for n in range(30)]})
+    table = pa.table(
+        {"key": np.arange(30)[::-1], "blob": [[bytes([n]) * 500_000] for n in range(30)]}
+    )
     memory = manager("10MB")
     assert collect(spill.scan(table).sort("key"), memory).equals(table.sort_by("key"))
     assert memory.report().spilled_bytes

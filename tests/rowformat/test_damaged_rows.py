@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+
+import spill
 from support.guard_page import guarded_rows
 from support.random_data import seeded_batch
 from support.reference_codec import varint
-
-import spill
 
 INTS, TEXT = pa.list_(pa.int64()), pa.string()
 BILLION = varint(10**9).hex()
@@ -30,7 +30,9 @@ def decode(data_type, row, **options):
         pytest.param(pa.int64(), "81" + "80" * 8 + "02", id="over 65 bits"),
         pytest.param(pa.int64(), "80" * 10 + "01", id="eleven bytes"),
         pytest.param(pa.int8(), "81 02", id="too large for its width"),
-        pytest.param(pa.list_(pa.int8()), "64 00 8102" + "01" * 99, id="too large, in a long array"),
+        pytest.param(
+            pa.list_(pa.int8()), "64 00 8102" + "01" * 99, id="too large, in a long array"
+        ),
         pytest.param(INTS, "64 00 8100" + "01" * 99, id="overlong, in a long array"),
         pytest.param(pa.bool_(), "03", id="third truth value"),
         pytest.param(pa.null(), "01", id="value of the null type"),
@@ -47,14 +49,18 @@ def decode(data_type, row, **options):
         pytest.param(INTS, "02 01 03 01", id="run too long"),
         pytest.param(INTS, "01 01 8000 01 01 01", id="empty run"),
         pytest.param(INTS, "01 03 01", id="unknown encoding"),
-        pytest.param(INTS, varint(2**31).hex() + "01" + varint(2**31).hex() + "00", id="too many items"),
+        pytest.param(
+            INTS, varint(2**31).hex() + "01" + varint(2**31).hex() + "00", id="too many items"
+        ),
         pytest.param(pa.list_(TEXT), "01 01 01 0141", id="runs of strings"),
         pytest.param(pa.list_(pa.bool_()), "01 02 01", id="RAW bools"),
         pytest.param(pa.list_(pa.int8(), 2), "01 02 01", id="wrong fixed size"),
         pytest.param(pa.struct({"x": pa.int8()}), "02 01", id="bad struct tag"),
         pytest.param(pa.map_(TEXT, TEXT), "01 00 0141 8000", id="keys without values"),
         pytest.param(pa.map_(TEXT, TEXT), "01 00 00 01 00 0141", id="null key"),
-        pytest.param(pa.sparse_union([pa.field("a", pa.int8())]), "01 05 00", id="no such union field"),
+        pytest.param(
+            pa.sparse_union([pa.field("a", pa.int8())]), "01 05 00", id="no such union field"
+        ),
     ],
 )
 def test_damage_is_a_typed_error(data_type, row):
@@ -82,7 +88,9 @@ def test_max_bytes_is_the_callers_to_choose():
 
 
 def test_values_that_arrow_calls_invalid_can_be_let_through():
-    assert decode(TEXT, "01 FF", validate=False).column(0).cast(pa.binary()).to_pylist() == [b"\xff"]
+    assert decode(TEXT, "01 FF", validate=False).column(0).cast(pa.binary()).to_pylist() == [
+        b"\xff"
+    ]
 
 
 def test_offsets_outside_the_buffer():
@@ -103,7 +111,14 @@ def test_every_truncation_is_noticed(seed):
 
 def test_a_short_fuzzing_run():
     """In a process of its own, since what it looks for is a crash."""
-    command = [sys.executable, Path(__file__).parents[1] / "fuzz.py", "--inputs", "20000", "--seed", "1"]
+    command = [
+        sys.executable,
+        Path(__file__).parents[1] / "fuzz.py",
+        "--inputs",
+        "20000",
+        "--seed",
+        "1",
+    ]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "20,000 inputs" in result.stdout

@@ -6,11 +6,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.random_data import random_batch, random_schema
-from support.values import assert_same
 
 import spill
 from benchmarks import workloads
+from support.random_data import random_batch, random_schema
+from support.values import assert_same
 
 CARRIED = ["tokens", "events", "features", "sparse"]
 
@@ -26,7 +26,9 @@ def test_columns_return_to_their_places(seed):
     batch = random_batch(rng, random_schema(rng, 5), 10)
     chosen = rng.sample(batch.schema.names, rng.randint(1, 5))
     packed = spill.pack(batch, chosen)
-    assert packed.schema.names == [name for name in batch.schema.names if name not in chosen] + ["packed"]
+    assert packed.schema.names == [name for name in batch.schema.names if name not in chosen] + [
+        "packed"
+    ]
     assert packed.schema.field("packed").type == pa.large_binary()
     assert_same(spill.unpack(packed), batch)
 
@@ -56,7 +58,9 @@ def test_an_ordered_dictionary_keeps_its_order():
     batch = pa.record_batch({"size": sizes})
     assert spill.unpack(spill.pack(batch, ["size"])).equals(batch)
 
-    later = pa.record_batch({"size": pa.DictionaryArray.from_arrays([0], ["large", "huge"], ordered=True)})
+    later = pa.record_batch(
+        {"size": pa.DictionaryArray.from_arrays([0], ["large", "huge"], ordered=True)}
+    )
     both = pa.Table.from_batches([batch, later])
     restored = spill.unpack(spill.pack(both, ["size"]))["size"]
     assert restored.chunk(0).dictionary.to_pylist() == ["small", "medium", "large", "huge"]
@@ -100,7 +104,11 @@ def test_mistakes_are_named(table):
 
 def test_a_newer_version_is_refused(table):
     packed = spill.pack(table, CARRIED)
-    description = json.loads(packed.schema.field("packed").metadata[b"spill.packed"]) | {"version": 2}
-    newer = pa.table([packed["packed"]], ["packed"], metadata={"spill.packed:packed": json.dumps(description)})
+    description = json.loads(packed.schema.field("packed").metadata[b"spill.packed"]) | {
+        "version": 2
+    }
+    newer = pa.table(
+        [packed["packed"]], ["packed"], metadata={"spill.packed:packed": json.dumps(description)}
+    )
     with pytest.raises(spill.CorruptDataError, match="version 2"):
         spill.unpack(newer)

@@ -3,13 +3,13 @@ import random
 import numpy as np
 import pyarrow as pa
 import pytest
+
+import spill
+from benchmarks import workloads
 from support import reference_codec
 from support.public_files import each_public_file, read_public
 from support.random_data import random_batch, random_schema, seeded_batch
 from support.values import assert_same, rows_of
-
-import spill
-from benchmarks import workloads
 
 
 def column(values, data_type=None):
@@ -26,7 +26,9 @@ class TestOnBothVarintPaths:
         ("batch", "expected"),
         [
             (
-                pa.record_batch({"id": pa.array([None], pa.int32()), "score": [1.5], "name": ["Bolt"]}),
+                pa.record_batch(
+                    {"id": pa.array([None], pa.int32()), "score": [1.5], "name": ["Bolt"]}
+                ),
                 "00 3FF8000000000000 04426F6C74",
             ),
             (column([[10, None, -5]]), "03 00 15000A"),
@@ -49,10 +51,15 @@ class TestOnBothVarintPaths:
     @pytest.mark.parametrize("data_type", [pa.int64(), pa.uint64()])
     def test_integers_around_every_change_of_length(self, data_type):
         limits = np.iinfo(str(data_type))
-        near = [sign * 2**bits + step for bits in range(65) for step in range(-2, 3) for sign in (1, -1)]
+        near = [
+            sign * 2**bits + step for bits in range(65) for step in range(-2, 3) for sign in (1, -1)
+        ]
         numbers = [n for n in near if limits.min <= n <= limits.max]
         # Small neighbours keep each list in PLAIN.
-        for batch in column(numbers, data_type), column([[1, n, 2, 3] for n in numbers], pa.list_(data_type)):
+        for batch in (
+            column(numbers, data_type),
+            column([[1, n, 2, 3] for n in numbers], pa.list_(data_type)),
+        ):
             expected = [reference_codec.encode_row(batch.schema, row) for row in rows_of(batch)]
             assert spill.encode_rows(batch).to_pylist() == expected
             assert_same(round_trip(batch), batch)
@@ -105,7 +112,9 @@ def test_skipped_fields_are_not_allocated():
     schema = pa.schema({"huge": pa.list_(pa.int64()), "small": pa.int8()})
     two_billion = reference_codec.varint(2_000_000_000)
     rows = pa.array([two_billion + b"\1" + two_billion + b"\0" + b"\3"])
-    assert spill.decode_rows(rows, schema, columns=["small"], max_bytes=100).to_pydict() == {"small": [1]}
+    assert spill.decode_rows(rows, schema, columns=["small"], max_bytes=100).to_pydict() == {
+        "small": [1]
+    }
 
 
 def test_repeated_names_are_chosen_by_position():
@@ -121,7 +130,9 @@ def test_rows_in_any_binary_array_with_nulls(holder, seed):
     rng = random.Random(seed)
     batch = random_batch(rng, random_schema(rng, has_order=True), 5)
     rows = spill.encode_rows(batch).to_pylist()
-    chunks = pa.chunked_array([pa.array([b"skipped", *rows[:2], None], holder)[1:], pa.array(rows[2:], holder)])
+    chunks = pa.chunked_array(
+        [pa.array([b"skipped", *rows[:2], None], holder)[1:], pa.array(rows[2:], holder)]
+    )
     decoded, expected = spill.decode_rows(chunks, batch.schema), rows_of(batch)
     decoded.validate(full=True)
     assert rows_of(decoded) == [*expected[:2], (None,) * 4, *expected[2:]]
@@ -134,7 +145,9 @@ def test_required_fields_under_a_null_struct_are_not_null():
 
 
 class TestOrderedDictionaries:
-    sizes = column(pa.DictionaryArray.from_arrays([2, 0, None], ["small", "medium", "large"], ordered=True))
+    sizes = column(
+        pa.DictionaryArray.from_arrays([2, 0, None], ["small", "medium", "large"], ordered=True)
+    )
 
     def test_like_restores_the_order_and_unused_entries(self):
         assert round_trip(self.sizes, like=self.sizes.slice(0, 0)).equals(self.sizes)
@@ -144,7 +157,12 @@ class TestOrderedDictionaries:
 
 
 def test_a_dictionary_that_outgrows_its_index_is_refused():
-    halves = [pa.array(map(str, range(n, n + 100))).dictionary_encode().cast(pa.dictionary(pa.int8(), pa.string())) for n in (0, 100)]
+    halves = [
+        pa.array(map(str, range(n, n + 100)))
+        .dictionary_encode()
+        .cast(pa.dictionary(pa.int8(), pa.string()))
+        for n in (0, 100)
+    ]
     with pytest.raises(spill.SizeLimitError, match="wider index"):
         round_trip(pa.table({"value": pa.chunked_array(halves)}))
 

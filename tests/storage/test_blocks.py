@@ -5,14 +5,14 @@ import cramjam
 import numpy as np
 import pyarrow as pa
 import pytest
-from support.guard_page import guarded
-from support.public_files import each_public_file, read_public
-from support.random_data import seeded_batch
-from support.values import assert_same, rows_of, value_type
 
 import spill
 from benchmarks import workloads
 from spill_rowformat.parts import batches_of
+from support.guard_page import guarded
+from support.public_files import each_public_file, read_public
+from support.random_data import seeded_batch
+from support.values import assert_same, rows_of, value_type
 
 CODECS = {"none": b"NONE", "lz4": b"LZ4_", "zstd": b"ZSTD", "snappy": b"SNAP"}
 each_codec = pytest.mark.parametrize("codec", CODECS)
@@ -30,7 +30,9 @@ def read_array(stream, data_type, length):
     buffers = [pa.py_buffer(stream.read(number())) for _ in range(number())]
     children = [read_array(stream, data_type.field(i).type, number()) for i in range(number())]
     validity = pa.py_buffer(validity) if validity else None
-    return pa.Array.from_buffers(data_type, length, [validity, *buffers], null_count, children=children)
+    return pa.Array.from_buffers(
+        data_type, length, [validity, *buffers], null_count, children=children
+    )
 
 
 def has_wrappers_inside(data_type):
@@ -48,9 +50,20 @@ def test_random_schemas(seed):
 @pytest.mark.parametrize("seed", range(100))
 def test_an_independent_reader_agrees(seed):
     batch = seeded_batch(seed)
-    batch = batch.select([f.name for f in batch.schema if not any(map(has_wrappers_inside, (f.type, value_type(f.type))))])
+    batch = batch.select(
+        [
+            f.name
+            for f in batch.schema
+            if not any(map(has_wrappers_inside, (f.type, value_type(f.type))))
+        ]
+    )
     stream = io.BytesIO(block := spill.encode_block(batch))
-    assert struct.unpack("<QQ4sI", stream.read(24)) == (len(block) - 8, batch.num_columns, b"NONE", len(batch))
+    assert struct.unpack("<QQ4sI", stream.read(24)) == (
+        len(block) - 8,
+        batch.num_columns,
+        b"NONE",
+        len(batch),
+    )
     columns = [read_array(stream, data_type, len(batch)) for data_type in batch.schema.types]
     assert stream.read() == b""
     assert not columns or rows_of(pa.record_batch(columns, batch.schema.names)) == rows_of(batch)
@@ -77,7 +90,9 @@ def test_public_files(path, codec):
 def test_blocks_concatenate_into_a_stream():
     batch = next(workloads.batches("nested", 0))
     parts = [batch[10:20], batch[:0], batch[500:900], batch[3:4]]
-    stream = b"".join(spill.encode_block(part, codec=codec) for part, codec in zip(parts, CODECS, strict=True))
+    stream = b"".join(
+        spill.encode_block(part, codec=codec) for part, codec in zip(parts, CODECS, strict=True)
+    )
     assert list(spill.decode_blocks(stream, batch.schema)) == parts
     with pytest.raises(spill.CorruptDataError):
         list(spill.decode_blocks(stream[:-1], batch.schema))
@@ -91,10 +106,18 @@ def test_a_slice_takes_only_its_own_bytes():
 
 
 def test_aligned_buffers_are_not_copied_and_others_are_aligned():
-    batch = pa.record_batch({"a": np.arange(3), "bytes": np.arange(3, dtype=np.int8), "b": np.arange(3)})
-    block = guarded(spill.encode_block(batch).ljust(4096))[: len(spill.encode_block(batch))]
-    addresses = [column.buffers()[1].address for column in spill.decode_block(block, batch.schema).columns]
-    assert [0 <= address - block.address < block.size for address in addresses] == [True, True, False]
+    batch = pa.record_batch(
+        {"a": np.arange(3), "bytes": np.arange(3, dtype=np.int8), "b": np.arange(3)}
+    )
+    block = guarded(bytes(spill.encode_block(batch)).ljust(4096))[: len(spill.encode_block(batch))]
+    addresses = [
+        column.buffers()[1].address for column in spill.decode_block(block, batch.schema).columns
+    ]
+    assert [0 <= address - block.address < block.size for address in addresses] == [
+        True,
+        True,
+        False,
+    ]
     assert addresses[2] % 8 == 0
 
 
@@ -104,14 +127,16 @@ def test_zero_columns_keep_their_rows():
 
 
 def test_an_ordered_dictionary_takes_its_order_from_like():
-    batch = pa.record_batch({"x": pa.DictionaryArray.from_arrays([2, 0], ["s", "m", "l"], ordered=True)})
+    batch = pa.record_batch(
+        {"x": pa.DictionaryArray.from_arrays([2, 0], ["s", "m", "l"], ordered=True)}
+    )
     assert spill.decode_block(spill.encode_block(batch), batch.schema, like=batch).equals(batch)
 
 
 @each_codec
 def test_every_truncation_and_extension_is_noticed(codec):
     batch = next(workloads.batches("nested", 0))[:1]
-    block = spill.encode_block(batch, codec=codec)
+    block = bytes(spill.encode_block(batch, codec=codec))
     for body in [block[8:size] for size in range(8, len(block))] + [block[8:] + b"\0"]:
         with pytest.raises(spill.CorruptDataError):
             spill.decode_block(guarded(struct.pack("<Q", len(body)) + body), batch.schema)

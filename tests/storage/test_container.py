@@ -27,9 +27,13 @@ def written(codec="none"):
 
 
 def read_all(data):
-    reader = ContainerReader(lambda at, size: memoryview(data)[at : at + size], len(data), "the file")
+    reader = ContainerReader(
+        lambda at, size: memoryview(data)[at : at + size], len(data), "the file"
+    )
     segments = range(len(reader.segment_rows))
-    tables = [pa.Table.from_batches([reader.read(s, i, validate=True) for s in segments]) for i in (0, 1)]
+    tables = [
+        pa.Table.from_batches([reader.read(s, i, validate=True) for s in segments]) for i in (0, 1)
+    ]
     return tables, reader.sections["note"]
 
 

@@ -21,4 +21,6 @@ def guarded(data):
 
 def guarded_rows(rows):
     offsets = pa.array(itertools.accumulate(map(len, rows), initial=0), pa.int64()).buffers()[1]
-    return pa.Array.from_buffers(pa.large_binary(), len(rows), [None, offsets, guarded(b"".join(rows))])
+    return pa.Array.from_buffers(
+        pa.large_binary(), len(rows), [None, offsets, guarded(b"".join(rows))]
+    )

@@ -5,11 +5,14 @@ import random
 
 import pyarrow as pa
 
-from support.values import is_bytes_like, is_opaque
+from support.values import is_bytes_like, is_opaque, value_type
 
 T = pa.types
 
-INTEGERS = [make() for make in (pa.int8, pa.int16, pa.int32, pa.int64, pa.uint8, pa.uint16, pa.uint32, pa.uint64)]
+INTEGERS = [
+    make()
+    for make in (pa.int8, pa.int16, pa.int32, pa.int64, pa.uint8, pa.uint16, pa.uint32, pa.uint64)
+]
 FLOATS = [pa.float16(), pa.float32(), pa.float64()]
 ORDERED_SCALARS = [
     *INTEGERS,
@@ -24,9 +27,29 @@ SCALARS = [*ORDERED_SCALARS, pa.month_day_nano_interval(), pa.binary(0), pa.bool
 _SPECIAL_FLOATS = {
     2: [0x0000, 0x8000, 0x7E00, 0x7E01, 0xFE00, 0x7C00, 0xFC00, 0x3C00],
     4: [0, 1 << 31, 0x7FC00000, 0x7FC00001, 0xFFC00000, 0x7F800000, 0xFF800000, 0x3F800000],
-    8: [0, 1 << 63, 0x7FF8 << 48, 0x7FF8 << 48 | 1, 0xFFF8 << 48, 0x7FF << 52, 0xFFF << 52, 0x3FF << 52],
+    8: [
+        0,
+        1 << 63,
+        0x7FF8 << 48,
+        0x7FF8 << 48 | 1,
+        0xFFF8 << 48,
+        0x7FF << 52,
+        0xFFF << 52,
+        0x3FF << 52,
+    ],
 }
-_STRINGS = ["", "\0", "a", "a\0", "a\1", "b", "é", "shared long prefix 1", "shared long prefix 2", "x" * 200]
+_STRINGS = [
+    "",
+    "\0",
+    "a",
+    "a\0",
+    "a\1",
+    "b",
+    "é",
+    "shared long prefix 1",
+    "shared long prefix 2",
+    "x" * 200,
+]
 
 
 def random_type(rng, depth=3, *, has_order=False):
@@ -41,11 +64,17 @@ def random_type(rng, depth=3, *, has_order=False):
 
     def union():
         members = fields(1)
-        return pa.union(members, rng.choice(["sparse", "dense"]), rng.sample(range(100), len(members)))
+        return pa.union(
+            members, rng.choice(["sparse", "dense"]), rng.sample(range(100), len(members))
+        )
 
     def encoded(make, *index_types):
         values = child()
-        return values if T.is_dictionary(values) or T.is_run_end_encoded(values) else make(rng.choice(index_types), values)
+        return (
+            values
+            if T.is_dictionary(values) or T.is_run_end_encoded(values)
+            else make(rng.choice(index_types), values)
+        )
 
     makers = [
         lambda: pa.list_(child()),
@@ -63,12 +92,17 @@ def random_type(rng, depth=3, *, has_order=False):
 
 
 def random_schema(rng, columns=4, **options):
-    fields = [pa.field(f"c{i}", random_type(rng, **options), metadata={"n": str(i)}) for i in range(columns)]
+    fields = [
+        pa.field(f"c{i}", random_type(rng, **options), metadata={"n": str(i)})
+        for i in range(columns)
+    ]
     return pa.schema(fields, {"origin": "test"})
 
 
 def random_batch(rng, schema, rows):
-    return pa.RecordBatch.from_arrays([random_array(rng, f.type, rows) for f in schema], schema=schema)
+    return pa.RecordBatch.from_arrays(
+        [random_array(rng, f.type, rows) for f in schema], schema=schema
+    )
 
 
 def seeded_batch(seed):
@@ -95,14 +129,20 @@ def _with_runs(rng, count, draw):
 
 def _number(rng, t, bits):
     if T.is_floating(t):
-        return rng.choice(_SPECIAL_FLOATS[t.byte_width]) if rng.random() < 0.4 else rng.getrandbits(t.bit_width)
+        return (
+            rng.choice(_SPECIAL_FLOATS[t.byte_width])
+            if rng.random() < 0.4
+            else rng.getrandbits(t.bit_width)
+        )
     if T.is_time(t):
         return rng.randrange(86_400)
     if T.is_decimal(t):
         return rng.choice([-1, 1]) * rng.randrange(10 ** rng.randint(0, t.precision))
     if rng.random() < 0.1:
         return rng.choice([0, -1, 1 << t.bit_width >> 1, (1 << t.bit_width >> 1) - 1])
-    return rng.getrandbits(rng.randint(0, bits)) * (1 if is_opaque(t) or T.is_unsigned_integer(t) else rng.choice([-1, 1]))
+    return rng.getrandbits(rng.randint(0, bits)) * (
+        1 if is_opaque(t) or T.is_unsigned_integer(t) else rng.choice([-1, 1])
+    )
 
 
 def _whole_array(rng, t, count, nulls):
@@ -119,9 +159,12 @@ def _whole_array(rng, t, count, nulls):
     if T.is_boolean(t):
         return build(pa.array(_with_runs(rng, count, lambda: rng.random() < 0.5), t).buffers()[1:])
     if is_bytes_like(t):
-        return build(pa.array(_with_runs(rng, count, lambda: rng.choice(_STRINGS)), t).buffers()[1:])
+        return build(
+            pa.array(_with_runs(rng, count, lambda: rng.choice(_STRINGS)), t).buffers()[1:]
+        )
     if T.is_dictionary(t):
-        indices = [rng.randrange(5) if valid else None for valid in is_valid]
+        has_nulls = not T.is_union(value_type(t))  # A null cannot come back as a null of a union.
+        indices = [None if has_nulls and not valid else rng.randrange(5) for valid in is_valid]
         entries = random_array(rng, t.value_type, 5, None if nulls else 0)
         return pa.DictionaryArray.from_arrays(pa.array(indices, t.index_type), entries)
     if T.is_nested(t):
@@ -138,7 +181,9 @@ def _nested_array(rng, t, count, build):
         return build([], [random_array(rng, t.value_type, count * t.list_size)])
     if T.is_run_end_encoded(t):
         ends = [end for end in range(1, count + 1) if end == count or rng.random() < 0.3]
-        return build([], [pa.array(ends, t.run_end_type), random_array(rng, t.value_type, len(ends))], None)
+        return build(
+            [], [pa.array(ends, t.run_end_type), random_array(rng, t.value_type, len(ends))], None
+        )
     if T.is_union(t):
         buffers = [_packed([rng.choice(t.type_codes) for _ in range(count)], 1)]
         buffers += [_packed(range(count), 4)] if t.mode == "dense" else []
@@ -149,8 +194,14 @@ def _nested_array(rng, t, count, build):
     offsets = list(itertools.accumulate(sizes, initial=rng.choice([0, 2])))
     width = 8 if T.is_large_list(t) or T.is_large_list_view(t) else 4
     if T.is_map(t):
-        fields = random_array(rng, t.key_type, offsets[-1], 0), random_array(rng, t.item_type, offsets[-1])
-        return build([_packed(offsets, width)], [pa.Array.from_buffers(types[0], offsets[-1], [None], children=fields)])
+        fields = (
+            random_array(rng, t.key_type, offsets[-1], 0),
+            random_array(rng, t.item_type, offsets[-1]),
+        )
+        return build(
+            [_packed(offsets, width)],
+            [pa.Array.from_buffers(types[0], offsets[-1], [None], children=fields)],
+        )
     items = random_array(rng, t.value_type, offsets[-1])
     if T.is_list(t) or T.is_large_list(t):
         return build([_packed(offsets, width)], [items])

@@ -57,7 +57,9 @@ def encode(t, value):
         fields = [value[1] if i == value[0] else None for i in range(t.num_fields)]
         return b"\1" + encode(pa.int8(), value[0]) + b"".join(map(encode, _types(t), fields))
     if T.is_map(t):
-        return _encode_array(t.key_type, [k for k, _ in value]) + _encode_array(t.item_type, [v for _, v in value])
+        return _encode_array(t.key_type, [k for k, _ in value]) + _encode_array(
+            t.item_type, [v for _, v in value]
+        )
     if is_list_like(t):
         return _encode_array(t.value_type, value)
     if _is_wide_decimal(t):
@@ -75,7 +77,10 @@ def _encode_array(t, items):
         runs = (varint(len(list(run))) + encode(t, item) for item, run in itertools.groupby(items))
         choices.append(RLE + b"".join(runs))
         if None not in items and not T.is_boolean(t):
-            raw = (i if is_opaque(t) else i.to_bytes(t.bit_width // 8, "little", signed=_is_signed(t)) for i in items)
+            raw = (
+                i if is_opaque(t) else i.to_bytes(t.bit_width // 8, "little", signed=_is_signed(t))
+                for i in items
+            )
             choices.insert(0, RAW + b"".join(raw))
     return length(len(items)) + min(choices, key=len)
 
@@ -101,7 +106,9 @@ def decode(t, stream):
         return None
     stream.seek(-1, io.SEEK_CUR)
     if T.is_map(t):
-        return list(zip(_decode_array(t.key_type, stream), _decode_array(t.item_type, stream), strict=True))
+        return list(
+            zip(_decode_array(t.key_type, stream), _decode_array(t.item_type, stream), strict=True)
+        )
     if is_list_like(t):
         return _decode_array(t.value_type, stream)
     first = _read_varint(stream)
@@ -125,7 +132,9 @@ def _decode_array(t, stream):
     while len(items) < count:
         if encoding == RAW:
             raw = stream.read(t.bit_width // 8)
-            items.append(raw if is_opaque(t) else int.from_bytes(raw, "little", signed=_is_signed(t)))
+            items.append(
+                raw if is_opaque(t) else int.from_bytes(raw, "little", signed=_is_signed(t))
+            )
         else:
             run = _read_varint(stream) if encoding == RLE else 1
             items += [decode(t, stream)] * run

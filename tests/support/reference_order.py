@@ -15,7 +15,9 @@ def key_of(t, value):
     if value is None:
         return _NULL
     if pa.types.is_floating(t):
-        (number,) = struct.unpack("<" + {2: "e", 4: "f", 8: "d"}[t.byte_width], value.to_bytes(t.byte_width, "little"))
+        (number,) = struct.unpack(
+            "<" + {2: "e", 4: "f", 8: "d"}[t.byte_width], value.to_bytes(t.byte_width, "little")
+        )
         return 0, (1, 0) if number != number else (0, number + 0.0)
     if pa.types.is_union(t):
         return 0, (value[0], key_of(t.field(value[0]).type, value[1]))

@@ -35,13 +35,10 @@ def value_type(t):
 
 def _integers(array, buffer, width, count, signed=True):
     data = array.buffers()[buffer].to_pybytes()[array.offset * width :]
-    return [int.from_bytes(data[i * width : (i + 1) * width], "little", signed=signed) for i in range(count)]
-
-
-def _null_union(t):
-    """A union has no nulls of its own: a null that points at one is a null in its first field."""
-    t = value_type(t)
-    return (0, _null_union(t.field(0).type)) if T.is_union(t) else None
+    return [
+        int.from_bytes(data[i * width : (i + 1) * width], "little", signed=signed)
+        for i in range(count)
+    ]
 
 
 def values_of(array):
@@ -54,7 +51,7 @@ def values_of(array):
         return values_of(array.storage)
     if T.is_dictionary(t):
         entries = values_of(array.dictionary)
-        return [_null_union(t) if i is None else entries[i] for i in array.indices.to_pylist()]
+        return [None if i is None else entries[i] for i in array.indices.to_pylist()]
     if T.is_run_end_encoded(t):
         ends, entries = array.run_ends.to_pylist(), values_of(array.values)
         return [entries[bisect.bisect_right(ends, array.offset + i)] for i in range(count)]
@@ -62,7 +59,9 @@ def values_of(array):
         fields = [values_of(array.field(i)) for i in range(t.num_fields)]
         choices = [t.type_codes.index(code) for code in _integers(array, 1, 1, count)]
         places = _integers(array, 2, 4, count) if t.mode == "dense" else range(count)
-        return [(choice, fields[choice][place]) for choice, place in zip(choices, places, strict=True)]
+        return [
+            (choice, fields[choice][place]) for choice, place in zip(choices, places, strict=True)
+        ]
     if T.is_null(t) or T.is_boolean(t):
         return array.to_pylist()
     if is_bytes_like(t):
@@ -82,7 +81,11 @@ def _slots(array):
     if is_list_like(t) or T.is_map(t):
         items, starts = values_of(array.values), array.offsets.to_pylist()
         sizes = getattr(array, "sizes", None)
-        stops = starts[1:] if sizes is None else [a + b for a, b in zip(starts, sizes.to_pylist(), strict=True)]
+        stops = (
+            starts[1:]
+            if sizes is None
+            else [a + b for a, b in zip(starts, sizes.to_pylist(), strict=True)]
+        )
         return [items[start:stop] for start, stop in zip(starts, stops, strict=False)]
     width = t.bit_width // 8
     signed = not (T.is_unsigned_integer(t) or T.is_floating(t) or is_opaque(t))

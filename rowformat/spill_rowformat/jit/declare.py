@@ -9,7 +9,17 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeAlias, TypeVar, cast
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    NoReturn,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    cast,
+)
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +34,13 @@ Float64s: TypeAlias = NDArray[np.float64]
 ARRAY_DTYPES: dict[object, np.dtype[Any]] = {Int64s: np.dtype("i8"), Float64s: np.dtype("f8")}
 
 
-class _RecordType(type(ctypes.Structure)):  # type: ignore[misc]
+if TYPE_CHECKING:
+    from _ctypes import _PyCStructType as _StructureType
+else:
+    _StructureType = type(ctypes.Structure)
+
+
+class _RecordType(_StructureType):
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
         if fields := inspect.get_annotations(cls):

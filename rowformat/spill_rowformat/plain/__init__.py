@@ -6,6 +6,6 @@ way in and restored from the schema on the way out.
 """
 
 from spill_rowformat.plain.form import Form
-from spill_rowformat.plain.schema import MAX_DEPTH, PlainSchema, form_of
+from spill_rowformat.plain.schema import MAX_DEPTH, PlainSchema, form_of, plain_schema
 
-__all__ = ["MAX_DEPTH", "Form", "PlainSchema", "form_of"]
+__all__ = ["MAX_DEPTH", "Form", "PlainSchema", "form_of", "plain_schema"]

@@ -53,7 +53,7 @@ class NestedForm(Form):
             offsets = np.arange(len(array) + 1) * self.type.list_size
         else:
             offsets = offsets_of(array)[0]
-        return np.diff(running_totals(sizes)[offsets]) + 4
+        return np.asarray(np.diff(running_totals(sizes)[offsets]) + 4)
 
 
 class UnionForm(Form):

@@ -109,8 +109,12 @@ class OrderedDictionaryForm(DictionaryForm):
 
     def to_plain(self, array: pa.Array) -> pa.Array:
         entries = self._values.to_plain(array.dictionary)
-        self.learn(pc.unique(self._rows(entries.drop_null())))
+        self._ranking.learn(pc.unique(self._rows(entries.drop_null())))
         return entries.take(array.indices)
+
+    def share_order_with(self, other: "OrderedDictionaryForm") -> None:
+        """For columns whose values end up in one. Call it before either has seen any."""
+        self._ranking = other._ranking
 
     def learn(self, order: pa.Array) -> None:
         with self._lock:

@@ -1,11 +1,14 @@
 """Chooses the form of each type, and converts whole batches."""
 
+import collections
 import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from spill_rowformat.decoder import RowDecoder
+from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.errors import SizeLimitError, UnsupportedTypeError
 from spill_rowformat.jit import Int64s
 from spill_rowformat.nodes import kind_and_width
@@ -51,6 +54,21 @@ def _form(data_type: pa.DataType, depth: int) -> Form:
     return NestedForm(data_type, children)
 
 
+_recent: collections.deque["PlainSchema"] = collections.deque(maxlen=8)
+
+
+def plain_schema(schema: pa.Schema) -> "PlainSchema":
+    """Like `PlainSchema`, but reuses a recent one, with its codecs, unless it would hold an order."""
+    if not isinstance(schema, pa.Schema):
+        raise TypeError(f"expected a pyarrow Schema, not {type(schema).__name__}")
+    for known in list(_recent):
+        if known.original.equals(schema, check_metadata=True):
+            return known
+    if not (made := PlainSchema(schema)).ordered_dictionaries:
+        _recent.appendleft(made)
+    return made
+
+
 class PlainSchema:
     """A schema beside its plain counterpart. Threads may share it."""
 
@@ -65,6 +83,14 @@ class PlainSchema:
         return PlainSchema(
             schema_at(self.original, indices), [self.forms[index] for index in indices]
         )
+
+    @functools.cached_property
+    def encoder(self) -> RowEncoder:
+        return RowEncoder(self.plain)
+
+    @functools.cached_property
+    def decoder(self) -> RowDecoder:
+        return RowDecoder(self.plain)
 
     @functools.cached_property
     def dictionaries(self) -> list[DictionaryForm]:
@@ -93,6 +119,8 @@ class PlainSchema:
         return batch_of(self.plain, columns, batch.num_rows)
 
     def from_plain(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if self.is_plain and batch.schema.equals(self.original, check_metadata=True):
+            return batch
         columns = [form.from_plain(c) for form, c in zip(self.forms, batch.columns, strict=True)]
         return batch_of(self.original, columns, batch.num_rows)
 

@@ -75,4 +75,4 @@ class ListViewForm(Form):
     def plain_sizes(self, array: pa.Array) -> Int64s:
         starts, lengths, items = self._ranges(array)
         totals = running_totals(self.children[0].plain_sizes(items))
-        return totals[starts + lengths] - totals[starts] + 8
+        return np.asarray(totals[starts + lengths] - totals[starts] + 8)

@@ -41,7 +41,7 @@ class Merge:
     def __init__(
         self, streams: Sequence[Iterator[SortedBatch]], target_bytes: int, limit: int | None = None
     ) -> None:
-        self._streams, self.target_bytes = streams, target_bytes
+        self._streams, self._target_bytes = streams, target_bytes
         self._rows_left = 2**63 if limit is None else limit
         self._cursors = _Cursor.table(len(streams))
         self._tree = np.empty((2, 2 * len(streams)), np.int64)
@@ -59,7 +59,7 @@ class Merge:
             self._pick()
         if self._rows is None or not len(self._picks):
             raise StopIteration
-        batch = gather(self._sources, self._picks, self.target_bytes)
+        batch = gather(self._sources, self._picks, self._target_bytes)
         self._rows.observe(batch)
         self._picks = self._picks[batch.num_rows :]
         return batch
@@ -71,8 +71,7 @@ class Merge:
         self._advance()
         if not self._current:
             return
-        self._rows = self._rows or RowsPerBatch(self.target_bytes, mean_row_bytes(self._sources))
-        self._rows.target_bytes = self.target_bytes
+        self._rows = self._rows or RowsPerBatch(self._target_bytes, mean_row_bytes(self._sources))
         picks = np.empty(min(int(self._rows), self._rows_left), np.int64)
         count = 0
         while self._current:

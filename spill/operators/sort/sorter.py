@@ -1,13 +1,15 @@
 """The state of a sort: sorted batches in memory, and sorted runs on disk."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import take
-from spill.batches.sizing import concat
+from spill.operators.backlog import Backlog
 from spill.operators.sort.merge import MAX_SPENT_BATCHES, Merge, SortedBatch
 from spill.operators.sort.order import sorted_rows
 from spill.runtime.job import Job
@@ -17,6 +19,16 @@ from spill_rowformat.nodes import NodeTable
 from spill_rowformat.parts import schema_at
 
 _SMALL_BATCHES = 16
+# Once a sort has had to spill, it starts each later run when memory is this full, and writes it
+# this much faster than new rows arrive. Memory then never fills, and the readers never stand still.
+_EARLY_START, _EARLY_PACE = 0.6, 2
+
+
+@dataclass
+class _UnfinishedRun:
+    rows: Merge
+    run: Run
+    held_bytes: int
 
 
 class Sorter:
@@ -42,10 +54,12 @@ class Sorter:
         self._output = job.reserve(f"{name} output", 4 * job.batch_bytes)
         self._merge_share_bytes = job.share_bytes // (1 + job.holding_operators)
 
-        # Guarded by `_rows`. Once emitting starts, the batches are reached through `_newest`.
+        # Guarded by `_rows`. Once emitting starts, the batches belong to `_newest`.
         self._runs: list[Run] = []
         self._batches: list[SortedBatch] = []
-        self._newest: Iterator[pa.RecordBatch] | None = None
+        self._newest = Backlog(job, self._format, self._rows, self._merging)
+        self._unfinished: _UnfinishedRun | None = None
+        self._capacity_bytes = math.inf  # What was held when memory last ran out.
         self._held_bytes = self._held_rows = 0
         self._key_bytes_per_byte = 0.0
 
@@ -53,7 +67,7 @@ class Sorter:
         """The first step for each batch, which any thread may take."""
         if batch.num_rows and self._limit != 0:
             order = sorted_rows(self._key_encoder.encode(batch.select(self._key_columns)))
-            yield self._keyed(take(self._table.bind(batch), order[: self._limit]))
+            yield self._keyed(take([self._table.bind(batch)], order[: self._limit]))
 
     def add(self, batch: SortedBatch) -> None:
         self._rows.grow(nbytes := batch.nbytes)
@@ -66,17 +80,21 @@ class Sorter:
             # Merging in memory drops rows beyond the limit, or joins batches that a filter thinned.
             if self._limit is not None and self._held_rows > 2 * self._limit:
                 self._merge_in_memory(len(self._batches))
-            elif len(latest := self._batches[-_SMALL_BATCHES:]) == _SMALL_BATCHES:
-                if sum(each.nbytes for each in latest) < self._job.batch_bytes:
-                    self._merge_in_memory(_SMALL_BATCHES)
+            elif self._ends_in_small_batches():
+                self._merge_in_memory(_SMALL_BATCHES)
+            if not self._unfinished and self._held_bytes > _EARLY_START * self._capacity_bytes:
+                self._start_run()
+            self._continue_run(_EARLY_PACE * nbytes)
 
     def sorted(self) -> Iterator[pa.RecordBatch]:
+        with self._rows.guard():
+            self._continue_run(math.inf)
         while self._runs and self._make_room_to_merge():
             pass
         with self._rows.guard():
-            self._newest = self._merge_batches(self._job.batch_bytes)
+            self._newest.take_over(self._merge_batches(self._job.batch_bytes), self._held_bytes)
             streams = [self._read(run) for run in self._runs]
-        batches = self._newest_batches()
+        batches = self._newest.batches()
         if streams:
             streams.append(self._charged(batches))
             batches = Merge(streams, self._job.batch_bytes, self._limit)
@@ -86,7 +104,6 @@ class Sorter:
     def close(self) -> None:
         for reservation in (self._rows, self._merging, self._output):
             reservation.close()
-        self._batches, self._newest = [], None
         for run in self._runs:
             run.close()
 
@@ -97,6 +114,12 @@ class Sorter:
     def _merge_batches(self, target_bytes: int) -> Merge:
         batches, self._batches = self._batches, []
         return Merge([iter([batch]) for batch in batches], target_bytes, self._limit)
+
+    def _ends_in_small_batches(self) -> bool:
+        latest, batch_bytes = self._batches[-_SMALL_BATCHES:], self._job.batch_bytes
+        if len(latest) < _SMALL_BATCHES or latest[-1].nbytes >= batch_bytes:
+            return False
+        return sum(batch.nbytes for batch in latest) < batch_bytes
 
     def _merge_in_memory(self, count: int) -> None:
         """Replace the latest batches by their merge, if there is room to."""
@@ -113,38 +136,41 @@ class Sorter:
 
     def _spill(self, wanted_bytes: int) -> None:
         """Write all that is in memory as one run: shorter runs would only mean more merging."""
-        if not self._held_bytes:
-            return
-        if self._newest is None:
-            self._runs.append(self._write(self._merge_batches(self._block_bytes())))
-        elif isinstance(self._newest, Merge):
-            self._newest.target_bytes = self._block_bytes()
-            self._runs.append(run := self._write(self._newest))
-            self._newest = (concat([batch]) for batch in run.batches(self._merging))
-        self._release_rows()
+        if self._unfinished:
+            self._capacity_bytes = self._held_bytes + self._unfinished.held_bytes
+            self._continue_run(math.inf)
+        elif self._batches:
+            self._capacity_bytes = self._held_bytes if self._job.threads > 1 else math.inf
+            self._start_run()
+            self._continue_run(math.inf)
+        else:
+            self._newest.spill()
 
-    def _release_rows(self) -> None:
-        self._rows.shrink(self._held_bytes)
+    def _start_run(self) -> None:
+        rows = self._merge_batches(self._block_bytes())
+        self._unfinished = _UnfinishedRun(rows, self._format.create(), self._held_bytes)
         self._held_bytes = self._held_rows = 0
+
+    def _continue_run(self, nbytes: float) -> None:
+        if (unfinished := self._unfinished) is None:
+            return
+        goal_bytes = unfinished.run.nbytes + nbytes
+        for batch in self._job.checked(unfinished.rows):
+            unfinished.run.append(batch)
+            if unfinished.run.nbytes >= goal_bytes:
+                return
+        unfinished.run.finish()
+        self._runs.append(unfinished.run)
+        self._unfinished = None
+        self._rows.shrink(unfinished.held_bytes)
 
     def _block_bytes(self) -> int:
         """A merge holds one block of every run, so blocks shrink as runs multiply."""
-        fair_bytes = self._merge_share_bytes // (8 * (len(self._runs) + 8))
-        return min(max(fair_bytes, self._job.batch_bytes // 16), self._job.batch_bytes // 2)
+        fair_bytes = self._merge_share_bytes // (6 * (len(self._runs) + 8))
+        return min(max(fair_bytes, self._job.batch_bytes // 16), self._job.batch_bytes)
 
     def _write(self, merge: Merge) -> Run:
         return self._format.write(self._job.checked(merge))
-
-    def _newest_batches(self) -> Iterator[pa.RecordBatch]:
-        """The rows that came last, from memory or from wherever they have been spilled since."""
-        while True:
-            with self._rows.guard():
-                assert self._newest is not None
-                if (batch := next(self._newest, None)) is None:
-                    self._newest = iter(())
-                    self._release_rows()
-                    return
-            yield batch
 
     def _read(self, run: Run) -> Iterator[SortedBatch]:
         return self._charged(run.batches(self._merging))

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint fuzz bench
+
+demo: .venv/with-
+	$(BIN)/spill demo
+
+test: .venv/with-test
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz: .venv/with-test
+	$(BIN)/python tests/fuzz.py
+
+bench: .venv/with-bench
+	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.jobs
+
+.PRECIOUS: .venv/with-%
+.venv/with-: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv

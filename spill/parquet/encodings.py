@@ -1,0 +1,179 @@
+"""Parquet's encodings of levels and of dictionary indices. All buffers here are padded."""
+
+import ctypes
+
+import pyarrow as pa
+
+from spill.parquet.shredding import Shreds
+from spill_rowformat.jit import Address, Record, inline, kernel
+from spill_rowformat.jit.intrinsics import (
+    compare_bytes,
+    copy_bytes,
+    equal_bytes,
+    load8,
+    load32,
+    load64,
+    shift_right,
+    store8,
+    store32,
+    store64,
+    trailing_zeros,
+)
+from spill_rowformat.raw import allocate, low_bits, moved
+from spill_rowformat.varint import write_varint
+
+_MAX_DICTIONARY_BYTES = 1 << 20
+_MAX_DICTIONARY_ENTRIES = 1 << 17
+# A shorter run is bit-packed with its neighbours.
+_LEAST_RUN = 24
+_GROUPS_PER_PACKED_RUN = 63  # Its header then takes one byte.
+_MULTIPLIER = 0x2545F4914F6CDD1D
+
+
+def encode_levels(levels: pa.Buffer, count: int, largest: int) -> pa.Buffer:
+    """From a byte for each level to the hybrid of runs and bit-packing."""
+    out = allocate(count + count // 8 + 16)
+    size = _encode_levels(levels.address, count, largest.bit_length(), out.address)
+    return moved(out, size, size)
+
+
+@inline
+def _run_length(at: Address, end: Address) -> int:
+    length = 1
+    while at + length < end:
+        same = trailing_zeros(~equal_bytes(at + length - 1, at + length))
+        length += same
+        if same < 64:
+            break
+    return min(length, end - at)
+
+
+@inline
+def _pack_eight(word: int, bits: int) -> int:
+    word = (word & 0x00FF00FF00FF00FF) | (shift_right(word, 8) & 0x00FF00FF00FF00FF) << bits
+    word = (word & 0x0000FFFF0000FFFF) | (shift_right(word, 16) & 0x0000FFFF0000FFFF) << 2 * bits
+    return (word & 0xFFFFFFFF) | shift_right(word, 32) << 4 * bits
+
+
+@kernel
+def _encode_levels(at: Address, count: int, bits: int, out: Address) -> int:
+    start, end = out, at + count
+    header, groups = out, 0
+    while at < end:
+        run = _run_length(at, end)
+        if run >= _LEAST_RUN or at + run == end:
+            out = write_varint(out, run << 1)
+            store8(out, load8(at))
+            at, out, groups = at + run, out + 1, 0
+            continue
+        if groups == 0 or groups == _GROUPS_PER_PACKED_RUN:
+            header, out, groups = out, out + 1, 0
+        store64(out, _pack_eight(load64(at) & low_bits(8 * min(end - at, 8)), bits))
+        at, out, groups = at + 8, out + bits, groups + 1
+        store8(header, groups << 1 | 1)
+    return out - start
+
+
+class _Table(Record):
+    width: int  # Of a value, or 0 for byte arrays, which each start with their length.
+    slots: Address  # u32: an entry's number plus one.
+    slot_bits: int
+    starts: Address  # u32: where each entry is in `entries`.
+    entries: Address
+    entry_count: int
+    entry_bytes: int
+
+
+class Dictionary:
+    """The distinct values of a column chunk, in PLAIN encoding."""
+
+    def __init__(self, width: int, expected_values: int) -> None:
+        most_entries = min(expected_values, _MAX_DICTIONARY_ENTRIES) + 1
+        slot_bits = (2 * most_entries - 3).bit_length() + (most_entries < 4) * 3
+        self._buffers = [
+            allocate(size) for size in (4 << slot_bits, 4 * most_entries, _MAX_DICTIONARY_BYTES)
+        ]
+        slots, starts, entries = (buffer.address for buffer in self._buffers)
+        self._table = _Table(
+            width, ctypes.memset(slots, 0, 4 << slot_bits), slot_bits, starts, entries
+        )
+        self.entry_count = self._entry_bytes = 0
+
+    @property
+    def entries(self) -> pa.Buffer:
+        return self._buffers[2].slice(0, self._entry_bytes)
+
+    def encode(self, page: Shreds) -> pa.Buffer | None:
+        """The page's values as indices; or None if they repeat too little, after which stop."""
+        count, table = page.value_count, self._table
+        indices = allocate(4 * count)
+        most_new_entries = count * 9 // 10 if count > 1000 else count
+        most_entries = min(table.entry_count + most_new_entries, _MAX_DICTIONARY_ENTRIES)
+        if not _find_indices(table, page.values, count, most_entries, indices.address):
+            return None
+        self.entry_count, self._entry_bytes = table.entry_count, table.entry_bytes
+        bits = max(table.entry_count - 1, 1).bit_length()
+        out = allocate(bits * (count // 8 + 1) + count // 256 + 16)
+        return out.slice(0, _pack_indices(indices.address, count, bits, out.address))
+
+
+@inline
+def _hash(at: Address, size: int) -> int:
+    mixed = 0
+    while size > 8:
+        mixed = (mixed ^ shift_right(mixed, 32) ^ load64(at)) * _MULTIPLIER
+        at, size = at + 8, size - 8
+    return (mixed ^ shift_right(mixed, 32) ^ load64(at) & low_bits(8 * size)) * _MULTIPLIER
+
+
+@inline
+def _is_entry(table: _Table, entry: int, at: Address, size: int) -> bool:
+    start = table.entries + (entry * size if table.width else load32(table.starts + 4 * entry))
+    if (load64(start) ^ load64(at)) & low_bits(8 * size) != 0:
+        return False
+    if size <= 16:  # The first word has the length, so the rest of the entry is there.
+        return size <= 8 or (load64(start + 8) ^ load64(at + 8)) & low_bits(8 * size - 64) == 0
+    return compare_bytes(start, at, size) == 0
+
+
+@kernel
+def _find_indices(table: _Table, at: Address, count: int, most_entries: int, out: Address) -> int:
+    """Returns 0 if the dictionary would grow too large."""
+    slots, slot_bits = table.slots, table.slot_bits
+    for index in range(count):
+        size = table.width if table.width else 4 + load32(at)
+        slot = shift_right(_hash(at, size), 64 - slot_bits)
+        entry = load32(slots + 4 * slot) - 1
+        while entry >= 0 and not _is_entry(table, entry, at, size):
+            slot = (slot + 1) & low_bits(slot_bits)
+            entry = load32(slots + 4 * slot) - 1
+        if entry < 0:
+            entry = table.entry_count
+            if entry >= most_entries or table.entry_bytes + size > _MAX_DICTIONARY_BYTES:
+                return 0
+            store32(slots + 4 * slot, entry + 1)
+            store32(table.starts + 4 * entry, table.entry_bytes)
+            copy_bytes(table.entries + table.entry_bytes, at, size)
+            table.entry_count, table.entry_bytes = entry + 1, table.entry_bytes + size
+        store32(out + 4 * index, entry)
+        at += size
+    return 1
+
+
+@kernel
+def _pack_indices(indices: Address, count: int, bits: int, out: Address) -> int:
+    start, done = out, 0
+    store8(out, bits)
+    out += 1
+    while done < count:
+        groups = min((count - done + 7) >> 3, _GROUPS_PER_PACKED_RUN)
+        store8(out, groups << 1 | 1)
+        out, pending, pending_bits = out + 1, 0, 0
+        for index in range(done, done + 8 * groups):
+            pending |= (load32(indices + 4 * index) if index < count else 0) << pending_bits
+            pending_bits += bits
+            store64(out, pending)
+            out += pending_bits >> 3
+            pending, pending_bits = pending >> (pending_bits & ~7), pending_bits & 7
+        done += 8 * groups
+    return out - start

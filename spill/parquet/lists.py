@@ -1,0 +1,164 @@
+"""Column chunks for lists of numbers and strings, where most of an ML table's bytes are.
+
+pyarrow works out, counts and encodes two levels for every item; this does so for every list.
+"""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from spill.parquet import pages
+from spill.parquet.encodings import Dictionary, encode_levels
+from spill.parquet.footer import Chunk
+from spill.parquet.shredding import Shreds, measure_shreds, shred
+from spill.parquet.thrift import Struct
+from spill_rowformat.errors import SizeLimitError
+from spill_rowformat.nodes import BoundBatch, Kind, NodeTable
+from spill_rowformat.plain import Form
+from spill_rowformat.plain.form import ExtensionForm
+from spill_rowformat.plain.nested import NestedForm
+from spill_rowformat.raw import POOL, allocate
+
+_PAGE_BYTES = 1 << 20
+_VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "BYTE_ARRAY": 0}
+
+
+def can_encode(form: Form, leaves: Sequence[pq.ColumnSchema]) -> bool:
+    """Whether each leaf is in a list, and is stored with the bits that it has in Arrow."""
+    forms = list(form.walk())
+    return (
+        all(each.is_plain or isinstance(each, NestedForm | ExtensionForm) for each in forms)
+        and all(_keeps_its_bits(each.plain_type) for each in forms if not each.children)
+        and all(leaf.max_repetition_level and leaf.physical_type in _VALUE_BYTES for leaf in leaves)
+    )
+
+
+def _keeps_its_bits(data_type: pa.DataType) -> bool:
+    types = pa.types
+    if types.is_timestamp(data_type) or types.is_time(data_type):
+        return bool(data_type.unit != "s")
+    return not (
+        types.is_null(data_type) or types.is_date64(data_type) or types.is_decimal(data_type)
+    )
+
+
+class ListEncoder:
+    """Encodes the leaves of one field. Threads may share it."""
+
+    def __init__(
+        self,
+        field: pa.Field,
+        leaves: Sequence[pq.ColumnSchema],
+        templates: Sequence[Struct],
+        compression: str,
+    ) -> None:
+        self._table = NodeTable(pa.schema([field]))
+        nodes = [
+            index for index, node in enumerate(self._table.blank()) if node.kind <= Kind.BINARY
+        ]
+        self._leaves = list(zip(nodes, leaves, templates, strict=True))
+        self._compression = {"none": None, "lz4": "lz4_raw"}.get(compression, compression)
+
+    def encode(
+        self,
+        batches: Sequence[pa.RecordBatch],
+        dictionary_paths: Sequence[str],
+        tend: Callable[[], None],
+    ) -> Iterator[Chunk]:
+        """The batches hold just this field."""
+        sources = [self._table.bind(batch) for batch in batches]
+        for node, leaf, template in self._leaves:
+            ranges = [
+                each
+                for source in sources
+                for each in _page_ranges(source, node, 0, source.root.length)
+            ]
+            dictionary = None
+            if leaf.path in dictionary_paths:
+                most_values = sum(bounds.level_count for *_, bounds in ranges)
+                dictionary = Dictionary(_VALUE_BYTES[leaf.physical_type], most_values)
+            writer = _ChunkWriter(leaf, self._compression, dictionary)
+            for page in ranges:
+                tend()
+                writer.add_page(*page)
+            yield writer.finish(template)
+
+
+def _page_ranges(
+    source: BoundBatch, leaf: int, start: int, stop: int
+) -> Iterator[tuple[BoundBatch, int, int, Shreds]]:
+    measure_shreds(source.root, start, stop, bounds := Shreds(leaf))
+    size = max(bounds.value_bytes, bounds.level_count)
+    if size >= 2**31 - 2**28 and stop - start == 1:
+        raise SizeLimitError("one row is too large for a Parquet page: write .arrow instead")
+    if size <= 1.25 * _PAGE_BYTES or stop - start == 1:
+        yield source, start, stop, bounds
+        return
+    step = -(-(stop - start) // -(-size // _PAGE_BYTES))
+    for first in range(start, stop, step):
+        yield from _page_ranges(source, leaf, first, min(first + step, stop))
+
+
+class _ChunkWriter:
+    def __init__(
+        self, leaf: pq.ColumnSchema, compression: str | None, dictionary: Dictionary | None
+    ) -> None:
+        self._leaf, self._dictionary = leaf, dictionary
+        self._codec = compression and pa.Codec(compression)
+        self._pages: list[bytes | pa.Buffer] = []
+        self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
+        self._level_count = self._saved_bytes = 0
+
+    def add_page(self, source: BoundBatch, start: int, stop: int, page: Shreds) -> None:
+        repetitions, definitions = allocate(page.level_count), allocate(page.level_count)
+        values = allocate(page.value_bytes)
+        page.repetitions, page.definitions, page.values = (
+            repetitions.address,
+            definitions.address,
+            values.address,
+        )
+        shred(source.root, start, stop, page)
+        if page.has_forbidden_null:
+            raise ValueError(f"column {self._leaf.path!r} has a null where its type allows none")
+        repetitions = encode_levels(repetitions, page.level_count, self._leaf.max_repetition_level)
+        definitions = encode_levels(definitions, page.level_count, self._leaf.max_definition_level)
+
+        has_given_up = self._counts[pages.DATA_PAGE_V2, pages.PLAIN]
+        indices = None if has_given_up or not self._dictionary else self._dictionary.encode(page)
+        encoding = pages.PLAIN if indices is None else pages.RLE_DICTIONARY
+        values = values.slice(0, page.value_bytes) if indices is None else indices
+        stored = min(values, self._compressed(values), key=len)
+
+        counts = page.level_count, page.level_count - page.value_count, stop - start
+        level_bytes = definitions.size, repetitions.size
+        header = pages.data_header(counts, encoding, level_bytes, values.size, stored.size)
+        self._pages += [header, repetitions, definitions, stored]
+        self._counts[pages.DATA_PAGE_V2, encoding] += 1
+        self._level_count += page.level_count
+        self._saved_bytes += values.size - stored.size
+
+    def finish(self, template: Struct) -> Chunk:
+        first: list[bytes | pa.Buffer] = []
+        if self._dictionary and self._counts[pages.DATA_PAGE_V2, pages.RLE_DICTIONARY]:
+            stored = self._compressed(entries := self._dictionary.entries)
+            first = [
+                pages.dictionary_header(self._dictionary.entry_count, entries.size, stored.size),
+                stored,
+            ]
+            self._counts[pages.DICTIONARY_PAGE, pages.PLAIN] = 1
+            self._saved_bytes += entries.size - stored.size
+        whole = first + self._pages
+        uncompressed_bytes = sum(map(len, whole)) + self._saved_bytes
+        return Chunk.like(
+            template,
+            whole,
+            +self._counts,
+            self._level_count,
+            uncompressed_bytes,
+            sum(map(len, first)),
+        )
+
+    def _compressed(self, data: pa.Buffer) -> pa.Buffer:
+        return self._codec.compress(data, memory_pool=POOL) if self._codec else data

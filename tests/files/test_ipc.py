@@ -1,0 +1,88 @@
+import random
+import re
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import spill
+from support.plans import collect, workload
+from support.public_files import each_public_file, read_public
+from support.random_data import random_batch, random_schema
+from support.values import assert_same
+
+
+def write_ipc(path, table, rows=None, compression=None):
+    new_writer = pa.ipc.new_stream if path.suffix == ".arrows" else pa.ipc.new_file
+    with new_writer(
+        path, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)
+    ) as writer:
+        writer.write_table(table, rows)
+    return path
+
+
+def read_ipc(path):
+    return (pa.ipc.open_stream if path.suffix == ".arrows" else pa.ipc.open_file)(path).read_all()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_tables_out_and_in(seed, tmp_path):
+    rng = random.Random(seed)
+    table, path = (
+        pa.table(random_batch(rng, random_schema(rng), 50)),
+        tmp_path / rng.choice(["t.arrow", "t.arrows"]),
+    )
+    for field in table.schema:
+        if re.search(r">\[0]|values=extension.*indices", str(field.type)):  # pyarrow cannot write these.
+            with pytest.raises(spill.UnsupportedTypeError):
+                spill.scan(table.select([field.name])).write(path)
+            table = table.drop_columns(field.name)
+    spill.scan(table).write(path, compression=rng.choice([None, "lz4", "zstd"]))
+    assert_same(read_ipc(path), table)
+    assert_same(collect(spill.scan(path)), table)
+
+
+@each_public_file
+def test_public_files_are_read_as_pyarrow_reads_them(path):
+    assert_same(collect(spill.scan(path)), read_public(path))
+
+
+@pytest.mark.parametrize("suffix", [".arrow", ".arrows"])
+@pytest.mark.parametrize(("rows", "compression"), [(None, None), (50, None), (500, "zstd")])
+def test_batches_of_any_size_come_back_near_the_jobs_size(
+    suffix, rows, compression, tmp_path, manager
+):
+    table = workload("nested", 30).combine_chunks()
+    path = write_ipc(tmp_path / f"in{suffix}", table, rows, compression)
+    result = collect(spill.scan(path), manager("20MB"))
+    assert result.equals(table)
+    assert max(batch.nbytes for batch in result.to_batches()) < 700_000
+
+
+def test_a_compressed_batch_that_cannot_fit_is_refused(tmp_path):
+    path = write_ipc(
+        tmp_path / "in.arrow", pa.table({"x": np.zeros(10_000_000)}), compression="zstd"
+    )
+    with pytest.raises(spill.MemoryLimitError, match=r"compressed batch of 8\d\S*MB.*would do"):
+        collect(spill.scan(path), "64MB")
+
+
+def test_a_file_gets_one_growing_dictionary(tmp_path, manager):
+    words = pa.array(np.arange(100_000) // 100).cast(pa.string()).dictionary_encode()
+    table = pa.table({"word": words, "lists": pa.ListArray.from_arrays(np.arange(100_001), words)})
+    spill.scan(table).write(tmp_path / "out.arrow", memory=manager("8MB"))
+    assert pa.ipc.open_file(tmp_path / "out.arrow").num_record_batches > 10
+    assert_same(read_ipc(tmp_path / "out.arrow"), table)
+
+
+@pytest.mark.parametrize("suffix", [".arrow", ".arrows"])
+def test_damage_is_an_error_that_names_the_file(suffix, tmp_path):
+    path = write_ipc(tmp_path / f"in{suffix}", pa.table({"x": [["a"], ["b"], ["c"], ["d"]]}))
+    data, offsets = path.read_bytes(), np.arange(5, dtype=np.int32).tobytes()
+    for damaged in (
+        data[:-30],
+        data.replace(offsets, np.array([0, 10**9, 2, 3, 4], np.int32).tobytes()),
+    ):
+        path.write_bytes(damaged)
+        with pytest.raises(spill.InputError, match=path.name):
+            collect(spill.scan(path).sort("x"))
