@@ -1,13 +1,16 @@
 """All that `spill` exports, and so all that it promises to keep."""
 
+from spill.buffer import SpillBuffer
 from spill.errors import (
+    AggregateError,
     InputError,
     InputNotFoundError,
     OutputError,
     OutputExistsError,
     PlanError,
+    SumOverflowError,
 )
-from spill.plan.plan import Plan, scan
+from spill.plan.plan import GroupBy, Plan, scan
 from spill.runtime.stats import Progress, Stats
 from spill.storage.block import decode_block, decode_blocks, encode_block
 from spill_memory import (
@@ -23,8 +26,10 @@ from spill_rowformat.packed import pack, unpack
 from spill_rowformat.rows import decode_rows, encode_rows, measure_rows
 
 __all__ = [
+    "AggregateError",
     "CorruptDataError",
     "DiskSpaceError",
+    "GroupBy",
     "InputError",
     "InputNotFoundError",
     "MemoryLimitError",
@@ -37,8 +42,10 @@ __all__ = [
     "Progress",
     "Reservation",
     "SizeLimitError",
+    "SpillBuffer",
     "SpillFileError",
     "Stats",
+    "SumOverflowError",
     "UnsupportedTypeError",
     "decode_block",
     "decode_blocks",

@@ -19,3 +19,11 @@ class OutputError(OSError):
 
 class OutputExistsError(OutputError, FileExistsError):
     """The output is already there, and overwriting was not asked for."""
+
+
+class AggregateError(ValueError):
+    """A group's values cannot be aggregated, such as vectors of different lengths."""
+
+
+class SumOverflowError(OverflowError):
+    """A sum does not fit in its type."""

@@ -7,7 +7,7 @@ import click
 import spill as library
 from spill.cli import options
 from spill.cli.failures import ReportingGroup
-from spill.cli.run import run
+from spill.cli.run import filtered, run
 
 
 @click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -20,14 +20,131 @@ def spill() -> None:
 @options.inputs
 @click.option("--by", required=True, metavar="KEYS", help="Columns, each with an optional :desc.")
 @options.common
-def sort(inputs: tuple[str, ...], by: str, **common: Any) -> None:
+def sort(inputs: tuple[str, ...], by: str, where: str | None, **common: Any) -> None:
     """Sort rows. Ties keep their order, and nulls come last.
 
     \b
     Example:
       spill sort docs/ -o sorted.parquet --by lang,score:desc --memory 512MB
     """
-    run(library.scan(inputs).sort(*options.sort_keys(by)), **common)
+    run(filtered(library.scan(inputs), where).sort(*options.sort_keys(by)), **common)
+
+
+@spill.command()
+@click.argument("left")
+@click.argument("right")
+@click.option("--on", metavar="NAMES", help="Keys that both sides have.")
+@click.option("--left-on", metavar="NAMES", help="Keys, if the sides name them differently.")
+@click.option("--right-on", metavar="NAMES")
+@click.option(
+    "--how", type=click.Choice(["inner", "left", "right", "full", "semi", "anti"]), default="inner"
+)
+@click.option("--suffix", help="For right columns whose names the left has too.")
+@options.common
+def join(
+    left: str, right: str, how: Any, suffix: str | None, where: str | None, **common: Any
+) -> None:
+    """Join two inputs, keeping the left's order. --where applies to the joined rows.
+
+    \b
+    Example:
+      spill join docs/ vectors.parquet -o joined.parquet --on id --how left
+    """
+    given = {name: common.pop(name) for name in ("on", "left_on", "right_on")}
+    keys = {name: options.names(text) for name, text in given.items() if text is not None}
+    run(filtered(library.scan(left).join(right, how=how, suffix=suffix, **keys), where), **common)
+
+
+@spill.command()
+@options.inputs
+@click.option("--by", required=True, metavar="NAMES", help="The keys.")
+@click.option(
+    "--agg",
+    multiple=True,
+    metavar="NAME=FUNCTION[:COLUMN]",
+    help="count, count_distinct, sum, mean, min, max, first, last or list. Repeat it for more.",
+)
+@options.common
+def group(
+    inputs: tuple[str, ...], by: str, agg: tuple[str, ...], where: str | None, **common: Any
+) -> None:
+    """Give one row for each group, in order of first appearance.
+
+    \b
+    Example:
+      spill group orders/ -o users.parquet --by user --agg n=count --agg total=sum:quantity
+    """
+    groups = filtered(library.scan(inputs), where).group_by(options.names(by))
+    run(groups.aggregate(**options.aggregates(agg)), **common)
+
+
+@spill.command()
+@options.inputs
+@click.option("--on", metavar="NAMES", help="The keys.  [default: all columns]")
+@click.option("--keep", type=click.Choice(["first", "last"]), default="first", show_default=True)
+@click.option(
+    "--order-by", metavar="KEYS", help="What first and last mean.  [default: input order]"
+)
+@options.common
+def distinct(
+    inputs: tuple[str, ...],
+    on: str | None,
+    keep: Any,
+    order_by: str | None,
+    where: str | None,
+    **common: Any,
+) -> None:
+    """Keep one row for each key, in input order.
+
+    \b
+    Example:
+      spill distinct crawl/ -o newest.parquet --on url --order-by fetched:desc
+    """
+    keys = None if on is None else options.names(on)
+    order = None if order_by is None else options.sort_keys(order_by)
+    run(filtered(library.scan(inputs), where).distinct(keys, keep=keep, order_by=order), **common)
+
+
+@spill.command()
+@options.inputs
+@click.option("--seed", type=int, help="Fixes the permutation.  [default: a new one each time]")
+@options.common
+def shuffle(inputs: tuple[str, ...], seed: int | None, where: str | None, **common: Any) -> None:
+    """Put all rows in a uniformly random order.
+
+    \b
+    Example:
+      spill shuffle samples/ -o shards/ --seed 42 --max-file-size 256MB
+    """
+    run(filtered(library.scan(inputs), where).shuffle(seed=seed), **common)
+
+
+@spill.command()
+@options.inputs
+@click.option("--by", required=True, metavar="NAMES", help="The keys to hash.")
+@click.option("--partitions", required=True, type=click.IntRange(min=1), metavar="N")
+@options.common
+def partition(inputs: tuple[str, ...], by: str, where: str | None, **common: Any) -> None:
+    """Split rows into a folder of files, so that equal keys share a file.
+
+    \b
+    Example:
+      spill partition events/ -o by-user/ --by user --partitions 64
+    """
+    run(filtered(library.scan(inputs), where), partition_by=options.names(by), **common)
+
+
+@spill.command()
+@options.inputs
+@options.common
+def copy(inputs: tuple[str, ...], where: str | None, **common: Any) -> None:
+    """Convert, project and filter.
+
+    \b
+    Example:
+      spill copy docs/ -o english.arrow --columns id,text --where "lang = 'en'"
+    """
+    run(filtered(library.scan(inputs), where), **common)
 
 
 @spill.command()

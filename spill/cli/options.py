@@ -1,7 +1,7 @@
 """The options that commands share, and the little languages of their values."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -21,6 +21,20 @@ def sort_keys(text: str) -> list[tuple[str, str]]:
         has_direction = colon and direction.lower() in ("asc", "ascending", "desc", "descending")
         keys.append((name, direction.lower()) if has_direction else (key, "asc"))
     return keys
+
+
+def aggregates(specs: Sequence[str]) -> dict[str, str | tuple[str, str]]:
+    """From `total=sum:quantity`, or from `sum:quantity`, which is then named `sum_quantity`."""
+    parsed: dict[str, str | tuple[str, str]] = {}
+    for spec in specs:
+        name, _, call = (
+            spec.partition("=") if "=" in spec else (spec.replace(":", "_", 1), "", spec)
+        )
+        function, colon, column = call.partition(":")
+        if name in parsed:
+            raise click.BadParameter(f"two aggregates are named {name!r}", param_hint="--agg")
+        parsed[name] = (function, column) if colon else function
+    return parsed
 
 
 class SizeType(click.ParamType[int]):
@@ -50,6 +64,10 @@ _COMMON = [
         "--memory",
         type=SIZE,
         help="Peak resident size of the process, such as 512MB.  [default: half of what is free]",
+    ),
+    click.option("--columns", metavar="NAMES", help="Keep only these columns of the result."),
+    click.option(
+        "--where", metavar="SQL", help="Keep only the input rows that meet this condition."
     ),
     click.option("--max-file-size", type=SIZE, help="Split the output into a folder of files."),
     click.option(

@@ -7,8 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from spill.cli.options import names
+
 if TYPE_CHECKING:
     from spill import Plan, Stats
+
+
+def filtered(plan: "Plan", where: str | None) -> "Plan":
+    if where is None:
+        return plan
+    from spill.cli.sql import parse_condition
+
+    return plan.filter(parse_condition(where, plan.schema))
 
 
 def run(
@@ -16,6 +26,7 @@ def run(
     *,
     output: str,
     memory: int | None,
+    columns: str | None = None,
     unordered: bool = False,
     explain: bool = False,
     stats: str | None = None,
@@ -26,6 +37,8 @@ def run(
     from spill.runtime.options import ProcessLimit
     from spill_memory import system
 
+    if columns is not None:
+        plan = plan.select(names(columns))
     if explain:
         click.echo(plan.explain(lazy=options["lazy"], ordered=not unordered))
         return

@@ -1,5 +1,6 @@
 """What every operator has in common."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
@@ -33,6 +34,10 @@ class Operator:
         """The results of `step` on each batch, in order. It may run on several threads at once."""
         for batch in self.batches():
             yield from step(batch)
+
+    def labelled_batches(self) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """For the last operator of a plan: each batch with the partition of the output it goes to."""
+        return zip(itertools.repeat(0), self.batches())
 
     def walk(self) -> Iterator["Operator"]:
         yield self

@@ -66,4 +66,6 @@ class Unpack(Transform):
 
     def _admit(self, decoded_bytes: int) -> None:
         if decoded_bytes > 3 * self.job.batch_bytes:
-            self.job.make_room_for_row(decoded_bytes, ", ".join(self._decoder.schema.names))
+            self.job.make_room_for_row(
+                decoded_bytes, f"decoding a row of {self._decoder.schema.names}"
+            )

@@ -11,6 +11,7 @@ from spill.readers.base import Read
 from spill.readers.sources import Source
 from spill.runtime.job import Job
 from spill.runtime.parallel import Part, Pipeline
+from spill_memory import format_size
 from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
 
@@ -90,4 +91,7 @@ class Scan(Operator):
             for form, c in zip(self._forms.forms, row.columns, strict=True)
         ]
         if sum(sizes) > 1.5 * self.job.batch_bytes:
-            self.job.make_room_for_row(sum(sizes), self.schema.names[sizes.index(max(sizes))])
+            column = self.schema.names[sizes.index(max(sizes))]
+            self.job.make_room_for_row(
+                sum(sizes), f"a row with {format_size(max(sizes))} in column {column!r}"
+            )

@@ -48,14 +48,11 @@ class Program:
     def new_job(self, options: RunOptions) -> Job:
         return Job(options, sum(operator.holds_rows for operator in self.operator.walk()))
 
-    def labelled_batches(self) -> Iterator[tuple[int, pa.RecordBatch]]:
-        return zip(itertools.repeat(0), self.operator.batches())
-
 
 def lower(root: Node, lazy: str, ordered: bool) -> Program:
     check_choice("lazy", lazy, LAZY_MODES)
     lowering, positions = Lowering(lazy), range(len(root.schema))
-    flow = root.lower(lowering, dict.fromkeys(positions, "the output"), ordered)
+    flow = root.lower_in_order(lowering, dict.fromkeys(positions, "the output"), ordered)
     operator = flow.operator
     flow.read(positions, "the output")
     flow.arrange([flow.columns[position] for position in positions])
@@ -85,7 +82,7 @@ def write(
         )
         job.admit()
         files = destination.write(
-            sink.pieces(program.labelled_batches()), output, sink.hold_metadata
+            sink.pieces(program.operator.labelled_batches()), output, sink.hold_metadata
         )
         return job.stats([str(path) for path in files], sum(path.stat().st_size for path in files))
 
@@ -94,6 +91,6 @@ def stream(program: Program, options: RunOptions) -> Iterator[pa.RecordBatch]:
     with program.new_job(options) as job:
         sink = program.start(job, BatchFormat(program.schema))
         job.admit()
-        for piece in sink.pieces(program.labelled_batches()):
+        for piece in sink.pieces(program.operator.labelled_batches()):
             yield piece.contents
             del piece

@@ -6,7 +6,7 @@ holds rows, columns that it only carries are packed, together with those that ha
 """
 
 import collections
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from spill.operators.base import Operator
 from spill.operators.packing import Pack, Select, Unpack
+from spill.operators.sort import RestoreOrder
 from spill_rowformat.plain import Form
 
 LAZY_MODES = "auto", "always", "never"
@@ -43,6 +44,11 @@ class Column:
             self.story.append(event)
 
 
+def helper_column(field: pa.Field) -> Column:
+    """One that operators add for their own use."""
+    return Column(field.name, Form(field.type))
+
+
 @dataclass(eq=False)
 class Bundle:
     """A column of lazy rows. It has a field for each of `contents`; only `live` are still wanted."""
@@ -62,7 +68,9 @@ class Flow:
     columns: dict[int, Column]
     """By their position in the plan's schema."""
     position: Column | None = None
-    """If set, the rows are out of order, and a stable sort on this restores it."""
+    """If set, the rows may be out of order, and a stable sort on this restores it."""
+    is_in_order: Callable[[], bool] = bool
+    """Asked as the plan runs: whether the rows so far have been in order after all."""
 
     def index(self, slot: Slot) -> int:
         return self.slots.index(slot)
@@ -111,6 +119,17 @@ class Flow:
         for bundle in self._bundles():
             bundle.live = [column for column in bundle.live if column in needed]
         self.arrange([s for s in self.slots if (s.live if isinstance(s, Bundle) else s in needed)])
+
+    def restore_order(self) -> None:
+        if self.position is not None:
+            self.operator = RestoreOrder(self.operator, self.index(self.position), self.is_in_order)
+            self.position = None
+            self.keep(self.columns)
+
+    def slot_of(self, column: Column) -> Slot:
+        return next(
+            s for s in self.slots if (column in s.live if isinstance(s, Bundle) else s is column)
+        )
 
     def arrange(self, slots: list[Slot]) -> None:
         if slots != self.slots:

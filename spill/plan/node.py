@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from spill.errors import PlanError
 from spill.plan.flow import Column, Flow, Uses
-from spill_rowformat.plain import form_of
+from spill_rowformat.plain import Form, form_of
 
 
 @dataclass
@@ -19,8 +19,8 @@ class Lowering:
     columns: list[Column] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
 
-    def new_column(self, source: pa.Field) -> Column:
-        self.columns.append(column := Column(source.name, form_of(source)))
+    def new_column(self, source: pa.Field, form: Form | None = None) -> Column:
+        self.columns.append(column := Column(source.name, form or form_of(source)))
         return column
 
 
@@ -33,12 +33,31 @@ class Node:
         """Exact, if it is known without running."""
         return None
 
+    @property
+    def expected_bytes(self) -> int | None:
+        """A rough bound on its rows once they are packed, if there is one."""
+        return self.inputs[0].expected_bytes if len(self.inputs) == 1 else None
+
+    @property
+    def unique_columns(self) -> set[int] | None:
+        """Columns in which no two rows are all equal, if some are known."""
+        return None
+
+    def limited(self, count: int) -> "Node | None":
+        """This node giving only its first rows, if it can do that by itself."""
+        return None
+
     def describe(self) -> str:
         raise NotImplementedError
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
         """Operators for the columns in `uses`. Unless `ordered`, their rows may come in any order."""
         raise NotImplementedError
+
+    def lower_in_order(self, lowering: Lowering, uses: Uses, ordered: bool = True) -> Flow:
+        """Like `lower`, for a consumer that cannot put the rows in order by itself."""
+        (flow := self.lower(lowering, uses, ordered)).restore_order()
+        return flow
 
     def walk(self, depth: int = 0) -> Iterator[tuple[int, "Node"]]:
         yield depth, self

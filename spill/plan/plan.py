@@ -1,17 +1,25 @@
 """The public face of a plan."""
 
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from spill.errors import PlanError
 from spill.plan import execution
+from spill.plan.distinct import DistinctNode
 from spill.plan.explain import explanation
-from spill.plan.node import Node
+from spill.plan.group import GroupNode
+from spill.plan.join import JoinNode
+from spill.plan.node import Node, column_indices
+from spill.plan.partition import PartitionNode
+from spill.plan.rows import FilterNode, LimitNode, ProjectNode, renamed
 from spill.plan.scan import ScanNode
-from spill.plan.sort import OrderSpec, SortNode, sort_key
+from spill.plan.sort import OrderSpec, ShuffleNode, SortNode, sort_key, sort_keys
 from spill.readers.sources import open_source
 from spill.runtime.options import RunOptions
 from spill.runtime.stats import Progress, Stats
@@ -40,6 +48,75 @@ class Plan:
     def schema(self) -> pa.Schema:
         return self._node.schema
 
+    def select(self, *columns: str | Sequence[str]) -> "Plan":
+        """Keep these columns, in this order."""
+        indices = column_indices(self.schema, _names(columns))
+        return Plan(ProjectNode(self._node, indices, [self.schema.names[i] for i in indices]))
+
+    def drop(self, *columns: str | Sequence[str]) -> "Plan":
+        dropped = column_indices(self.schema, _names(columns))
+        indices = [index for index in range(len(self.schema)) if index not in dropped]
+        return Plan(ProjectNode(self._node, indices, [self.schema.names[i] for i in indices]))
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Plan":
+        """From old names to new ones, as a mapping or as keywords."""
+        return Plan(renamed(self._node, {**(names or {}), **more}))
+
+    def filter(self, condition: pc.Expression) -> "Plan":
+        """Keep the rows for which the condition is true, and not false or null."""
+        return Plan(FilterNode(self._node, condition))
+
+    def limit(self, count: int) -> "Plan":
+        """Keep the first rows. After a sort or a shuffle, only that many are ever held."""
+        if (count := operator.index(count)) < 0:
+            raise PlanError(f"a limit cannot be negative: {count}")
+        return Plan(self._node.limited(count) or LimitNode(self._node, count))
+
+    def shuffle(self, *, seed: int | None = None) -> "Plan":
+        """A uniform permutation, fixed by the seed. Without one, a seed is drawn now."""
+        return Plan(ShuffleNode(self._node, seed))
+
+    def distinct(
+        self,
+        on: str | Sequence[str] | None = None,
+        *,
+        keep: Literal["first", "last"] = "first",
+        order_by: OrderSpec | Sequence[OrderSpec] | None = None,
+    ) -> "Plan":
+        """Keep one row for each value of `on` (by default, of all columns), in input order.
+
+        It is the first or the last in the input, or in the order of `order_by`. Either way, a row
+        whose `order_by` is null loses to any other.
+        """
+        keys = range(len(self.schema)) if on is None else column_indices(self.schema, on)
+        return Plan(DistinctNode(self._node, keys, sort_keys(self.schema, order_by), keep))
+
+    def join(
+        self,
+        other: Any,
+        on: str | Sequence[str] | None = None,
+        *,
+        left_on: str | Sequence[str] | None = None,
+        right_on: str | Sequence[str] | None = None,
+        how: Literal["inner", "left", "right", "full", "semi", "anti"] = "inner",
+        suffix: str | None = None,
+    ) -> "Plan":
+        """Join with a plan, or anything that `scan` takes. Null keys never match.
+
+        The keys appear once, under their left names. `suffix` is added to right names that the left
+        has too. Rows come in left order, then right order, and unmatched right rows come last.
+        """
+        if (on is None) == (left_on is None) or (on is None) == (right_on is None):
+            raise PlanError("join needs either on=, or both left_on= and right_on=")
+        right = (other if isinstance(other, Plan) else scan(other))._node
+        left_keys = column_indices(self.schema, on or left_on or [])
+        right_keys = column_indices(right.schema, on or right_on or [])
+        return Plan(JoinNode(self._node, right, left_keys, right_keys, how, suffix))
+
+    def group_by(self, *keys: str | Sequence[str]) -> "GroupBy":
+        """Follow this with `aggregate`. Null keys form a group."""
+        return GroupBy(self._node, column_indices(self.schema, _names(keys)))
+
     def sort(self, *keys: OrderSpec) -> "Plan":
         """Each key is a name, or a name and "ascending" or "descending". Stable; nulls last."""
         return Plan(SortNode(self._node, [sort_key(self.schema, key) for key in keys]))
@@ -56,6 +133,8 @@ class Plan:
         format: str | None = None,
         compression: str | None = None,
         max_file_size: Size | None = None,
+        partition_by: str | Sequence[str] | None = None,
+        partitions: int | None = None,
         overwrite: bool = False,
         spill_dir: str | os.PathLike[str] | None = None,
         max_disk: Size | None = None,
@@ -74,6 +153,7 @@ class Plan:
             format: "parquet", "arrow" or "arrow-stream". By default, what the extension says.
             compression: Of the output. By default Snappy for Parquet, and none for Arrow.
             max_file_size: Split the output into files whose name order is row order.
+            partition_by, partitions: Split it into this many files by a hash of these columns.
             spill_dir: Where spill files go. By default, the temporary folder.
             max_disk: The most that spill files may take at once.
             spill_codec: "none", "lz4", "zstd" or "snappy", or "auto" for whichever is fastest.
@@ -83,9 +163,12 @@ class Plan:
             progress: Called on this thread as rows are read and written.
         """
         max_file_bytes = None if max_file_size is None else max(parse_size(max_file_size), 1)
-        is_folder = os.fspath(path).endswith(os.sep) or max_file_bytes is not None
+        is_folder = os.fspath(path).endswith(os.sep) or (max_file_bytes, partitions) != (None, None)
+        node = self._node
+        if partition_by is not None or partitions is not None:
+            node = PartitionNode(node, column_indices(self.schema, partition_by or []), partitions)
         target = Path(os.path.realpath(os.path.expanduser(path)))
-        destination = Destination(target, is_folder, overwrite, max_file_bytes, None)
+        destination = Destination(target, is_folder, overwrite, max_file_bytes, partitions)
         options = RunOptions(
             memory=memory,
             spill_dir=spill_dir,
@@ -94,7 +177,7 @@ class Plan:
             threads=threads,
             progress=progress,
         )
-        program = execution.lower(self._node, lazy, ordered)
+        program = execution.lower(node, lazy, ordered)
         name = format_name(Path(path), is_folder, format)
         return execution.write(program, destination, name, compression, options)
 
@@ -127,3 +210,23 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan: {self._node.describe()}>"
+
+
+class GroupBy:
+    """The groups of a plan, waiting for their aggregates."""
+
+    def __init__(self, node: Node, keys: list[int]) -> None:
+        self._node, self._keys = node, keys
+
+    def aggregate(self, /, **aggregates: str | tuple[str, str]) -> Plan:
+        """One row for each group, in order of first appearance: its keys, then these.
+
+        Each is "count", or a function and a column. The functions are count, count_distinct, sum,
+        mean, min and max, which skip nulls, and first, last and list, which do not. Sum and mean
+        also take vectors, element by element.
+        """
+        return Plan(GroupNode(self._node, self._keys, aggregates))
+
+
+def _names(given: Sequence[str | Sequence[str]]) -> list[str]:
+    return [name for each in given for name in (each if isinstance(each, list | tuple) else [each])]

@@ -17,6 +17,10 @@ class ScanNode(Node):
     def row_count(self) -> int | None:
         return self.source.row_count
 
+    @property
+    def expected_bytes(self) -> int | None:
+        return self.source.stored_bytes
+
     def describe(self) -> str:
         rows = "" if self.row_count is None else f" ({self.row_count:,} rows)"
         return f"scan {self.source.description}{rows}"

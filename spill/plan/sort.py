@@ -1,13 +1,17 @@
-"""Sorting, and the keys to sort by."""
+"""Sorting and shuffling, and the keys to sort by."""
 
+import copy
+import operator
+import secrets
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from spill.errors import PlanError
+from spill.operators.rows import ShuffleRanks
 from spill.operators.sort import Sort
-from spill.plan.flow import Flow, Uses
+from spill.plan.flow import Flow, Uses, helper_column
 from spill.plan.node import Lowering, Node, column_index
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.nodes import is_compound_interval
@@ -35,6 +39,15 @@ def sort_key(schema: pa.Schema, spec: OrderSpec) -> SortKey:
     return SortKey(column, _IS_DESCENDING[direction])
 
 
+def sort_keys(schema: pa.Schema, specs: OrderSpec | Sequence[OrderSpec] | None) -> list[SortKey]:
+    """From one key or several. A pair is one key if it ends with a direction."""
+    if specs is None:
+        return []
+    is_pair = len(specs) == 2 and isinstance(specs[1], str) and specs[1] in _IS_DESCENDING
+    several: Sequence[Any] = [specs] if isinstance(specs, str) or is_pair else specs
+    return [sort_key(schema, spec) for spec in several]
+
+
 def check_has_order(field: pa.Field) -> None:
     types = (form.type for form in form_of(field).walk())
     if any(is_compound_interval(each) or pa.types.is_union(each) for each in types):
@@ -49,27 +62,66 @@ def describe_keys(schema: pa.Schema, keys: Sequence[SortKey]) -> str:
     )
 
 
-class SortNode(Node):
-    def __init__(self, source: Node, keys: Sequence[SortKey]) -> None:
-        if not keys:
-            raise PlanError("sort needs at least one key")
+class _Reordering(Node):
+    """With a limit, it keeps no more rows than it may yet give."""
+
+    def __init__(self, source: Node) -> None:
         super().__init__(source.schema, source)
-        self.keys = keys
+        self._limit: int | None = None
 
     @property
     def row_count(self) -> int | None:
-        return self.inputs[0].row_count
+        count = self.inputs[0].row_count
+        return count if count is None or self._limit is None else min(count, self._limit)
+
+    def limited(self, count: int) -> Node:
+        node = copy.copy(self)
+        node._limit = count if self._limit is None else min(count, self._limit)
+        return node
+
+    def _describe_limit(self) -> str:
+        return "" if self._limit is None else f", keeping the first {self._limit:,}"
+
+
+class SortNode(_Reordering):
+    def __init__(self, source: Node, keys: Sequence[SortKey]) -> None:
+        if not keys:
+            raise PlanError("sort needs at least one key")
+        super().__init__(source)
+        self._keys = keys
 
     def describe(self) -> str:
-        return f"sort by {describe_keys(self.schema, self.keys)}"
+        return f"sort by {describe_keys(self.schema, self._keys)}{self._describe_limit()}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
-        read = [key.column for key in self.keys]
-        flow = self.inputs[0].lower(lowering, {**uses, **dict.fromkeys(read, self)}, ordered)
+        read, unique = [key.column for key in self._keys], self.inputs[0].unique_columns
+        # The input's order shows only in ties.
+        shows_ties = (ordered or self._limit is not None) and not (unique and unique <= set(read))
+        flow = self.inputs[0].lower(lowering, {**uses, **dict.fromkeys(read, self)}, shows_ties)
         flow.pack_carried(uses, read, lowering.lazy, "sort")
         keys = list(
-            zip(flow.read(read, "sort"), (key.descending for key in self.keys), strict=True)
+            zip(flow.read(read, "sort"), (key.descending for key in self._keys), strict=True)
         )
-        flow.operator = Sort(flow.operator, keys)
+        if flow.position is not None:  # Breaking ties by it saves a sort of its own.
+            keys.append((flow.index(flow.position), False))
+        flow.operator, flow.position = Sort(flow.operator, keys, self._limit), None
+        flow.keep(uses)
+        return flow
+
+
+class ShuffleNode(_Reordering):
+    def __init__(self, source: Node, seed: int | None) -> None:
+        super().__init__(source)
+        self._seed = secrets.randbits(63) if seed is None else operator.index(seed)
+
+    def describe(self) -> str:
+        return f"shuffle with seed {self._seed}{self._describe_limit()}"
+
+    def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
+        flow = self.inputs[0].lower_in_order(lowering, uses)
+        flow.pack_carried(uses, [], lowering.lazy, "shuffle")
+        ranked = ShuffleRanks(flow.operator, self._seed)
+        flow.operator = Sort(ranked, [(len(flow.slots), False)], self._limit, "shuffle")
+        flow.slots.append(helper_column(ranked.schema[-1]))
         flow.keep(uses)
         return flow

@@ -16,6 +16,7 @@ class Source:
     schema: pa.Schema
     description: str
     row_count: int | None = None
+    stored_bytes: int | None = None
     paths: Sequence[Path] = ()
     # Whether its reads may run on other threads, several at once.
     is_parallel = True
@@ -49,6 +50,7 @@ class FileSource(Source):
         self.row_count = first.row_count + sum(
             self._open(path).row_count for path in self.paths[1:]
         )
+        self.stored_bytes = sum(path.stat().st_size for path in self.paths)
         more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
         self.description = repr(self.paths[0].name) + more
 
@@ -66,7 +68,7 @@ class FileSource(Source):
 
 class TableSource(Source):
     def __init__(self, table: pa.Table) -> None:
-        self._table = table
+        self._table, self.stored_bytes = table, table.get_total_buffer_size()
         self.schema, self.row_count, self.description = table.schema, table.num_rows, "a table"
 
     def reads(self, columns: Sequence[int], batch_bytes: int) -> Iterator[Read]:

@@ -101,8 +101,7 @@ class Job:
             self._account.require(reservation, needed_bytes, purpose)
             release_free_memory()
 
-    def make_room_for_row(self, row_bytes: int, column: str) -> None:
-        purpose = f"a row with {format_size(row_bytes)} in column {column!r}"
+    def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
         self.require(self._large_rows, _COPIES_OF_A_LARGE_ROW * row_bytes, purpose)
 
     def run_format(self, schema: pa.Schema) -> RunFormat:

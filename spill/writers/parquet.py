@@ -17,7 +17,7 @@ from spill.writers.base import Format, Piece
 from spill.writers.staging import StagedFile
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.parts import empty_batch
-from spill_rowformat.plain import PlainSchema, form_of
+from spill_rowformat.plain import PlainSchema
 from spill_rowformat.raw import POOL, moved
 
 COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"

@@ -33,7 +33,9 @@ def test_random_tables_out_and_in(seed, tmp_path):
         tmp_path / rng.choice(["t.arrow", "t.arrows"]),
     )
     for field in table.schema:
-        if re.search(r">\[0]|values=extension.*indices", str(field.type)):  # pyarrow cannot write these.
+        if re.search(
+            r">\[0]|values=extension.*indices", str(field.type)
+        ):  # pyarrow cannot write these.
             with pytest.raises(spill.UnsupportedTypeError):
                 spill.scan(table.select([field.name])).write(path)
             table = table.drop_columns(field.name)

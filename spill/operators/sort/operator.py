@@ -1,6 +1,6 @@
 """Sort as a step in a plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -30,4 +30,21 @@ class Sort(Operator):
         for batch in self.inputs[0].mapped(self._sorter.sort_batch):
             self._sorter.add(batch)
             del batch
+        yield from self._sorter.sorted()
+
+
+class RestoreOrder(Sort):
+    """Sorts by position, but only from the point where the rows stop arriving in order."""
+
+    def __init__(self, source: Operator, position: int, is_in_order: Callable[[], bool]) -> None:
+        super().__init__(source, [(position, False)], name="restoring order")
+        self._is_in_order = is_in_order
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        for batch in self.inputs[0].batches():
+            if self._is_in_order():
+                yield batch
+            else:
+                for sorted_batch in self._sorter.sort_batch(batch):
+                    self._sorter.add(sorted_batch)
         yield from self._sorter.sorted()

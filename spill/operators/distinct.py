@@ -1,0 +1,130 @@
+"""One row for each key, in input order.
+
+Only keys and positions are grouped. The rows wait in a spool, which is read once to pick out the
+winners, so payload is written at most once however the keys are spread.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from spill.batches.gather import take
+from spill.batches.sizing import with_column
+from spill.operators.base import Operator
+from spill.operators.group import Group
+from spill.operators.group.choosing import First, Least
+from spill.operators.group.operator import Trial
+from spill.operators.group.reduction import Reducer
+from spill.operators.packing import Select
+from spill.operators.rows import POSITION, Numbering
+from spill.operators.sort import Sort
+from spill.runtime.job import Job
+from spill.storage.spool import Spool
+from spill_rowformat.jit import Int64s
+from spill_rowformat.nodes import NodeTable
+from spill_rowformat.parts import schema_at
+
+_MARK = pa.field("mark", pa.bool_())
+
+
+class _Contenders(Operator):
+    """Spools whole rows, and passes on their keys, what they are ordered by, and their positions."""
+
+    holds_rows = True
+
+    def __init__(
+        self,
+        source: Operator,
+        keys: Sequence[int],
+        order: Sequence[tuple[int, bool]],
+        keeps_last: bool,
+        may_drop: bool,
+    ) -> None:
+        self._columns = [*keys, *(column for column, _ in order)]
+        super().__init__(schema_at(source.schema, self._columns).append(POSITION), source)
+        self.keys, ranked = range(len(keys)), range(len(keys), len(self.schema))
+        descending = [each != keeps_last for _, each in order] + [keeps_last]
+        self.winner = Least(ranked, self.schema.types[len(keys) :], descending)
+        self._local = Reducer([First(self.keys, self.schema.types[: len(keys)]), self.winner], str)
+        self._trial = Trial() if may_drop else None
+        self.table = NodeTable(source.schema)
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        memory = job.reserve("distinct rows", 3 * job.batch_bytes, lambda _: self._spill())
+        reading = job.reserve("distinct output", 5 * job.batch_bytes)
+        self.spool = Spool(job.run_format(self.table.schema), memory, reading)
+        self._memory, self._has_spilled = memory, False
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        numbering = Numbering()
+        for batch in self.inputs[0].mapped(self._without_local_losers):
+            self.spool.append(batch)
+            # Once it is going to disk anyway, short writes keep the readers busy.
+            if self._has_spilled and self.spool.held_bytes > 4 * self.job.batch_bytes:
+                with self._memory.guard():
+                    self.spool.spill()
+            yield numbering.number(batch.select(self._columns))
+
+    def _spill(self) -> None:
+        self._has_spilled = True
+        self.spool.spill()
+
+    def _without_local_losers(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        if self._trial and self._trial.is_due() and batch.num_rows:
+            contenders = self._local.initial(Numbering().number(batch.select(self._columns)))
+            winners = self._local.reduce([self._local.hasher.hash(contenders, 0)], 2**62).batches
+            rows = np.sort(next(winners).columns[-1].to_numpy())
+            self._trial.record(batch.num_rows, len(rows))
+            batch = batch if len(rows) == batch.num_rows else take([self.table.bind(batch)], rows)
+        yield batch
+
+
+class Distinct(Operator):
+    def __init__(
+        self,
+        source: Operator,
+        keys: Sequence[int],
+        order: Sequence[tuple[int, bool]] = (),
+        keeps_last: bool = False,
+        marks: bool = False,
+    ) -> None:
+        """If it `marks`, every row is kept, with a last column that is true for the winners."""
+        self._contenders = contenders = _Contenders(
+            source, keys, order, keeps_last, may_drop=not marks
+        )
+        groups = Group(
+            contenders, contenders.keys, [contenders.winner], False, lambda _: "a key", "distinct"
+        )
+        positions = Sort(
+            Select(groups, [len(groups.schema) - 1]), [(0, False)], name="distinct order"
+        )
+        super().__init__(source.schema.append(_MARK) if marks else source.schema, positions)
+        self._marks = marks
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        winners = (batch.column(0).to_numpy() for batch in self.inputs[0].batches())
+        pending, start = next(winners, np.empty(0, np.int64)), 0  # By now, every row is spooled.
+        for batch in self.job.checked(self._contenders.spool.batches()):
+            stop = start + batch.num_rows
+            while (not len(pending) or pending[-1] < stop - 1) and (
+                more := next(winners, None)
+            ) is not None:
+                pending = np.concatenate([pending, more])
+            count = int(np.searchsorted(pending, stop))
+            if count or self._marks:
+                yield self._output(batch, pending[:count] - start)
+            pending, start = pending[count:], stop
+        next(winners, None)
+        self._contenders.spool.close()
+
+    def _output(self, batch: pa.RecordBatch, rows: Int64s) -> pa.RecordBatch:
+        if self._marks:
+            (marks := np.zeros(batch.num_rows, bool))[rows] = True
+            return with_column(batch, _MARK, marks)
+        return (
+            batch
+            if len(rows) == batch.num_rows
+            else take([self._contenders.table.bind(batch)], rows)
+        )

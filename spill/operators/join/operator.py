@@ -1,0 +1,204 @@
+"""The join's strategy: one pass for the inputs, and one more for each pair of spilled partitions."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+
+from spill.batches.sizing import compact
+from spill.operators.backlog import Backlog
+from spill.operators.base import Operator
+from spill.operators.exchange import MAX_DEPTH, Exchange, fan_out, read_partition
+from spill.operators.hashing import Hashed
+from spill.operators.join.sides import Output, Side
+from spill.operators.join.table import JoinTable, Probe
+from spill.runtime.job import Job
+from spill.storage.runs import Run
+
+
+class Join(Operator):
+    """For its columns, see `Output`. A left row's matches always come in the right side's order."""
+
+    holds_rows = True
+
+    def __init__(
+        self,
+        inputs: tuple[Operator, Operator],
+        keys: tuple[Sequence[int], Sequence[int]],
+        key_types: Sequence[pa.DataType],
+        how: str,
+        ordered: bool,
+        expected_bytes: tuple[int | None, int | None],
+    ) -> None:
+        self._sides = [
+            Side(inputs[i].schema, keys[i], key_types, i == 0, how, ordered) for i in (0, 1)
+        ]
+        self._output = Output(self._sides[0], self._sides[1], how, key_types)
+        super().__init__(self._output.schema, *inputs)
+        self._expected_bytes = expected_bytes
+        self.is_in_order = True
+        """Whether all the output so far has come in the order of its positions."""
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        self._memory = job.reserve("join", 6 * job.batch_bytes, self._reclaim)
+        self._reading = job.reserve("join partitions", 4 * job.batch_bytes)
+        self._scratch = job.reserve("join output", 4 * job.batch_bytes)
+        self._formats = {side: job.run_format(side.schema) for side in self._sides}
+        self._backlog = Backlog(job, job.run_format(self.schema), self._memory, self._reading)
+        # The pass under way, guarded by `_memory`. The table's batches belong to the first exchange.
+        self._exchanges: list[Exchange] = []
+        self._table: JoinTable | None = None
+        self._probe: Probe | None = None
+        self._unjoined: pa.RecordBatch | None = None
+        self._must_spill = False
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        left_bytes, right_bytes = self._expected_bytes
+        # Building the right side keeps the left's order, so do that unless only the left may fit.
+        fitting_bytes = self.job.share_bytes // 4
+        self.is_in_order = not (
+            left_bytes is not None and left_bytes < fitting_bytes < (right_bytes or 0)
+        )
+        sides = self._sides[::-1] if self.is_in_order else self._sides
+        partitions = fan_out(self.job, self._expected_bytes[self.is_in_order])
+        yield from self._join(sides, list(map(self._hashed_input, sides)), partitions, 0)
+        for reservation in (self._memory, self._reading, self._scratch):
+            reservation.close()
+
+    def _hashed_input(self, side: Side) -> Iterator[Hashed]:
+        yield from map(side.extend, self.inputs[not side.is_left].mapped(side.hash_input))
+
+    def _hashed_run(self, side: Side, run: Run | None, depth: int) -> Iterator[Hashed]:
+        return (
+            side.hasher.hash(batch, depth) for batch in read_partition(self.job, run, self._reading)
+        )
+
+    def _join(
+        self, sides: list[Side], inputs: Sequence[Iterable[Hashed]], partitions: int, depth: int
+    ) -> Iterator[pa.RecordBatch]:
+        """The first side is built, and the second probes it."""
+        assert depth < MAX_DEPTH
+        built, probing = (
+            Exchange(self.job, self._formats[s], self._memory, partitions) for s in sides
+        )
+        with self._memory.guard():
+            self._exchanges = [built, probing]
+        for batch in inputs[0]:
+            self._hold(
+                built, batch, Exchange.cost(batch) if built.has_spilled else JoinTable.cost(batch)
+            )
+        with self._memory.guard():
+            if built.has_spilled:
+                built.spill()
+            else:
+                self._table = self._new_table(sides, built.batches)
+
+        for batch in inputs[1]:
+            yield from self._probe_or_hold(batch, sides[1], depth)
+        with self._memory.guard():
+            self._exchanges = []
+            if self._table is not None:
+                self._backlog.take_over(self._table.lone_rows(), built.hand_over()[1])
+                self._table = None
+            runs = [each.finish() if built.has_spilled else {} for each in (built, probing)]
+        yield from self._backlog.batches()
+
+        for number in sorted({*runs[0], *runs[1]}):
+            self.is_in_order = False
+            pair = [each.get(number) for each in runs]
+            yield from self._join_runs(sides, pair, built.has_one_key, depth + 1)
+            for run in filter(None, pair):
+                run.close()
+
+    def _new_table(self, sides: list[Side], batches: list[Hashed]) -> JoinTable:
+        return JoinTable(sides[0], sides[1], batches, self._output, self.job.batch_bytes)
+
+    def _hold(self, exchange: Exchange, batch: Hashed, cost: int) -> None:
+        self._memory.grow(cost)
+        with self._memory.guard():
+            exchange.add(batch, cost)
+
+    def _probe_or_hold(self, batch: Hashed, side: Side, depth: int) -> Iterator[pa.RecordBatch]:
+        """The table may be spilled between any two output batches. What is left then follows it."""
+        with self._memory.guard():
+            if has_table := self._table is not None:
+                self._probe = Probe(self._table, batch, emits_lone_rows=True)
+        while has_table:
+            with self._memory.guard():
+                if self._must_spill:
+                    self._reclaim(0)
+                if self._probe is None or self._probe.is_finished:
+                    self._probe, rest, self._unjoined = None, self._unjoined, None
+                    break
+                output = self._probe.next_batch(only_this_row=self._must_spill)
+            self.job.heap.tend()
+            yield output
+        if has_table:
+            if rest is None:
+                return
+            batch = side.hasher.hash(compact(rest), depth)
+        self._hold(self._exchanges[1], batch, Exchange.cost(batch))
+
+    def _reclaim(self, wanted_bytes: int) -> None:
+        self._backlog.spill()
+        self._must_spill = self._probe is not None and not self._probe.is_between_rows
+        if self._must_spill:  # A row cannot be half joined, so the spill waits for its end.
+            return
+        if self._probe is not None:
+            self._unjoined = None if self._probe.is_finished else self._probe.rest()
+        if self._table is not None:
+            self._exchanges[0].batches = list(self._table.flagged_batches())
+        self._table = self._probe = None
+        for exchange in self._exchanges:
+            exchange.spill()
+
+    def _join_runs(
+        self, sides: list[Side], runs: list[Run | None], has_one_key: bool, depth: int
+    ) -> Iterator[pa.RecordBatch]:
+        if None in runs and not sides[runs[0] is None].has_flag:
+            return
+        sizes = [run.nbytes + 100 * run.rows if run else 0 for run in runs]
+        if has_one_key and min(sizes) > self.job.batch_bytes:
+            yield from self._join_in_chunks(sides, runs, depth)
+            return
+        if sizes[1] < sizes[0]:
+            sides, runs = sides[::-1], runs[::-1]
+        if min(sizes) <= self.job.batch_bytes:  # Too small to be worth spilling again.
+            yield from self._join_in_chunks(sides, runs, depth, is_one_chunk=True)
+            return
+        inputs = [self._hashed_run(side, run, depth) for side, run in zip(sides, runs, strict=True)]
+        yield from self._join(sides, inputs, fan_out(self.job, min(sizes)), depth)
+
+    def _join_in_chunks(
+        self, sides: list[Side], runs: list[Run | None], depth: int, is_one_chunk: bool = False
+    ) -> Iterator[pa.RecordBatch]:
+        """Unless it is one chunk, the first side has one key: every chunk matches the same rows."""
+        for index, chunk in enumerate(
+            self._chunks(self._hashed_run(sides[0], runs[0], depth), is_one_chunk)
+        ):
+            table = self._new_table(sides, chunk)
+            for batch in self._hashed_run(sides[1], runs[1], depth):
+                probe = Probe(table, batch, emits_lone_rows=index == 0)
+                while not probe.is_finished:
+                    self.job.heap.tend()
+                    yield probe.next_batch(only_this_row=False)
+            yield from table.lone_rows()
+            table = probe = None  # type: ignore[assignment]
+            if not (self._output.has_pairs or sides[0].has_flag):
+                return
+
+    def _chunks(self, batches: Iterator[Hashed], is_one_chunk: bool) -> Iterator[list[Hashed]]:
+        """At least one. They cannot spill, so they take little more than the join's minimum."""
+        chunk: list[Hashed] = []
+        with contextlib.ExitStack() as held:
+            for batch in batches:
+                self._memory.grow(cost := JoinTable.cost(batch))
+                held.callback(self._memory.shrink, cost)
+                chunk.append(batch)
+                if not is_one_chunk and self._memory.held_bytes > self._memory.minimum_bytes // 2:
+                    yield chunk
+                    chunk.clear()
+                    held.close()
+            if chunk or is_one_chunk:
+                yield chunk

@@ -1,0 +1,39 @@
+"""Removing duplicates."""
+
+from collections.abc import Sequence
+
+from spill.errors import PlanError
+from spill.operators.distinct import Distinct
+from spill.plan.flow import Flow, Uses
+from spill.plan.node import Lowering, Node, listed
+from spill.plan.sort import SortKey, describe_keys
+
+
+class DistinctNode(Node):
+    def __init__(
+        self, source: Node, keys: Sequence[int], order: Sequence[SortKey], keep: str
+    ) -> None:
+        if not keys:
+            raise PlanError("distinct needs at least one column")
+        if keep not in ("first", "last"):
+            raise PlanError(f"keep must be first or last, not {keep!r}")
+        super().__init__(source.schema, source)
+        self._keys, self._order, self._keep = keys, order, keep
+
+    @property
+    def unique_columns(self) -> set[int]:
+        return set(self._keys)
+
+    def describe(self) -> str:
+        order = f" by {describe_keys(self.schema, self._order)}" if self._order else ""
+        return f"distinct on {listed(self.schema, self._keys)}, keeping the {self._keep}{order}"
+
+    def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
+        read = [*self._keys, *(key.column for key in self._order)]
+        flow = self.inputs[0].lower_in_order(lowering, {**uses, **dict.fromkeys(read, self)})
+        flow.pack_carried(uses, read, lowering.lazy, "distinct")
+        columns, key_count = flow.read(read, "distinct"), len(self._keys)
+        order = list(zip(columns[key_count:], (key.descending for key in self._order), strict=True))
+        flow.operator = Distinct(flow.operator, columns[:key_count], order, self._keep == "last")
+        flow.keep(uses)
+        return flow
