@@ -12,7 +12,7 @@ from spill.storage.runs import RunFormat
 from spill.storage.spool import Spool
 from spill_memory import MemoryManager, Size
 from spill_memory.account import Account
-from spill_rowformat.parts import batches_of
+from spill_rowformat.parts import batches_of, same_schema
 from spill_rowformat.plain import PlainSchema
 
 
@@ -56,7 +56,7 @@ class SpillBuffer:
     def append(self, data: pa.RecordBatch | pa.Table) -> None:
         """Copies the rows, so that they keep nothing of yours alive."""
         batches = batches_of(data)
-        if not data.schema.equals(self.schema):
+        if not same_schema(data.schema, self.schema):
             raise TypeError(
                 f"the buffer holds {self.schema.types}, not {data.schema.types}, or has other names"
             )

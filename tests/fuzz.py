@@ -86,7 +86,9 @@ def outcomes(seed, canaries):
     codec = rng.choice(["none"] * 5 + ["lz4", "zstd", "snappy"])
     attempts = {
         "rows": functools.partial(damaged_rows, rng, spill.encode_rows(batch).to_pylist()),
-        "block": functools.partial(damaged_block, rng, spill.encode_block(batch, codec=codec)),
+        "block": functools.partial(
+            damaged_block, rng, bytes(spill.encode_block(batch, codec=codec))
+        ),
     }
     with jit.varint_path(rng.choice(["pdep", "portable"])):
         for kind in rng.choices(list(attempts), k=_INPUTS_PER_SCHEMA):

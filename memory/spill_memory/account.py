@@ -39,7 +39,9 @@ class Account:
 
     def admit(self) -> None:
         """Set aside every minimum requested, or raise MemoryLimitError having set aside none."""
-        self._budget.admit(self._requested, self._name)
+        largest = max(self._requested, key=self._requested.__getitem__)
+        is_to_blame = 2 * self._requested[largest] > sum(self._requested.values())
+        self._budget.admit(self._requested, largest.name if is_to_blame else self._name)
         self._admitted += self._requested
         self._requested = {}
 

@@ -38,6 +38,7 @@ class MemoryManager:
         spill_dir: Where spill files go. By default, the temporary folder.
         max_disk: The most that spill files may take at once.
         max_open_files: The most descriptors that spill files may take, however many there are.
+            By default, a quarter of what the process may have, up to 256.
         wait_seconds: How long a request may wait for memory that another thread is about to free.
     """
 
@@ -47,7 +48,7 @@ class MemoryManager:
         *,
         spill_dir: str | os.PathLike[str] | None = None,
         max_disk: Size | None = None,
-        max_open_files: int = 16,
+        max_open_files: int | None = None,
         wait_seconds: float = 60,
     ) -> None:
         limit_bytes = default_limit_bytes() if limit is None else parse_size(limit)

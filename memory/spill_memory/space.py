@@ -1,12 +1,13 @@
 """Disk for spilled data, with a quota and a bound on descriptors.
 
-Spill files never have a name, so they vanish with the process however it ends. Any number of them
-share a few real files, each taking page-aligned extents at the end of one.
+Spill files never have a name, so they vanish with the process however it ends. Beyond the bound
+they share real files, each taking page-aligned extents at the end of one.
 """
 
 import bisect
 import contextlib
 import os
+import resource
 import secrets
 import tempfile
 import threading
@@ -32,8 +33,14 @@ class _RealFile:
 
 class SpillSpace:
     def __init__(
-        self, folder: str | os.PathLike[str] | None, quota_bytes: int | None, max_open_files: int
+        self,
+        folder: str | os.PathLike[str] | None,
+        quota_bytes: int | None,
+        max_open_files: int | None,
     ) -> None:
+        if max_open_files is None:  # Closing a file frees its space far faster than a hole does.
+            allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            max_open_files = 256 if allowed == resource.RLIM_INFINITY else min(allowed // 4, 256)
         if max_open_files < 1:
             raise ValueError(f"max_open_files must be at least 1, not {max_open_files}")
         if folder is not None and not os.path.isdir(folder):

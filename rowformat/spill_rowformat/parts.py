@@ -14,6 +14,11 @@ def child_fields(data_type: pa.DataType) -> list[pa.Field]:
     return [data_type.field(index) for index in range(data_type.num_fields)]
 
 
+def same_schema(one: pa.Schema, other: pa.Schema, *, check_metadata: bool = False) -> bool:
+    # To Arrow, any two dictionaries whose values hold an extension type are equal.
+    return bool(one.equals(other, check_metadata)) and str(one.types) == str(other.types)
+
+
 def schema_at(schema: pa.Schema, indices: Iterable[int]) -> pa.Schema:
     return pa.schema([schema.field(index) for index in indices], schema.metadata)
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from spill.errors import InputError
 from spill.readers.base import DataFile, Read
 from spill.readers.paths import find_files, open_file
+from spill_rowformat.parts import same_schema
 
 
 class Source:
@@ -61,7 +62,7 @@ class FileSource(Source):
     def _open(self, path: Path) -> DataFile:
         """Footers are read again when they are needed, since thousands would fill the memory."""
         file = open_file(path)
-        if not file.schema.equals(self.schema):
+        if not same_schema(file.schema, self.schema):
             raise InputError(f"{str(path)!r} has other columns than {str(self.paths[0])!r}")
         return file
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from spill.runtime.heap import HeapWatch, release_free_memory
 from spill.runtime.options import ProcessLimit, RunOptions
-from spill.runtime.parallel import Pipeline
+from spill.runtime.parallel import Part, Pipeline
 from spill.runtime.stats import Progress, Stats
 from spill.storage.runs import RunFormat
 from spill_memory import (
@@ -55,7 +55,7 @@ class Job:
         self._account = Account(manager, "this job", will_end=True)
         self._cleanup.callback(self._account.close)
         # A job that arrives while others hold most of the budget waits, rather than crawling.
-        self.share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 8)
+        self.share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 3)
         smallest, largest = _BATCH_BYTES_RANGE
         batch_bytes = self.share_bytes // (64 + 32 * holding_operators)
         self.batch_bytes = min(max(batch_bytes, smallest), largest)
@@ -111,6 +111,14 @@ class Job:
         pipeline = Pipeline(self.threads, queued_parts, size_of)
         self._cleanup.callback(pipeline.close)
         return pipeline
+
+    def in_background(self, results: Iterator[T], size_of: Callable[[T], int]) -> Iterator[T]:
+        """Work a couple of batches ahead on another thread. It must not draw on other operators."""
+        if self.threads == 1:
+            return results
+        pipeline = self.pipeline(0, size_of)
+        pipeline.memory_bytes = 2 * self.batch_bytes
+        return pipeline.run(iter([Part(results, 0)]))
 
     def checked(self, batches: Iterable[T]) -> Iterator[T]:
         """Every long loop goes through this, to mind the heap and to stop with the job."""

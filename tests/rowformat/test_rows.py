@@ -167,6 +167,12 @@ def test_a_dictionary_that_outgrows_its_index_is_refused():
         round_trip(pa.table({"value": pa.chunked_array(halves)}))
 
 
+def test_dictionaries_of_extension_types_are_not_mistaken_for_each_other():
+    for values in (pa.array([bytes(16)], pa.uuid()), pa.array(["{}"], pa.json_())):
+        batch = column(pa.DictionaryArray.from_arrays([0], values))
+        assert_same(round_trip(batch), batch)
+
+
 def test_depth_is_limited():
     data_type, value = pa.int8(), 1
     for _ in range(60):

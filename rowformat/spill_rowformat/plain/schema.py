@@ -12,7 +12,7 @@ from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.errors import SizeLimitError, UnsupportedTypeError
 from spill_rowformat.jit import Int64s
 from spill_rowformat.nodes import kind_and_width
-from spill_rowformat.parts import batch_of, child_fields, schema_at
+from spill_rowformat.parts import batch_of, child_fields, same_schema, schema_at
 from spill_rowformat.plain.form import ExtensionForm, Form
 from spill_rowformat.plain.nested import NestedForm, UnionForm
 from spill_rowformat.plain.repeats import DictionaryForm, OrderedDictionaryForm, RunEndForm
@@ -62,7 +62,7 @@ def plain_schema(schema: pa.Schema) -> "PlainSchema":
     if not isinstance(schema, pa.Schema):
         raise TypeError(f"expected a pyarrow Schema, not {type(schema).__name__}")
     for known in list(_recent):
-        if known.original.equals(schema, check_metadata=True):
+        if same_schema(known.original, schema, check_metadata=True):
             return known
     if not (made := PlainSchema(schema)).ordered_dictionaries:
         _recent.appendleft(made)

@@ -6,13 +6,14 @@ import pyarrow as pa
 
 from spill.batches.sizing import compact
 from spill.operators.backlog import Backlog
-from spill.operators.base import Operator
+from spill.operators.base import Operator, result_bytes
 from spill.operators.exchange import MAX_DEPTH, Exchange, fan_out, read_partition
 from spill.operators.group.choosing import First
 from spill.operators.group.reduction import Aggregate, Reducer
 from spill.operators.hashing import Hashed
 from spill.operators.rows import POSITION, Numbering
 from spill.runtime.job import Job
+from spill.storage.runs import Run
 from spill_memory import format_size
 
 _MAX_HELD_BATCHES = 256
@@ -61,7 +62,6 @@ class Group(Operator):
         super().prepare(job)
         self._memory = job.reserve(self._name, 10 * job.batch_bytes, self._reclaim)
         self._reading = job.reserve(f"{self._name} partitions", 4 * job.batch_bytes)
-        # Each of the scan's threads may be reducing a batch of its own.
         self._scratch = job.reserve(f"{self._name} scratch", 4 * job.batch_bytes)
         self._format = job.run_format(self._reducer.schema)
         self._backlog = Backlog(job, self._format, self._memory, self._reading)
@@ -118,14 +118,21 @@ class Group(Operator):
         self._admit(largest_bytes, oversized)
         yield from self.job.checked(self._backlog.batches())
 
-        for run in runs.values():
+        if runs:
             self.is_in_order = False
+            rest = self._reduce_partitions(runs.values(), exchange.has_one_key, depth + 1)
+            yield from rest if depth else self.job.in_background(rest, result_bytes)
+
+    def _reduce_partitions(
+        self, runs: Iterable[Run], has_one_key: bool, depth: int
+    ) -> Iterator[pa.RecordBatch]:
+        for run in runs:
             states = read_partition(self.job, run, self._reading)
-            hashed = (self._reducer.hasher.hash(batch, depth + 1) for batch in states)
-            if exchange.has_one_key or run.nbytes <= self.job.batch_bytes // 2:
-                yield from self._reduce_without_spilling(hashed, run.nbytes, depth + 1)
+            hashed = (self._reducer.hasher.hash(batch, depth) for batch in states)
+            if has_one_key or run.nbytes <= self.job.batch_bytes // 2:
+                yield from self._reduce_without_spilling(hashed, run.nbytes, depth)
             else:
-                yield from self._reduce_all(hashed, 2 * run.nbytes + 100 * run.rows, depth + 1)
+                yield from self._reduce_all(hashed, 2 * run.nbytes + 100 * run.rows, depth)
             run.close()
 
     def _reduce_without_spilling(

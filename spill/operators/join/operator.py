@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from spill.batches.sizing import compact
+from spill.batches.sizing import compact, held_bytes
 from spill.operators.backlog import Backlog
 from spill.operators.base import Operator
 from spill.operators.exchange import MAX_DEPTH, Exchange, fan_out, read_partition
@@ -43,7 +43,7 @@ class Join(Operator):
         super().prepare(job)
         self._memory = job.reserve("join", 6 * job.batch_bytes, self._reclaim)
         self._reading = job.reserve("join partitions", 4 * job.batch_bytes)
-        self._scratch = job.reserve("join output", 4 * job.batch_bytes)
+        self._scratch = job.reserve("join output", 6 * job.batch_bytes)
         self._formats = {side: job.run_format(side.schema) for side in self._sides}
         self._backlog = Backlog(job, job.run_format(self.schema), self._memory, self._reading)
         # The pass under way, guarded by `_memory`. The table's batches belong to the first exchange.
@@ -104,10 +104,17 @@ class Join(Operator):
             runs = [each.finish() if built.has_spilled else {} for each in (built, probing)]
         yield from self._backlog.batches()
 
-        for number in sorted({*runs[0], *runs[1]}):
+        if any(runs):
             self.is_in_order = False
+            rest = self._join_partitions(sides, runs, built.has_one_key, depth + 1)
+            yield from rest if depth else self.job.in_background(rest, held_bytes)
+
+    def _join_partitions(
+        self, sides: list[Side], runs: list[dict[int, Run]], has_one_key: bool, depth: int
+    ) -> Iterator[pa.RecordBatch]:
+        for number in sorted({*runs[0], *runs[1]}):
             pair = [each.get(number) for each in runs]
-            yield from self._join_runs(sides, pair, built.has_one_key, depth + 1)
+            yield from self._join_runs(sides, pair, has_one_key, depth)
             for run in filter(None, pair):
                 run.close()
 

@@ -1,0 +1,150 @@
+import datetime
+import signal
+from decimal import Decimal
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+
+import spill
+from spill.cli import commands
+from spill.cli.sql import parse_condition
+from spill_memory import system
+from support.plans import collect
+
+ORDERS = pa.table({"user": [2, 1, 2, 3], "quantity": [5, 6, 7, None], "day": [1, 1, 2, 3]})
+USERS = pa.table({"user": [1, 2, 9], "day": [10, 20, 90]})
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """In this process, which keeps its own signals and heap."""
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+    monkeypatch.setattr(system, "keep_free_heap", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(ORDERS, "orders.parquet")
+    pq.write_table(USERS, "users.parquet")
+
+    def run(command, output="out.parquet"):
+        result = CliRunner().invoke(commands.spill, f"{command} -o {output} --overwrite")
+        assert result.exit_code == 0, result.output
+        return collect(spill.scan(output)).to_pydict()
+
+    return run
+
+
+def test_join(run):
+    joined = run(
+        "join orders.parquet users.parquet --on user --how full --suffix _r --columns user,day_r"
+    )
+    assert joined == {"user": [2, 1, 2, 3, 9], "day_r": [20, 10, 20, None, 90]}
+    assert run("join users.parquet orders.parquet --left-on user --right-on day --how anti")[
+        "user"
+    ] == [9]
+
+
+def test_group(run):
+    grouped = run(
+        "group orders.parquet --by user --agg n=count --agg total=sum:quantity --agg list:day --where 'day < 3'"
+    )
+    assert grouped == {"user": [2, 1], "n": [2, 1], "total": [12, 6], "list_day": [[1, 2], [1]]}
+
+
+def test_distinct(run):
+    assert run("distinct orders.parquet orders.parquet") == ORDERS.to_pydict()
+    assert run("distinct orders.parquet --on user --order-by day:desc")["quantity"] == [6, 7, None]
+
+
+def test_shuffle_partition_and_copy(run):
+    assert (
+        run("shuffle orders.parquet --seed 3")
+        == collect(spill.scan(ORDERS).shuffle(seed=3)).to_pydict()
+    )
+    assert sorted(run("partition orders.parquet --by user --partitions 4", "parts")["user"]) == [
+        1,
+        2,
+        2,
+        3,
+    ]
+    assert run("copy orders.parquet --columns day --where 'quantity > 5'", "out.arrow") == {
+        "day": [1, 2]
+    }
+
+
+@pytest.mark.parametrize("name", commands.spill.commands)
+def test_each_command_shows_an_example(name):
+    assert (
+        f"spill {name} "
+        in CliRunner().invoke(commands.spill, [name, "--help"]).output.split("Example:")[1]
+    )
+
+
+ROWS = pa.table(
+    {
+        "id": range(5),
+        "n": [1, -7, None, 4, 0],
+        "score": pa.array([0.1, 0.5, 0.9, None, 0.0], pa.float32()),
+        "lang": pa.array(["en", "DE", None, "it's", "en_GB"]).dictionary_encode(),
+        "ok": [True, False, None, True, False],
+        "price": [Decimal(text) for text in ("0.10", "0.20", "0.30", "1.00", "9.99")],
+        "day": [datetime.date(2026, 1, day) for day in range(1, 6)],
+        "at": [datetime.datetime(2026, 1, 1, hour) for hour in range(5)],
+        "my point": [{"x": x} for x in range(5)],
+        "tags": [[], [1], [1, 2], None, [3]],
+    }
+)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "score < 0.5 OR n IS NULL",
+        "score = 0.1",
+        "NOT (n > 0 AND ok)",
+        "n IS NOT NULL AND ok IS NOT TRUE",
+        "n IN (1, 4)",
+        "n NOT IN (1, NULL)",
+        "n NOT BETWEEN -7 AND 0",
+        "n / 2 = 0.5",
+        "n % 3 = -1",
+        "-n * 2 + 1 > abs(id - 9)",
+        "lang = 'it''s' OR lower(lang) = 'de'",
+        "lang LIKE 'en%' AND lang NOT ILIKE '%gb'",
+        "length(lang) = 2 AND length(tags) < 1",
+        "coalesce(n, 9) <> 9",
+        "price >= 0.3",
+        "day > '2026-01-03' OR day = DATE '2026-01-01'",
+        "\"at\" < '2026-01-01 02:00:00'",
+        '"my point".x >= 3',
+        "ok",
+    ],
+)
+def test_where_agrees_with_duckdb(condition):
+    expected = (
+        duckdb.connect()
+        .register("t", ROWS)
+        .sql(f"SELECT id FROM t WHERE {condition}")
+        .to_arrow_table()
+    )
+    assert collect(
+        spill.scan(ROWS).filter(parse_condition(condition, ROWS.schema)).select("id")
+    ).equals(expected)
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        ("scor > 1", "Did you mean 'score'"),
+        ("n >", "not a SQL condition"),
+        ("n IN (SELECT 1)", "does not support"),
+        ("n = 1; DROP TABLE t", "--where"),
+        ("score % 2 = 0", "only integers"),
+        ("day > 'soon'", "does not fit"),
+        ("lang > 5", "does not fit"),
+    ],
+)
+def test_a_bad_condition_is_explained(condition, message):
+    with pytest.raises(spill.PlanError, match=message):
+        spill.scan(ROWS).filter(parse_condition(condition, ROWS.schema))
