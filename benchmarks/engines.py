@@ -26,7 +26,7 @@ _SQL = {
     "pipeline": f"SELECT a.*, {_RIGHT_COLUMNS} FROM a JOIN b ON a.id = b.id ORDER BY a.key",
     "shuffle": "SELECT * FROM a ORDER BY random()",
     "distinct": "SELECT DISTINCT ON (key) * FROM a",
-    "group": 'SELECT a."user", count(*) AS n, CAST(sum(quantity) AS BIGINT) AS total FROM a GROUP BY 1',
+    "group": 'SELECT a."user", count(*) AS n, sum(quantity)::BIGINT AS total FROM a GROUP BY 1',
 }
 
 

@@ -1,8 +1,8 @@
 """The arithmetic of a budget, and the protocol by which one consumer makes another spill.
 
 A requester picks a victim under the lock, lets the lock go, tries the victim's guard, and runs the
-victim's `reclaim` on its own thread. It waits only for a thread that is not itself waiting here, and
-never past a deadline, so no cycle of requests can hang.
+victim's `reclaim` on its own thread. It waits only for a thread that is not itself waiting here,
+and never past a deadline, so no cycle of requests can hang.
 """
 
 import threading

@@ -1,4 +1,4 @@
-"""What the operating system says about memory. Linux answers fully; elsewhere there are fallbacks."""
+"""What the operating system says about memory. Outside Linux, some answers are rough."""
 
 import contextlib
 import ctypes

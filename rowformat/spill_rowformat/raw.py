@@ -1,7 +1,8 @@
-"""Raw memory: buffers for kernels to fill, and the small reads and writes that all kernels share."""
+"""Raw memory: buffers for kernels to fill, and the small reads and writes that they share."""
 
 import ctypes
 
+import numpy as np
 import pyarrow as pa
 
 from spill_rowformat.jit import Address, inline
@@ -22,6 +23,7 @@ from spill_rowformat.jit.intrinsics import (
 # Kernels write whole words even for one byte, so every buffer they fill has this much to spare.
 # They read past the end only of such buffers: other input may end at the edge of a page.
 PADDING = 64
+_SMALL_BYTES = 1 << 21
 SIGN_BIT = -(2**63)
 LOW_BIT_OF_EACH_BYTE = 0x0101010101010101
 HIGH_BIT_OF_EACH_BYTE = ~0x7F7F7F7F7F7F7F7F
@@ -33,6 +35,8 @@ POOL = pa.system_memory_pool()
 
 def allocate(size: int) -> pa.Buffer:
     """An uninitialised, aligned buffer with PADDING behind it."""
+    if size < _SMALL_BYTES:  # Arrow's allocator lets go of the GIL, which costs more than it does.
+        return pa.py_buffer(np.empty(size + PADDING, np.uint8)[:size])
     return pa.allocate_buffer(size + PADDING, POOL).slice(0, size)
 
 

@@ -94,7 +94,7 @@ def _swapped(bits: int, width: int) -> int:
 
 @inline
 def _encode_float(out: Address, bits: int, width: int) -> Address:
-    """The quiet NaN means NULL. It and the next pattern are written as that next one, plus 0 or 1."""
+    """The quiet NaN means NULL. It and the next pattern are written as the next, then 0 or 1."""
     if bits & ~1 != quiet_nan(width):
         store64(out, _swapped(bits, width))
         return out + width

@@ -68,7 +68,9 @@ def summary(stats: Stats) -> str:
     lines = {
         "Rows": f"{stats.rows:,} ({format_size(stats.output_bytes)}{files})",
         "Time": f"{stats.seconds:.1f} s",
-        "Peak memory": f"{format_size(stats.peak_memory_bytes)} of {format_size(stats.memory_limit_bytes)}",
+        "Peak memory": " of ".join(
+            map(format_size, (stats.peak_memory_bytes, stats.memory_limit_bytes))
+        ),
         "Spilled": format_size(stats.spilled_bytes) if stats.spilled_bytes else "nothing",
     }
     return "\n".join(

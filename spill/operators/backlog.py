@@ -29,7 +29,7 @@ class Backlog:
         """Under the guard."""
         if self._held_bytes:
             self._run = self._format.write(self._job.checked(self._batches))
-            self._let_go((concat([batch]) for batch in self._run.batches(self._reading)))
+            self._let_go(concat([batch]) for batch in self._run.batches(self._reading))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         while True:

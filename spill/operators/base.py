@@ -36,7 +36,7 @@ class Operator:
             yield from step(batch)
 
     def labelled_batches(self) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """For the last operator of a plan: each batch with the partition of the output it goes to."""
+        """For the last operator of a plan: each batch with its partition of the output."""
         return zip(itertools.repeat(0), self.batches())
 
     def walk(self) -> Iterator["Operator"]:

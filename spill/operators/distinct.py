@@ -29,7 +29,7 @@ _MARK = pa.field("mark", pa.bool_())
 
 
 class _Contenders(Operator):
-    """Spools whole rows, and passes on their keys, what they are ordered by, and their positions."""
+    """Spools whole rows, and passes on their keys, ordering columns and positions."""
 
     holds_rows = True
 

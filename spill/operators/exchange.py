@@ -1,5 +1,6 @@
 """Rows held in memory and, once they have had to spill, split by hash into runs of raw blocks."""
 
+import math
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -20,7 +21,7 @@ MAX_DEPTH = 48
 
 
 def fan_out(job: Job, expected_bytes: int | None) -> int:
-    """Enough partitions for each to fit with room to spare, but not so many that blocks are tiny."""
+    """Enough partitions for each to fit easily, but not so many that blocks are tiny."""
     if expected_bytes is None:
         return _MAX_FAN_OUT
     return min(max(expected_bytes // (8 * job.batch_bytes), 4), _MAX_FAN_OUT)
@@ -55,7 +56,7 @@ class Exchange:
             self.has_one_key = self.has_one_key and bool(all_equal(batch.keys, first))
             self._first_keys = first if self.has_one_key else None
         # Holding more than makes blocks of a good size would only starve other consumers.
-        if self.has_spilled and self.held_bytes > self.partitions * self._job.batch_bytes // 2:
+        if self.has_spilled and self.held_bytes > self.partitions * self._job.batch_bytes:
             self.spill()
 
     def hand_over(self) -> tuple[list[Hashed], int]:
@@ -88,9 +89,13 @@ class Exchange:
                 self._runs[number].append(batch)
 
 
-def read_partition(job: Job, run: Run | None, reading: Reservation) -> Iterator[pa.RecordBatch]:
-    """Batches of a good size, which do not point into the file."""
+def read_partition(
+    job: Job, run: Run | None, reading: Reservation, *, copy: bool = True
+) -> Iterator[pa.RecordBatch]:
+    """Batches of a good size. Without `copy`, they may point into the file."""
     if run is not None:
         job.require(reading, 3 * run.read_bytes, "reading a spilled partition")
-        copies = (concat([batch]) for batch in run.batches(reading))
-        yield from job.checked(coalesce(copies, job.batch_bytes))
+        # A small batch may wait for others, and must not hold a whole window meanwhile.
+        least_bytes = math.inf if copy else job.batch_bytes // 2
+        batches = (concat([b]) if b.nbytes < least_bytes else b for b in run.batches(reading))
+        yield from job.checked(coalesce(batches, job.batch_bytes))

@@ -29,7 +29,7 @@ _PREFETCH_ROWS = 12
 
 @inline
 def mix(value: int) -> int:
-    """One step of SplitMix64. Shuffles and partitions are defined by it, so it must never change."""
+    """One step of SplitMix64. Shuffles and partitions are defined by it, so it never changes."""
     value = wrapping_add(value, _GOLDEN)
     value = (value ^ shift_right(value, 30)) * _MIX_1
     value = (value ^ shift_right(value, 27)) * _MIX_2

@@ -1,1 +1,1 @@
-"""The parts of Parquet that pyarrow does not expose or does slowly. Numbers are parquet.thrift's."""
+"""What pyarrow hides of Parquet, or does slowly. Numbers are parquet.thrift's."""

@@ -121,7 +121,7 @@ def place_row_group(chunks: Sequence[Chunk], rows: int, start: int) -> bytes:
 
 
 def write_footer(template: Struct, groups: list[bytes], rows: int) -> list[bytes]:
-    """The end of a file: the footer of an empty one with these row groups in it, and the trailer."""
+    """The footer of an empty file with these row groups in it, and the trailer."""
     footer = Struct()
     footer.wire_types = template.wire_types
     footer.update({**template, _FILE_ROWS: rows, _FILE_ROW_GROUPS: (STRUCT, groups)})

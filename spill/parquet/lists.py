@@ -80,9 +80,11 @@ class ListEncoder:
                 most_values = sum(bounds.level_count for *_, bounds in ranges)
                 dictionary = Dictionary(_VALUE_BYTES[leaf.physical_type], most_values)
             writer = _ChunkWriter(leaf, self._compression, dictionary)
-            for page in ranges:
-                tend()
-                writer.add_page(*page)
+            for source, start, stop, page in ranges:
+                if page.value_bytes > _PAGE_BYTES // 4:
+                    tend()
+                writer.add_page(source, start, stop, page)
+            tend()
             yield writer.finish(template)
 
 

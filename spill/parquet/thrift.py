@@ -15,7 +15,7 @@ class Struct(dict[int, Any]):
 
     @classmethod
     def of(cls, *fields: tuple[int, int, Any]) -> "Struct":
-        """From each field's number, wire type and value. Fields whose value is None are left out."""
+        """From each field's number, wire type and value. A value of None is left out."""
         struct = cls()
         for number, wire_type, value in fields:
             if value is not None:

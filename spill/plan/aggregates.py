@@ -37,11 +37,11 @@ class Call:
 
     @property
     def only_carries(self) -> bool:
-        """Whether it moves values without reading them. Those functions depend on the rows' order."""
+        """Whether it moves values without reading them. Those that do depend on the rows' order."""
         return self.function in ("first", "last", "list")
 
     def result_form(self, source: Form | None) -> Form:
-        """Built on the input's form where values pass through, so that dictionaries keep their order."""
+        """Where values pass through, so does their form, which knows a dictionary's order."""
         if source is None or not (self.only_carries or self.function in ("min", "max")):
             return form_of(self.result)
         if self.function != "list":

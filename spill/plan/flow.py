@@ -28,7 +28,7 @@ _FEW_SCALARS = 12
 
 @dataclass(eq=False)
 class Column:
-    """A column's values from where they are made to where they are last used, whatever its names."""
+    """A column's values from their making to their last use, whatever its names."""
 
     name: str
     form: Form
@@ -51,7 +51,7 @@ def helper_column(field: pa.Field) -> Column:
 
 @dataclass(eq=False)
 class Bundle:
-    """A column of lazy rows. It has a field for each of `contents`; only `live` are still wanted."""
+    """A column of lazy rows. Of the `contents` encoded in it, only `live` are still wanted."""
 
     contents: list[Column]
     live: list[Column]

@@ -66,9 +66,9 @@ class GroupNode(Node):
         result = Flow(flow.operator, list(keys), dict(enumerate(keys)))
         aggregates = []
         for position, call in calls.items():
-            aggregate, column, slot = self._lower_call(lowering, flow, call, marks)
+            aggregate, made, slot = self._lower_call(lowering, flow, call, marks)
             aggregates.append(aggregate)
-            result.columns[position] = column
+            result.columns[position] = made
             result.slots.append(slot)
         group = Group(
             flow.operator, list(map(flow.index, keys)), aggregates, ordered, self._describe_key
@@ -84,9 +84,9 @@ class GroupNode(Node):
         self, lowering: Lowering, flow: Flow, call: Call, marks: dict[int, int]
     ) -> tuple[Aggregate, Column, Slot]:
         source = None if call.column is None else flow.columns[call.column]
-        column = lowering.new_column(call.result, call.result_form(source and source.form))
+        column = lowering.new_column(call.result, call.result_form(source.form if source else None))
         column.note("made by group")
-        if source is None:
+        if source is None or call.column is None:
             return Count(), column, column
         slot = flow.slot_of(source)
         index, column.was_packed = flow.index(slot), isinstance(slot, Bundle)
@@ -97,7 +97,7 @@ class GroupNode(Node):
         return aggregate, column, Bundle([column], [column]) if column.was_packed else column
 
     def _shows_order(self, inputs: list[tuple[int, Call]]) -> bool:
-        """Besides first, last and list: which of 0.0 and -0.0, or of two NaNs, stands for them both."""
+        """Besides first, last and list: which of two equal zeros or NaNs stands for both."""
         chosen = [
             *self._keys,
             *(column for column, call in inputs if call.function in ("min", "max")),

@@ -51,7 +51,7 @@ class Node:
         raise NotImplementedError
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
-        """Operators for the columns in `uses`. Unless `ordered`, their rows may come in any order."""
+        """Operators for the columns in `uses`. Unless `ordered`, rows may come in any order."""
         raise NotImplementedError
 
     def lower_in_order(self, lowering: Lowering, uses: Uses, ordered: bool = True) -> Flow:

@@ -229,4 +229,4 @@ class GroupBy:
 
 
 def _names(given: Sequence[str | Sequence[str]]) -> list[str]:
-    return [name for each in given for name in (each if isinstance(each, list | tuple) else [each])]
+    return [name for each in given for name in ([each] if isinstance(each, str) else each)]

@@ -94,7 +94,7 @@ def _stream_messages(descriptor: int, size: int) -> Iterator[Message]:
 
 
 def _message(descriptor: int, offset: int, size: int) -> tuple[Message | None, int | None]:
-    """The message, if it holds data, and the offset of the next one, if it does not end the stream."""
+    """The message, if it holds data, and the next one's offset, unless it ends the stream."""
     at = offset + 4 * (_read(descriptor, offset, 4, size) == CONTINUATION)
     (length,) = struct.unpack("<i", _read(descriptor, at, 4, size))
     if length == 0:

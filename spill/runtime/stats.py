@@ -20,7 +20,7 @@ class Stats:
     seconds: float
     memory_limit_bytes: int
     peak_memory_bytes: int
-    """Resident memory, counted as the limit is: all of the CLI's, or what a job added to its host."""
+    """Resident memory, counted as the limit is: all of the CLI's, or what a job added."""
     spilled_bytes: int
     output_bytes: int
     files: tuple[str, ...]

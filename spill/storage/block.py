@@ -102,7 +102,7 @@ def read_block(
 
 
 def _joined(pieces: list[memoryview]) -> pa.Buffer:
-    """Placed so that the largest piece is aligned, which spares a reader in this process its copy."""
+    """Placed so that the largest piece is aligned, which spares a reader in place its copy."""
     sizes = list(map(len, pieces))
     start = at = -sum(sizes[: sizes.index(max(sizes))]) % 8
     buffer = pa.allocate_buffer(start + sum(sizes), POOL)

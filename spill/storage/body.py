@@ -200,7 +200,9 @@ class _Reader:
         elif width and buffers[0].size != width * (len(array) + (kind >= Kind.BINARY)):
             raise CorruptDataError(f"a block's buffer has the wrong size for {array.type}")
         elif Kind.BINARY <= kind < Kind.FIXED_LIST:
-            check_ascending(np.frombuffer(buffers[0], f"i{width}", len(array) + 1))
+            check_ascending(offsets := np.frombuffer(buffers[0], f"i{width}"))
+            if offsets[0] != 0:  # Arrow looks at no offset of an empty array.
+                raise CorruptDataError("a block's offsets do not start at zero")
         if self._validate and kind is not None and kind <= Kind.BINARY:
             validate_values(array)
 

@@ -86,7 +86,8 @@ class _IpcWriter:
                 self._writer.write_batch(batch)
             except pa.ArrowInvalid as error:
                 raise UnsupportedTypeError(
-                    f"an Arrow file cannot hold these dictionaries, but a stream (.arrows) can: {error}"
+                    f"an Arrow file cannot hold these dictionaries, "
+                    f"but a stream (.arrows) can: {error}"
                 ) from None
             self._footer_bytes += _FOOTER_BYTES_PER_BATCH * (1 + len(self._schema.dictionaries))
 

@@ -38,7 +38,7 @@ class Sink:
         self._metadata_bytes = job.batch_bytes
         self._memory = job.reserve("output", self._needed_bytes(self._least_piece_bytes, 1))
         self._pipeline: Pipeline[Piece] = job.pipeline(1, lambda piece: piece.nbytes)
-        # Decoded bytes for each byte that arrives, as last seen. The first guess errs on the safe side.
+        # Decoded bytes for each byte that arrives, as last seen. The first guess is a safe one.
         self._expansion = 3.0
 
     def pieces(self, batches: Iterator[tuple[int, pa.RecordBatch]]) -> Iterator[Piece]:

@@ -47,7 +47,8 @@ def test_join(run):
 
 def test_group(run):
     grouped = run(
-        "group orders.parquet --by user --agg n=count --agg total=sum:quantity --agg list:day --where 'day < 3'"
+        "group orders.parquet --by user --agg n=count --agg total=sum:quantity "
+        "--agg list:day --where 'day < 3'"
     )
     assert grouped == {"user": [2, 1], "n": [2, 1], "total": [12, 6], "list_day": [[1, 2], [1]]}
 

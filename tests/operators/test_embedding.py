@@ -164,7 +164,8 @@ def test_the_top_k_example(manager):
     top = TopK(table.schema, "user", "score", 3, memory)
     for batch in table.to_batches(10_000):
         top.add(batch)
-    query = "SELECT * FROM t QUALIFY row_number() OVER (PARTITION BY user ORDER BY score DESC) <= 3 ORDER BY 1, 2 DESC"
+    rank = "row_number() OVER (PARTITION BY user ORDER BY score DESC)"
+    query = f"SELECT * FROM t QUALIFY {rank} <= 3 ORDER BY 1, 2 DESC"
     expected = duckdb.connect().register("t", table).sql(query).to_arrow_table()
     assert pa.concat_tables(top.results()).equals(expected)
     assert memory.report().spilled_bytes

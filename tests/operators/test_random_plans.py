@@ -1,4 +1,4 @@
-"""Random plans over random schemas, against the plain reference, however and whenever they spill."""
+"""Random plans over random schemas, against the plain reference, whenever they spill."""
 
 import itertools
 import random

@@ -142,6 +142,13 @@ def test_every_truncation_and_extension_is_noticed(codec):
             spill.decode_block(guarded(struct.pack("<Q", len(body)) + body), batch.schema)
 
 
+def test_an_empty_array_with_a_negative_offset():
+    batch = pa.record_batch({"x": pa.array([], pa.string())})
+    block = bytes(spill.encode_block(batch))
+    with pytest.raises(spill.CorruptDataError):
+        spill.decode_block(block[:40] + b"\xff" * 4 + block[44:], batch.schema)
+
+
 def test_a_wrong_schema_is_noticed():
     block = spill.encode_block(pa.record_batch({"x": pa.array([1, 2], pa.int8())}))
     for fields in [{"x": pa.string()}, {"x": pa.int64()}, {"x": pa.int8(), "y": pa.int8()}]:

@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, cast
@@ -22,26 +23,41 @@ from spill_rowformat.jit.declare import ARRAY_DTYPES, F, Record
 
 logger = logging.getLogger("spill.kernels")
 
+_BRIEF_SECONDS, _BRIEF_STREAK = 50e-6, 8
+
 _kernels: list["Kernel"] = []
 _forced_path: VarintPath | None = None
 _loading = threading.Lock()
 
 
 class Kernel:
-    """A compiled function of integers, arrays and records. It runs without the GIL."""
+    """A compiled function of integers, arrays and records.
+
+    It runs without the GIL, unless its latest calls were so brief that handing the GIL to another
+    thread, and waiting to get it back, would cost more than the call.
+    """
 
     def __init__(self, function: FunctionType) -> None:
         self.function = function
         parameters = [kind for name, kind in function.__annotations__.items() if name != "return"]
         self._converters = [_converter(kind) for kind in parameters]
-        self._prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(parameters))
-        self.entries: dict[VarintPath | None, Callable[..., int]] = {}
+        self._brief_calls = 0
+        self.entries: dict[VarintPath | None, list[Callable[..., int]]] = {}
+
+    def link(self, address: int) -> None:
+        signature = [ctypes.c_int64] * (1 + len(self._converters))
+        prototypes = ctypes.CFUNCTYPE(*signature), ctypes.PYFUNCTYPE(*signature)
+        self.entries[_forced_path] = [prototype(address) for prototype in prototypes]
 
     def __call__(self, *args: Any) -> int:
         if _forced_path not in self.entries:
             load_kernels()
         words = [convert(arg) for convert, arg in zip(self._converters, args, strict=True)]
-        return self.entries[_forced_path](*words)
+        started = time.thread_time()
+        result = self.entries[_forced_path][self._brief_calls >= _BRIEF_STREAK](*words)
+        is_brief = time.thread_time() - started < _BRIEF_SECONDS
+        self._brief_calls = self._brief_calls + 1 if is_brief else 0
+        return result
 
 
 def kernel(function: F) -> F:
@@ -64,7 +80,7 @@ def load_kernels() -> None:
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         for name, each in wanted.items():
-            each.entries[_forced_path] = each._prototype(_address(name))
+            each.link(_address(name))
 
 
 @contextlib.contextmanager

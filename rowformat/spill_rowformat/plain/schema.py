@@ -58,7 +58,7 @@ _recent: collections.deque["PlainSchema"] = collections.deque(maxlen=8)
 
 
 def plain_schema(schema: pa.Schema) -> "PlainSchema":
-    """Like `PlainSchema`, but reuses a recent one, with its codecs, unless it would hold an order."""
+    """Reuses a recent PlainSchema, with its codecs, unless it would remember an order."""
     if not isinstance(schema, pa.Schema):
         raise TypeError(f"expected a pyarrow Schema, not {type(schema).__name__}")
     for known in list(_recent):

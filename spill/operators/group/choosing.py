@@ -46,7 +46,7 @@ class Last(First):
 
 
 class Least(_Choice):
-    """The first row in an order of all its columns. Nulls sort last, so they win only by default."""
+    """The first row in an order of all its columns. Nulls sort last, so any value beats them."""
 
     def __init__(
         self, inputs: Sequence[int], types: Sequence[pa.DataType], descending: Sequence[bool]

@@ -31,7 +31,7 @@ def _is_valid(array: pa.Array) -> np.ndarray:
 
 
 class Count(Aggregate):
-    """Counts the rows in which each of its columns, if it has any, is neither null nor a false mark."""
+    """Counts rows: if given a column, where it is not null; if a mark too, where that is true."""
 
     def __init__(self, column: int | None = None, mark: int | None = None) -> None:
         super().__init__([each for each in (column, mark) if each is not None], [pa.int64()])
@@ -156,7 +156,8 @@ class VectorSum(Aggregate):
         for source, numbers in zip(sources, groups.numbers, strict=True):
             if (ragged := _agree_on_lengths(source.nodes[1], numbers, lengths)) >= 0:
                 raise AggregateError(
-                    f"column {self._name!r} has vectors of different lengths in {groups.describe(ragged)}"
+                    f"column {self._name!r} has vectors of different lengths "
+                    f"in {groups.describe(ragged)}"
                 )
         offsets, counts = running_totals(np.maximum(lengths, 0)), _total_counts(groups, 1)
         sums = np.zeros(offsets[-1])

@@ -1,11 +1,11 @@
-"""The join's strategy: one pass for the inputs, and one more for each pair of spilled partitions."""
+"""The join's strategy: one pass for the inputs, and one for each pair of spilled partitions."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from spill.batches.sizing import compact, held_bytes
+from spill.batches.sizing import concat, held_bytes
 from spill.operators.backlog import Backlog
 from spill.operators.base import Operator
 from spill.operators.exchange import MAX_DEPTH, Exchange, fan_out, read_partition
@@ -46,7 +46,7 @@ class Join(Operator):
         self._scratch = job.reserve("join output", 6 * job.batch_bytes)
         self._formats = {side: job.run_format(side.schema) for side in self._sides}
         self._backlog = Backlog(job, job.run_format(self.schema), self._memory, self._reading)
-        # The pass under way, guarded by `_memory`. The table's batches belong to the first exchange.
+        # The pass under way, guarded by `_memory`. The first exchange owns the table's batches.
         self._exchanges: list[Exchange] = []
         self._table: JoinTable | None = None
         self._probe: Probe | None = None
@@ -61,7 +61,8 @@ class Join(Operator):
             left_bytes is not None and left_bytes < fitting_bytes < (right_bytes or 0)
         )
         sides = self._sides[::-1] if self.is_in_order else self._sides
-        partitions = fan_out(self.job, self._expected_bytes[self.is_in_order])
+        # Each pair of partitions builds its smaller side.
+        partitions = fan_out(self.job, min(filter(None, self._expected_bytes), default=None))
         yield from self._join(sides, list(map(self._hashed_input, sides)), partitions, 0)
         for reservation in (self._memory, self._reading, self._scratch):
             reservation.close()
@@ -69,10 +70,11 @@ class Join(Operator):
     def _hashed_input(self, side: Side) -> Iterator[Hashed]:
         yield from map(side.extend, self.inputs[not side.is_left].mapped(side.hash_input))
 
-    def _hashed_run(self, side: Side, run: Run | None, depth: int) -> Iterator[Hashed]:
-        return (
-            side.hasher.hash(batch, depth) for batch in read_partition(self.job, run, self._reading)
-        )
+    def _hashed_run(
+        self, side: Side, run: Run | None, depth: int, *, copy: bool
+    ) -> Iterator[Hashed]:
+        batches = read_partition(self.job, run, self._reading, copy=copy)
+        return (side.hasher.hash(batch, depth) for batch in batches)
 
     def _join(
         self, sides: list[Side], inputs: Sequence[Iterable[Hashed]], partitions: int, depth: int
@@ -144,7 +146,9 @@ class Join(Operator):
         if has_table:
             if rest is None:
                 return
-            batch = side.hasher.hash(compact(rest), depth)
+            batch = side.hasher.hash(concat([rest]), depth)
+        elif depth:  # It points into a file.
+            batch.batch = concat([batch.batch])
         self._hold(self._exchanges[1], batch, Exchange.cost(batch))
 
     def _reclaim(self, wanted_bytes: int) -> None:
@@ -174,7 +178,7 @@ class Join(Operator):
         if min(sizes) <= self.job.batch_bytes:  # Too small to be worth spilling again.
             yield from self._join_in_chunks(sides, runs, depth, is_one_chunk=True)
             return
-        inputs = [self._hashed_run(side, run, depth) for side, run in zip(sides, runs, strict=True)]
+        inputs = [self._hashed_run(sides[i], runs[i], depth, copy=i == 0) for i in (0, 1)]
         yield from self._join(sides, inputs, fan_out(self.job, min(sizes)), depth)
 
     def _join_in_chunks(
@@ -182,10 +186,10 @@ class Join(Operator):
     ) -> Iterator[pa.RecordBatch]:
         """Unless it is one chunk, the first side has one key: every chunk matches the same rows."""
         for index, chunk in enumerate(
-            self._chunks(self._hashed_run(sides[0], runs[0], depth), is_one_chunk)
+            self._chunks(self._hashed_run(sides[0], runs[0], depth, copy=True), is_one_chunk)
         ):
             table = self._new_table(sides, chunk)
-            for batch in self._hashed_run(sides[1], runs[1], depth):
+            for batch in self._hashed_run(sides[1], runs[1], depth, copy=False):
                 probe = Probe(table, batch, emits_lone_rows=index == 0)
                 while not probe.is_finished:
                     self.job.heap.tend()

@@ -81,7 +81,7 @@ class Side:
 
 
 class Output:
-    """Left columns, right columns, merged keys if right rows can be alone, and perhaps a position."""
+    """Left and right columns, merged keys if right rows can be alone, and perhaps a position."""
 
     def __init__(self, left: Side, right: Side, how: str, key_types: Sequence[pa.DataType]) -> None:
         self._left, self._right = left, right
@@ -102,7 +102,7 @@ class Output:
         other_picks: Int64s,
         target_bytes: int,
     ) -> pa.RecordBatch:
-        """As many of the picked pairs as come near the target. A pick of a null row means no partner."""
+        """As many of the picked pairs as come near the target. A null row stands for no partner."""
         one = gather(sources, picks, target_bytes // 2)
         other = gather(other_sources, other_picks[: one.num_rows], target_bytes // 2)
         if other.num_rows < one.num_rows:

@@ -36,7 +36,7 @@ class _Cursor(Record):
 
 
 class Merge:
-    """Equal keys come out in the order of their streams. Each stream's batches must not be empty."""
+    """Equal keys come out in the order of their streams. No batch may be empty."""
 
     def __init__(
         self, streams: Sequence[Iterator[SortedBatch]], target_bytes: int, limit: int | None = None
@@ -133,7 +133,7 @@ def _wins_tie(like: Keys, cursors: _Cursor, stream: int, other_stream: int) -> b
 
 @inline
 def _build_tree(like: Keys, cursors: _Cursor, count: int, words: Int64s, losers: Int64s) -> None:
-    """Node n plays the winners of 2n and 2n + 1; stream s is leaf `count + s`. Node 0 has the winner."""
+    """Node n plays the winners of 2n and 2n + 1, and stream s is leaf `count + s`."""
     for stream in range(count):
         losers[count + stream], words[count + stream] = (
             stream,

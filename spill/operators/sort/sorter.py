@@ -32,7 +32,7 @@ class _UnfinishedRun:
 
 
 class Sorter:
-    """Takes batches in order, then gives their rows back sorted. It can spill until the last one."""
+    """Takes batches in order, then gives their rows sorted. It can spill until the last one."""
 
     def __init__(
         self,
@@ -166,7 +166,7 @@ class Sorter:
 
     def _block_bytes(self) -> int:
         """A merge holds one block of every run, so blocks shrink as runs multiply."""
-        fair_bytes = self._merge_share_bytes // (6 * (len(self._runs) + 8))
+        fair_bytes = self._merge_share_bytes // (4 * (len(self._runs) + 8))
         return min(max(fair_bytes, self._job.batch_bytes // 16), self._job.batch_bytes)
 
     def _write(self, merge: Merge) -> Run:
