@@ -11,7 +11,8 @@ class Account:
     """Closing it returns everything, so a job that fails need not unwind in order."""
 
     def __init__(self, manager: MemoryManager, name: str, *, will_end: bool) -> None:
-        manager._check_open()
+        self.check_open = manager._check_open
+        self.check_open()
         self._budget, self._space, self._name = manager._budget, manager._space, name
         self._group = Group(will_end)
         self._requested: dict[Reservation, int] = {}

@@ -125,6 +125,7 @@ class Job:
         for batch in batches:
             if self._is_closed:
                 raise InterruptedError("the job has been stopped")
+            self._account.check_open()
             self.heap.tend()
             yield batch
             del batch

@@ -29,12 +29,12 @@ class Pipeline(Generic[T]):
     """Running parts and waiting results together stay within `memory_bytes`.
 
     The oldest part always runs, so the owner must make sure that any one part fits. Parts are drawn
-    on the consumer's thread, and their source may raise `memory_bytes` as it learns their needs.
+    on the consumer's thread, and their source may set `memory_bytes` and `workers` as it goes.
     """
 
     def __init__(self, workers: int, queued_parts: int, size_of: Callable[[T], int]) -> None:
         self.memory_bytes = 0
-        self._workers, self._max_lanes, self._size_of = workers, workers + queued_parts, size_of
+        self.workers, self._queued_parts, self._size_of = workers, queued_parts, size_of
         self._changed = threading.Condition()
         self._lanes: collections.deque[_Lane[T]] = collections.deque()
         self._unstarted: collections.deque[_Lane[T]] = collections.deque()
@@ -45,7 +45,7 @@ class Pipeline(Generic[T]):
     def run(self, parts: Iterator[Part[T]]) -> Iterator[T]:
         try:
             while True:
-                if len(self._lanes) < self._max_lanes and not self._can_hand_on():
+                if len(self._lanes) < self.workers + self._queued_parts and not self._can_hand_on():
                     if self._queue(next(parts, None)):
                         continue
                     if not self._lanes:
@@ -76,7 +76,7 @@ class Pipeline(Generic[T]):
             self._lanes.append(lane := _Lane(part))
             self._unstarted.append(lane)
             self._changed.notify_all()
-        if len(self._threads) < self._workers:
+        if len(self._threads) < self.workers:
             # A daemon, so that a reader left open does not keep the interpreter from exiting.
             thread = threading.Thread(target=self._work, name="spill-worker", daemon=True)
             thread.start()

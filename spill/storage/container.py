@@ -130,7 +130,8 @@ class ContainerReader:
         if size < _HEADER.size + _TRAILER.size:
             raise self.damaged("it is too short")
         header = bytes(window(0, _HEADER.size))
-        magic, self.version, self.range_bytes = _HEADER.unpack(header)
+        magic, self.version, range_bytes = _HEADER.unpack(header)
+        self.range_bytes: int = range_bytes
         if magic == MAGIC and self.version > FORMAT_VERSION:
             raise CorruptDataError(
                 f"{name} has format version {self.version}, and this spill reads only up to "
@@ -162,38 +163,39 @@ class ContainerReader:
             raise ValueError("the blocks of a segment differ in rows")
         self.segment_rows = rows[:, 0].astype(np.int64)
 
-    def entry(self, segment: int, stream: int) -> BlockEntry:
-        return BlockEntry(*self._index[segment, stream].tolist())
+    def entries(self, segment: int) -> list[BlockEntry]:
+        return [BlockEntry(*entry) for entry in self._index[segment].tolist()]
 
-    def read(self, segment: int, stream: int, *, validate: bool) -> pa.RecordBatch:
-        """The batch points into a window, which stays mapped while any part of it lives."""
-        entry = self.entry(segment, stream)
-        block = self.checked_block(entry)
+    def read(self, segment: int, *, validate: bool) -> list[pa.RecordBatch]:
+        """A batch for each stream. They point into a window, which lives while any of them does."""
+        entries = self.entries(segment)
+        start = min(entry.offset for entry in entries)
+        end = max(entry.offset + self._stored_bytes(entry) for entry in entries)
+        if end > self._data_end:
+            raise self.damaged("its index points outside it")
+        window = self._window(start, end - start)
+        return [
+            self._read_block(window[entry.offset - start :], entry, schema, validate)
+            for entry, schema in zip(entries, self.schemas, strict=True)
+        ]
+
+    def _stored_bytes(self, entry: BlockEntry) -> int:
+        return _padded(entry.length) + 8 * -(-_padded(entry.length) // self.range_bytes)
+
+    def _read_block(
+        self, data: memoryview, entry: BlockEntry, schema: PlainSchema, validate: bool
+    ) -> pa.RecordBatch:
+        checksums = _range_checksums([data[: _padded(entry.length)]], self.range_bytes)
+        stored = data[_padded(entry.length) : self._stored_bytes(entry)]
+        if checksums != stored or xxhash.xxh3_64_intdigest(checksums) != entry.checksum:
+            raise self.damaged(f"the block at byte {entry.offset} fails its checksum")
         try:
-            batch = read_block(block, self.schemas[stream], entry.body_bytes, validate)
+            batch = read_block(data[: entry.length], schema, entry.body_bytes, validate)
         except ValueError as error:
             raise self.damaged(str(error)) from None
         if batch.num_rows != entry.rows:
             raise self.damaged("a block's rows differ from the index's")
         return batch
-
-    def checked_block(self, entry: BlockEntry) -> memoryview:
-        padded, checksums = self.map_block(entry)
-        if _range_checksums([padded], self.range_bytes) != checksums:
-            raise self.damaged(f"the block at byte {entry.offset} fails its checksum")
-        return padded[: entry.length]
-
-    def map_block(self, entry: BlockEntry) -> tuple[memoryview, bytes]:
-        """A padded block, not yet checked, and the checksums of its ranges."""
-        padded_bytes = _padded(entry.length)
-        size = padded_bytes + 8 * -(-padded_bytes // self.range_bytes)
-        if entry.offset + size > self._data_end:
-            raise self.damaged("its index points outside it")
-        stored = self._window(entry.offset, size)
-        checksums = bytes(stored[padded_bytes:])
-        if xxhash.xxh3_64_intdigest(checksums) != entry.checksum:
-            raise self.damaged(f"the block at byte {entry.offset} fails its checksum")
-        return stored[:padded_bytes], checksums
 
     def damaged(self, reason: str) -> CorruptDataError:
         return CorruptDataError(f"{self._name} is damaged: {reason}")

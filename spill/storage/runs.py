@@ -16,7 +16,7 @@ from spill_rowformat.parts import batch_of, schema_at
 
 # Temporary files are read whole, so one checksum can cover a block.
 _RANGE_BYTES = 1 << 30
-# Each block has a window of its own, which may start and end in mid-page.
+# A window may start and end in mid-page.
 _WINDOW_OVERHEAD_BYTES = 2 * whole_pages(1)
 _MAX_LAZY_STREAMS = 8
 
@@ -66,7 +66,7 @@ class Run:
         for compressor in self._format.compressors:
             compressor.record_write(segment.nbytes, seconds)
         copied_bytes = sum(map(self._copied_bytes, self._format.streams, segment.entries))
-        window_bytes = segment.nbytes + len(parts) * _WINDOW_OVERHEAD_BYTES
+        window_bytes = segment.nbytes + _WINDOW_OVERHEAD_BYTES
         self.read_bytes = max(self.read_bytes, window_bytes + copied_bytes)
         batch_bytes = sum(entry.body_bytes for entry in segment.entries)
         self.largest_batch_bytes = max(self.largest_batch_bytes, batch_bytes)
@@ -85,11 +85,11 @@ class Run:
         streams = self._format.streams
         places = sorted((index, place) for place, index in enumerate(itertools.chain(*streams)))
         for segment in range(start, self.batch_count):
-            entries = [reader.entry(segment, stream) for stream in range(len(streams))]
+            entries = reader.entries(segment)
             copied_bytes = sum(map(self._copied_bytes, streams, entries))
             reservation.grow(copied_bytes)
             try:
-                parts = [reader.read(segment, i, validate=False) for i in range(len(streams))]
+                parts = reader.read(segment, validate=False)
                 columns = [column for part in parts for column in part.columns]
                 batch = batch_of(
                     self._format.schema, [columns[p] for _, p in places], entries[0].rows

@@ -72,6 +72,10 @@ class Sink:
         memory_bytes = job.secure(
             self._memory, min(wanted_bytes, int(job.share_bytes * _SHARE_OF_MEMORY))
         )
+        # A piece holds its rows even while it waits, so take on no more than can be worked on.
+        while threads > 1 and self._needed_bytes(self._least_piece_bytes, threads) > memory_bytes:
+            threads -= 1
+        self._pipeline.workers = threads
         fitting_bytes = (memory_bytes - self._needed_bytes(0, threads)) / (
             threads * self._format.working_factor + 2
         )

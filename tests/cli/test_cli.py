@@ -137,6 +137,12 @@ def test_the_limit_holds_as_seen_from_outside(name, tmp_path):
     assert pq.read_table(output).equals(table.sort_by("key"))
 
 
+def test_the_limit_holds_on_many_threads(large, tmp_path):
+    options = ["--by", "key", "--memory", "256MB", "--threads", 64]
+    run = measure([*SPILL, "sort", large, "-o", tmp_path / "out.parquet", *options])
+    assert (run.exit_code, run.peak_bytes <= 256_000_000) == (0, True), run
+
+
 def test_a_job_in_python_adds_no_more_than_its_limit(large, tmp_path):
     script = (
         "import sys, spill; from spill_rowformat.jit import load_kernels\n"

@@ -137,6 +137,14 @@ def test_a_failing_source_keeps_its_error_and_the_manager_serves_on(manager):
     assert sorts_correctly(memory)
 
 
+def test_a_reader_cannot_outlive_its_manager(manager):
+    with manager("8MB") as memory:
+        reader = spill.scan(TABLE).sort("key").to_reader(memory=memory)
+        reader.read_next_batch()
+    with pytest.raises(ValueError, match="closed"):
+        reader.read_all()
+
+
 def test_a_stream_is_read_only_once():
     plan = spill.scan(TABLE.to_reader())
     collect(plan)

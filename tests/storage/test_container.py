@@ -30,10 +30,8 @@ def read_all(data):
     reader = ContainerReader(
         lambda at, size: memoryview(data)[at : at + size], len(data), "the file"
     )
-    segments = range(len(reader.segment_rows))
-    tables = [
-        pa.Table.from_batches([reader.read(s, i, validate=True) for s in segments]) for i in (0, 1)
-    ]
+    segments = [reader.read(number, validate=True) for number in range(len(reader.segment_rows))]
+    tables = [pa.Table.from_batches(stream) for stream in zip(*segments, strict=True)]
     return tables, reader.sections["note"]
 
 

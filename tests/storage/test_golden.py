@@ -58,6 +58,6 @@ def test_blocks_in_each_codec():
 def test_the_container():
     data = memoryview((GOLDEN / "container-v1.bin").read_bytes())
     reader = ContainerReader(lambda at, size: data[at : at + size], len(data), "the golden file")
-    eager, lazy = (reader.read(0, stream, validate=True) for stream in (0, 1))
+    eager, lazy = reader.read(0, validate=True)
     assert_same(eager, BATCH.select(["int", "text"]))
     assert_same(spill.decode_rows(lazy["lazy"], BATCH.schema), BATCH)

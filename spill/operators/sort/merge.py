@@ -9,7 +9,7 @@ import pyarrow as pa
 from spill.batches.gather import ROW_BITS, RowsPerBatch, gather, mean_row_bytes
 from spill.batches.sizing import held_bytes
 from spill_rowformat.jit import Int64s, Record, helper, inline, kernel
-from spill_rowformat.jit.intrinsics import record_at, step
+from spill_rowformat.jit.intrinsics import load64, record_at, step
 from spill_rowformat.keys import Keys, compare_keys, key_at, key_word
 from spill_rowformat.nodes import BoundBatch
 from spill_rowformat.raw import SIGN_BIT
@@ -23,14 +23,18 @@ _AFTER_EVERY_KEY = ~SIGN_BIT
 class SortedBatch:
     bound: BoundBatch
     keys: Keys
+    rows: Int64s | None = None
+    """The row of each key, if the rows themselves have not been put in order."""
 
     @property
     def nbytes(self) -> int:
-        return held_bytes(self.bound.batch) + self.keys.nbytes
+        row_bytes = 0 if self.rows is None else self.rows.nbytes
+        return held_bytes(self.bound.batch) + self.keys.nbytes + row_bytes
 
 
 class _Cursor(Record):
     keys: int  # The address of its batch's Keys, or 0 when the stream has ended.
+    rows: int  # The address of its batch's `rows`, or 0.
     row: int
     source: int  # Its batch's place among those that picks refer to.
 
@@ -108,6 +112,7 @@ class Merge:
 
     def _add_source(self, stream: int, batch: SortedBatch) -> None:
         self._cursors[stream].source = len(self._sources)
+        self._cursors[stream].rows = 0 if batch.rows is None else batch.rows.ctypes.data
         self._sources.append(batch.bound)
 
 
@@ -167,7 +172,8 @@ def _merge(
     winner = losers[0]
     for picked in range(wanted):
         cursor = step(cursors, winner)
-        picks[picked] = cursor.source << ROW_BITS | cursor.row
+        row = load64(cursor.rows + 8 * cursor.row) if cursor.rows else cursor.row
+        picks[picked] = cursor.source << ROW_BITS | row
         cursor.row += 1
         if cursor.row == record_at(like, cursor.keys).count:
             losers[0] = winner

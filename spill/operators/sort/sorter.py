@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import take
+from spill.batches.sizing import compact
 from spill.operators.backlog import Backlog
 from spill.operators.sort.merge import MAX_SPENT_BATCHES, Merge, SortedBatch
 from spill.operators.sort.order import sorted_rows
@@ -19,6 +20,8 @@ from spill_rowformat.nodes import NodeTable
 from spill_rowformat.parts import schema_at
 
 _SMALL_BATCHES = 16
+# Narrow rows are put in order while they are in the cache. Wide ones gain nothing from that copy.
+_WIDE_ROW_BYTES = 256
 # Once a sort has had to spill, it starts each later run when memory is this full, and writes it
 # this much faster than new rows arrive. Memory then never fills, and the readers never stand still.
 _EARLY_START, _EARLY_PACE = 0.6, 2
@@ -47,6 +50,7 @@ class Sorter:
         self._table, self._format = NodeTable(schema), job.run_format(schema)
         self._key_columns = [column for column, _ in keys]
         key_schema = schema_at(schema, self._key_columns)
+        self._key_table = NodeTable(key_schema)
         self._key_encoder = KeyEncoder(key_schema, [descending for _, descending in keys])
 
         self._rows = job.reserve(name, 4 * job.batch_bytes, self._spill)
@@ -65,9 +69,15 @@ class Sorter:
 
     def sort_batch(self, batch: pa.RecordBatch) -> Iterator[SortedBatch]:
         """The first step for each batch, which any thread may take."""
-        if batch.num_rows and self._limit != 0:
-            order = sorted_rows(self._key_encoder.encode(batch.select(self._key_columns)))
-            yield self._keyed(take([self._table.bind(batch)], order[: self._limit]))
+        if not batch.num_rows or self._limit == 0:
+            return
+        key_columns = batch.select(self._key_columns)
+        order = sorted_rows(self._key_encoder.encode(key_columns))[: self._limit]
+        if len(order) < batch.num_rows or batch.nbytes < _WIDE_ROW_BYTES * batch.num_rows:
+            yield self._keyed(take([self._table.bind(batch)], order))
+        else:
+            keys = self._key_encoder.encode(take([self._key_table.bind(key_columns)], order))
+            yield SortedBatch(self._table.bind(compact(batch)), keys, order)
 
     def add(self, batch: SortedBatch) -> None:
         self._rows.grow(nbytes := batch.nbytes)
