@@ -35,6 +35,10 @@ def validity_of(array: pa.Array) -> pa.Buffer | None:
     return None if bitmap is None else sliced_bits(bitmap, array.offset, len(array))
 
 
+def is_valid(array: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(array.is_valid().to_numpy(zero_copy_only=False))
+
+
 def values_of(array: pa.Array, buffer: int, dtype: Any, extra: int = 0) -> NDArray[Any]:
     """A view of one fixed-width buffer, from the array's first value to `extra` past its last."""
     if len(array) == 0:  # Its buffers may be missing altogether.

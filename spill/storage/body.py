@@ -154,6 +154,7 @@ class _Reader:
         self._body, self._buffer = body, pa.py_buffer(body)
         self._max_bytes, self._validate = max_bytes, validate
         self.position = 0
+        self._longest = 0  # Of the arrays read since the latest dictionary began.
 
     def number(self) -> int:
         number: int = _U32.unpack_from(self._body, self._advance(4))[0]
@@ -163,11 +164,9 @@ class _Reader:
         if isinstance(form, ExtensionForm):
             return pa.ExtensionArray.from_storage(form.type, self.array(form.children[0], length))
         if isinstance(form, DictionaryForm):
-            values = form.children[0]
-            if 8 * length > self._max_bytes:  # Nulls and runs can be this many in a few bytes.
-                raise SizeLimitError(f"{length:,} dictionary values are over the limit")
-            return form.from_plain(values.to_plain(self.array(values, length)))
+            return self._dictionary(form, length)
 
+        self._longest = max(self._longest, length)
         kind, width = kind_and_width(form.type) if _has_plain_layout(form) else (None, 8)
         null_count, validity = self.number(), self._next_buffer(1)
         # The second buffer of a binary array is bytes. Nothing needs more alignment than a word.
@@ -190,6 +189,17 @@ class _Reader:
             raise CorruptDataError("a block's null count does not match its validity bits")
         self._check(array, kind, width, buffers)
         return array
+
+    def _dictionary(self, form: DictionaryForm, length: int) -> pa.Array:
+        """Finding equal values spells them all out, and nulls, runs and views can hide many."""
+        values = form.children[0]
+        self._longest = 0
+        array = self.array(values, length)
+        if 8 * self._longest > self._max_bytes or values.plain_sizes(array).sum() > self._max_bytes:
+            raise SizeLimitError(
+                f"a dictionary's values are over the limit of {self._max_bytes:,} bytes"
+            )
+        return form.from_plain(values.to_plain(array))
 
     def _check(
         self, array: pa.Array, kind: Kind | None, width: int, buffers: list[pa.Buffer]

@@ -173,6 +173,12 @@ def test_dictionaries_of_extension_types_are_not_mistaken_for_each_other():
         assert_same(round_trip(batch), batch)
 
 
+def test_the_view_of_a_null_is_never_followed():
+    views = pa.py_buffer(np.array([10**9, 0, 77, 10**9, 1, ord("a"), 0, 0], np.int32))
+    array = pa.Array.from_buffers(pa.string_view(), 2, [pa.py_buffer(b"\2"), views])
+    assert round_trip(column(array)).column(0).to_pylist() == [None, "a"]
+
+
 def test_depth_is_limited():
     data_type, value = pa.int8(), 1
     for _ in range(60):

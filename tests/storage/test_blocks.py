@@ -149,6 +149,13 @@ def test_an_empty_array_with_a_negative_offset():
         spill.decode_block(block[:40] + b"\xff" * 4 + block[44:], batch.schema)
 
 
+def test_runs_inside_a_dictionary_count_at_their_full_size():
+    runs = pa.RunEndEncodedArray.from_arrays([10**6], ["x" * 10_000])
+    schema = pa.schema({"x": pa.dictionary(pa.int32(), runs.type)})
+    with pytest.raises(spill.SizeLimitError):
+        spill.decode_block(spill.encode_block(pa.record_batch({"x": runs})), schema)
+
+
 def test_a_wrong_schema_is_noticed():
     block = spill.encode_block(pa.record_batch({"x": pa.array([1, 2], pa.int8())}))
     for fields in [{"x": pa.string()}, {"x": pa.int64()}, {"x": pa.int8(), "y": pa.int8()}]:

@@ -7,6 +7,7 @@ from spill_rowformat.errors import SizeLimitError
 from spill_rowformat.jit import Int64s
 from spill_rowformat.parts import (
     assemble,
+    is_valid,
     offset_dtype,
     offsets_of,
     split_nested,
@@ -18,7 +19,7 @@ from spill_rowformat.raw import POOL
 
 
 def _zero_where_null(array: pa.Array, numbers: Int64s) -> Int64s:
-    return np.where(array.is_valid().to_numpy(zero_copy_only=False), numbers, 0).astype(np.int64)
+    return np.where(is_valid(array), numbers, 0).astype(np.int64)
 
 
 class BinaryViewForm(Form):
@@ -27,6 +28,10 @@ class BinaryViewForm(Form):
         super().__init__(data_type, pa.large_string() if is_text else pa.large_binary())
 
     def to_plain(self, array: pa.Array) -> pa.Array:
+        if array.null_count:  # A null's view may hold anything, and Arrow's cast would follow it.
+            views = values_of(array, 1, (np.int64, (2,))) * is_valid(array)[:, np.newaxis]
+            buffers = [validity_of(array), pa.py_buffer(views), *array.buffers()[2:]]
+            array = assemble(self.type, len(array), buffers)
         return array.cast(self.plain_type, memory_pool=POOL)
 
     def from_plain(self, array: pa.Array) -> pa.Array:

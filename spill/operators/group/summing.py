@@ -9,25 +9,24 @@ from spill.operators.group.reduction import Aggregate, Groups, Reduced
 from spill_rowformat.jit import Float64s, Int64s, kernel
 from spill_rowformat.jit.intrinsics import load64, wrapping_add
 from spill_rowformat.nodes import Kind, Node, NodeTable, is_null, item_range
-from spill_rowformat.parts import assemble, offsets_of, split_nested, validity_of, values_of
+from spill_rowformat.parts import (
+    assemble,
+    is_valid,
+    offsets_of,
+    split_nested,
+    validity_of,
+    values_of,
+)
 from spill_rowformat.plain.form import running_totals
 from spill_rowformat.raw import POOL, below, load_unsigned, sign_extend
 
 _NO_VECTOR = -1
 
 
-def _array(
-    data_type: pa.DataType, values: np.ndarray, is_valid: np.ndarray | None = None
-) -> pa.Array:
-    validity = (
-        None if is_valid is None or is_valid.all() else np.packbits(is_valid, bitorder="little")
-    )
+def _array(data_type: pa.DataType, values: np.ndarray, present: np.ndarray) -> pa.Array:
+    validity = None if present.all() else np.packbits(present, bitorder="little")
     buffers = [None if validity is None else pa.py_buffer(validity), pa.py_buffer(values)]
     return assemble(data_type, len(values), buffers)
-
-
-def _is_valid(array: pa.Array) -> np.ndarray:
-    return np.asarray(array.is_valid().to_numpy(zero_copy_only=False))
 
 
 class Count(Aggregate):
@@ -40,7 +39,7 @@ class Count(Aggregate):
     def initial(self, inputs: pa.RecordBatch) -> list[pa.Array]:
         counts = np.ones(inputs.num_rows, np.int64)
         if inputs.num_columns and inputs.column(0).null_count:
-            counts *= _is_valid(inputs.column(0))
+            counts *= is_valid(inputs.column(0))
         if self._has_mark:
             counts *= inputs.column(1).to_numpy(zero_copy_only=False)
         return [pa.array(counts)]
@@ -148,7 +147,7 @@ class VectorSum(Aggregate):
         items = items.cast(pa.float64(), safe=False, memory_pool=POOL)
         return [
             self._vectors(offsets, items, validity_of(vectors)),
-            pa.array(_is_valid(vectors).astype(np.int64)),
+            pa.array(is_valid(vectors).astype(np.int64)),
         ]
 
     def reduce(self, groups: Groups) -> Reduced:
@@ -184,8 +183,8 @@ class VectorSum(Aggregate):
         if not pa.types.is_fixed_size_list(result_type):
             buffers = [validity, pa.py_buffer(offsets.astype(np.int32))]
             return [assemble(result_type, len(vectors), buffers, [pa.array(values)])]
-        slots, is_valid = np.zeros((len(vectors), result_type.list_size)), _is_valid(vectors)
-        slots[is_valid] = values.reshape(is_valid.sum(), result_type.list_size)
+        slots, present = np.zeros((len(vectors), result_type.list_size)), is_valid(vectors)
+        slots[present] = values.reshape(present.sum(), result_type.list_size)
         return [assemble(result_type, len(vectors), [validity], [pa.array(slots.ravel())])]
 
     def _vectors(self, offsets: Int64s, items: pa.Array, validity: pa.Buffer | None) -> pa.Array:
