@@ -28,7 +28,7 @@ class ParquetFile(DataFile):
         names = [self.schema.names[column] for column in columns for _ in self._leaves[column]]
         for group in range(self._metadata.num_row_groups):
             if rows := self._metadata.row_group(group).num_rows:
-                sizes = self._sizes(group, leaves, batch_bytes)
+                sizes = self._sizes(group, leaves)
                 counts, largest_bytes = batch_row_counts(sizes, rows, batch_bytes)
                 # A batch exists as levels, as values in a builder that doubles, and as the result.
                 working_bytes = sum(each.reader_bytes for each in sizes) + 3 * largest_bytes
@@ -53,12 +53,9 @@ class ParquetFile(DataFile):
             memory_pool=POOL,
         )
 
-    def _sizes(self, group: int, leaves: list[int], batch_bytes: int) -> list[ChunkSizes]:
+    def _sizes(self, group: int, leaves: list[int]) -> list[ChunkSizes]:
         with reading(self.path), open(self.path, "rb", buffering=0) as file:
-            return [
-                chunk_sizes(file.fileno(), self._metadata, group, leaf, batch_bytes)
-                for leaf in leaves
-            ]
+            return [chunk_sizes(file.fileno(), self._metadata, group, leaf) for leaf in leaves]
 
     def _purpose(self, names: list[str], sizes: list[ChunkSizes]) -> str:
         if not sizes:

@@ -26,9 +26,7 @@ class ChunkSizes:
     """Running totals of rows and of their size, from zero to the end of each page."""
 
 
-def chunk_sizes(
-    descriptor: int, file: pq.FileMetaData, group: int, leaf: int, batch_bytes: int
-) -> ChunkSizes:
+def chunk_sizes(descriptor: int, file: pq.FileMetaData, group: int, leaf: int) -> ChunkSizes:
     column, row_group = file.schema.column(leaf), file.row_group(group)
     chunk = row_group.column(leaf)
     pages = list(pages_of(descriptor, chunk))

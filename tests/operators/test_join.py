@@ -62,6 +62,17 @@ def test_a_small_left_side_is_built_instead_of_spilling_the_right(manager):
     assert memory.report().spilled_bytes == 0
 
 
+def test_rows_that_cannot_match_are_not_spilled(manager):
+    left, right, memory = (
+        workload("embeddings", 16),
+        pa.table({"id": np.arange(0, 5000, 10)}),
+        manager("12MB"),
+    )
+    plan = spill.scan(left.to_reader()).join(spilling_after_each_batch(right, 100, memory), on="id")
+    assert collect(plan, memory).equals(left.take(right["id"]))
+    assert 0 < memory.report().spilled_bytes < left.nbytes / 3
+
+
 def test_one_rows_matches_are_cut_by_bytes(manager):
     right = workload("embeddings", 8).select(["embedding"])
     right = right.append_column("key", pa.repeat(1, len(right)))

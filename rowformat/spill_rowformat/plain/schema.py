@@ -62,7 +62,7 @@ def plain_schema(schema: pa.Schema) -> "PlainSchema":
     if not isinstance(schema, pa.Schema):
         raise TypeError(f"expected a pyarrow Schema, not {type(schema).__name__}")
     for known in list(_recent):
-        if same_schema(known.original, schema, check_metadata=True):
+        if known.original is schema or same_schema(known.original, schema, check_metadata=True):
             return known
     if not (made := PlainSchema(schema)).ordered_dictionaries:
         _recent.appendleft(made)

@@ -10,6 +10,7 @@ from spill.operators.backlog import Backlog
 from spill.operators.base import Operator
 from spill.operators.exchange import MAX_DEPTH, Exchange, fan_out, read_partition
 from spill.operators.hashing import Hashed
+from spill.operators.join.bloom import BloomFilter
 from spill.operators.join.sides import Output, Side
 from spill.operators.join.table import JoinTable, Probe
 from spill.runtime.job import Job
@@ -43,7 +44,7 @@ class Join(Operator):
         super().prepare(job)
         self._memory = job.reserve("join", 6 * job.batch_bytes, self._reclaim)
         self._reading = job.reserve("join partitions", 4 * job.batch_bytes)
-        self._scratch = job.reserve("join output", 6 * job.batch_bytes)
+        self._scratch = job.reserve("join scratch", 7 * job.batch_bytes)
         self._formats = {side: job.run_format(side.schema) for side in self._sides}
         self._backlog = Backlog(job, job.run_format(self.schema), self._memory, self._reading)
         # The pass under way, guarded by `_memory`. The first exchange owns the table's batches.
@@ -63,12 +64,23 @@ class Join(Operator):
         sides = self._sides[::-1] if self.is_in_order else self._sides
         # Each pair of partitions builds its smaller side.
         partitions = fan_out(self.job, min(filter(None, self._expected_bytes), default=None))
-        yield from self._join(sides, list(map(self._hashed_input, sides)), partitions, 0)
+        keys = BloomFilter(self.job.batch_bytes)
+        inputs = self._built_input(sides[0], keys), self._probing_input(sides[1], keys)
+        yield from self._join(sides, inputs, partitions, 0)
         for reservation in (self._memory, self._reading, self._scratch):
             reservation.close()
 
-    def _hashed_input(self, side: Side) -> Iterator[Hashed]:
-        yield from map(side.extend, self.inputs[not side.is_left].mapped(side.hash_input))
+    def _built_input(self, side: Side, keys_seen: BloomFilter) -> Iterator[Hashed]:
+        for batch in self.inputs[not side.is_left].mapped(lambda each: side.hash_input(each, None)):
+            keys_seen.add(batch.hashes)
+            yield side.extend(batch)
+
+    def _probing_input(self, side: Side, partners: BloomFilter) -> Iterator[Hashed]:
+        def hashed(batch: pa.RecordBatch) -> list[Hashed]:
+            # Against a table in memory, a row that has no match costs next to nothing anyway.
+            return side.hash_input(batch, partners if self._table is None else None)
+
+        yield from map(side.extend, self.inputs[not side.is_left].mapped(hashed))
 
     def _hashed_run(
         self, side: Side, run: Run | None, depth: int, *, copy: bool

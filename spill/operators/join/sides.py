@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from spill.batches.gather import ROW_BITS, gather, take
 from spill.batches.sizing import compact, with_column
 from spill.operators.hashing import Hashed, Hasher
+from spill.operators.join.bloom import BloomFilter
 from spill.operators.rows import POSITION, Numbering
 from spill_rowformat.jit import Int64s
 from spill_rowformat.nodes import BoundBatch, NodeTable
@@ -51,11 +52,17 @@ class Side:
         )
         self._input_table, self._numbering = NodeTable(schema), Numbering()
 
-    def hash_input(self, batch: pa.RecordBatch) -> list[Hashed]:
-        """Any thread may take this first step."""
-        if not self.keeps_unmatched and (nulls := self.null_keys(batch)) is not None:
-            batch = take([self._input_table.bind(batch)], np.flatnonzero(~nulls))
-        return [self.hasher.hash(compact(batch), 0)] if batch.num_rows else []
+    def hash_input(self, batch: pa.RecordBatch, partners: BloomFilter | None) -> list[Hashed]:
+        """Any thread may take this first step. It drops rows that can be of no use."""
+        hashed = self.hasher.hash(compact(batch), 0)
+        if not self.keeps_unmatched:
+            rows = np.arange(len(batch)) if partners is None else partners.candidates(hashed.hashes)
+            is_worth_a_copy = len(rows) < 0.9 * len(batch)
+            if (nulls := self.null_keys(batch)) is not None:
+                rows = rows[~nulls[rows]]
+            if is_worth_a_copy or nulls is not None:
+                hashed = self.hasher.hash(take([self._input_table.bind(batch)], rows), 0)
+        return [hashed] if hashed.keys.count else []
 
     def extend(self, hashed: Hashed) -> Hashed:
         """The second step, which takes the batches in order."""
