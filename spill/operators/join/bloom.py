@@ -1,4 +1,4 @@
-"""A Bloom filter of one side's keys, so that rows of the other that cannot match are not spilled."""
+"""A Bloom filter of one side's keys, to keep the other's unmatched rows out of spill files."""
 
 import numpy as np
 
