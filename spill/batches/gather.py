@@ -18,7 +18,7 @@ from spill_rowformat.jit.intrinsics import (
     step,
     store64,
 )
-from spill_rowformat.nodes import MAX_ITEMS, BoundBatch, Kind, Node, is_null, item_range
+from spill_rowformat.nodes import MAX_ITEMS, BoundBatch, Kind, Node, NodeTable, is_null, item_range
 from spill_rowformat.parts import assemble, batch_of
 from spill_rowformat.raw import allocate, copy_padded, get_bit, put_bit, store_offset
 
@@ -42,6 +42,11 @@ class _TooLargeError(Exception):
 def take(sources: Sequence[BoundBatch], picks: Int64s) -> pa.RecordBatch:
     """The picked rows, when their size is known to be in bounds."""
     return _Gather(sources, None).batch(picks)
+
+
+def keep_rows(table: NodeTable, batch: pa.RecordBatch, rows: Int64s) -> pa.RecordBatch:
+    """Some rows of a batch, given in ascending order. If that is all of them, nothing is copied."""
+    return batch if len(rows) == batch.num_rows else take([table.bind(batch)], rows)
 
 
 def gather(sources: Sequence[BoundBatch], picks: Int64s, target_bytes: int) -> pa.RecordBatch:

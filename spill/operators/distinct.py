@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from spill.batches.gather import take
+from spill.batches.gather import keep_rows
 from spill.batches.sizing import with_column
 from spill.operators.base import Operator
 from spill.operators.group import Group
@@ -52,24 +52,20 @@ class _Contenders(Operator):
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
-        memory = job.reserve("distinct rows", 3 * job.batch_bytes, lambda _: self._spill())
+        memory = job.reserve("distinct rows", 3 * job.batch_bytes, lambda _: self.spool.spill())
         reading = job.reserve("distinct output", 5 * job.batch_bytes)
         self.spool = Spool(job.run_format(self.table.schema), memory, reading)
-        self._memory, self._has_spilled = memory, False
+        self._memory = memory
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         numbering = Numbering()
         for batch in self.inputs[0].mapped(self._without_local_losers):
             self.spool.append(batch)
             # Once it is going to disk anyway, short writes keep the readers busy.
-            if self._has_spilled and self.spool.held_bytes > 4 * self.job.batch_bytes:
+            if self.spool.has_spilled and self.spool.held_bytes > 4 * self.job.batch_bytes:
                 with self._memory.guard():
                     self.spool.spill()
             yield numbering.number(batch.select(self._columns))
-
-    def _spill(self) -> None:
-        self._has_spilled = True
-        self.spool.spill()
 
     def _without_local_losers(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         if self._trial and self._trial.is_due() and batch.num_rows:
@@ -77,7 +73,7 @@ class _Contenders(Operator):
             winners = self._local.reduce([self._local.hasher.hash(contenders, 0)], 2**62).batches
             rows = np.sort(next(winners).columns[-1].to_numpy())
             self._trial.record(batch.num_rows, len(rows))
-            batch = batch if len(rows) == batch.num_rows else take([self.table.bind(batch)], rows)
+            batch = keep_rows(self.table, batch, rows)
         yield batch
 
 
@@ -123,8 +119,4 @@ class Distinct(Operator):
         if self._marks:
             (marks := np.zeros(batch.num_rows, bool))[rows] = True
             return with_column(batch, _MARK, marks)
-        return (
-            batch
-            if len(rows) == batch.num_rows
-            else take([self._contenders.table.bind(batch)], rows)
-        )
+        return keep_rows(self._contenders.table, batch, rows)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from spill.batches.gather import take
+from spill.batches.gather import keep_rows
 from spill.batches.sizing import with_column
 from spill.operators.base import Operator, Transform
 from spill.operators.hashing import mix
@@ -41,7 +41,7 @@ class Filter(Transform):
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         rows = self._predicate.matches(batch.select(self._columns))
         if len(rows):
-            yield batch if len(rows) == batch.num_rows else take([self._table.bind(batch)], rows)
+            yield keep_rows(self._table, batch, rows)
 
 
 class Limit(Operator):

@@ -26,6 +26,10 @@ class Spool:
     def held_bytes(self) -> int:
         return self._held_bytes
 
+    @property
+    def has_spilled(self) -> bool:
+        return bool(self._runs)
+
     def append(self, batch: pa.RecordBatch) -> None:
         if batch.num_rows:
             self._memory.grow(nbytes := held_bytes(batch := compact(batch)))

@@ -14,7 +14,7 @@ from spill.operators.join.bloom import BloomFilter
 from spill.operators.rows import POSITION, Numbering
 from spill_rowformat.jit import Int64s
 from spill_rowformat.nodes import BoundBatch, NodeTable
-from spill_rowformat.parts import batch_of
+from spill_rowformat.parts import batch_of, is_valid
 
 JOIN_TYPES = "inner", "left", "right", "full", "semi", "anti"
 _MATCHED = pa.field("matched", pa.bool_())
@@ -74,7 +74,7 @@ class Side:
 
     def null_keys(self, batch: pa.RecordBatch) -> NDArray[np.bool_] | None:
         keys = [key for key in batch.select(self.hasher.columns).columns if key.null_count]
-        return np.any([key.is_null().to_numpy(False) for key in keys], axis=0) if keys else None
+        return np.any([~is_valid(key) for key in keys], axis=0) if keys else None
 
     def flags(self, batch: pa.RecordBatch) -> NDArray[np.bool_]:
         return np.asarray(batch.column(batch.num_columns - 1).to_numpy(False))
@@ -132,7 +132,7 @@ class Output:
                 self._merged.bind(batch_of(schema, [k.cast(t) for k, t in keys], len(batch)))
             )
         # A left row whose key has a null has no partner, and its right side is null throughout.
-        has_right = right.column(right.num_columns - 1).is_valid().to_numpy(False)
+        has_right = is_valid(right.column(right.num_columns - 1))
         nulls = self._left.null_keys(left)
         from_right = (
             np.zeros(len(left), np.int64) if nulls is None else (nulls & has_right).astype(np.int64)
