@@ -20,6 +20,7 @@ fuzz: .venv/with-test
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.selectivity
 	$(BIN)/python -m benchmarks.jobs
 
 .PRECIOUS: .venv/with-%

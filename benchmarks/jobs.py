@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import spill
 from benchmarks import workloads
 from benchmarks.catalog import JOBS, Job
 from benchmarks.engines import SETTINGS
@@ -46,7 +47,12 @@ def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parque
     path = folder / f"{name}-{gigabytes:g}GB{suffix}"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        workloads.write(name, gigabytes, str(unfinished := path.with_stem("unfinished")))
+        unfinished = path.with_stem("unfinished")
+        if suffix == ".spill":
+            parquet = table_path(folder, name, gigabytes)
+            spill.scan(parquet).write(unfinished, memory="512MB", overwrite=True)
+        else:
+            workloads.write(name, gigabytes, str(unfinished))
         unfinished.rename(path)
     return path
 
@@ -100,8 +106,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"))
     options = parser.parse_args()
 
-    import spill.api  # noqa: F401  # Declares every kernel, so that no run has to compile.
-
+    assert spill.scan  # This declares every kernel, so that no run has to compile.
     load_kernels()
     peers = [engine for engine in options.engines if not engine.startswith("spill")]
     print_setting(["lazyspill", "pyarrow", *peers])

@@ -11,6 +11,7 @@ from spill.errors import (
     SumOverflowError,
 )
 from spill.plan.plan import GroupBy, Plan, scan
+from spill.reader import Reader, ReadMetrics, open_reader
 from spill.runtime.stats import Progress, Stats
 from spill.storage.block import decode_block, decode_blocks, encode_block
 from spill_memory import (
@@ -40,6 +41,8 @@ __all__ = [
     "Plan",
     "PlanError",
     "Progress",
+    "ReadMetrics",
+    "Reader",
     "Reservation",
     "SizeLimitError",
     "SpillBuffer",
@@ -53,6 +56,7 @@ __all__ = [
     "encode_block",
     "encode_rows",
     "measure_rows",
+    "open_reader",
     "pack",
     "scan",
     "unpack",

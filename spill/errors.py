@@ -1,5 +1,7 @@
 """Errors of plans, inputs and outputs. The libraries under `spill` define the rest."""
 
+from spill_rowformat.errors import CorruptDataError
+
 
 class PlanError(ValueError):
     """A plan names a column that is not there, or asks for something contradictory."""
@@ -11,6 +13,10 @@ class InputError(OSError):
 
 class InputNotFoundError(InputError, FileNotFoundError):
     """An input does not exist."""
+
+
+class DamagedFileError(CorruptDataError):
+    """Damage whose message already names the file."""
 
 
 class OutputError(OSError):

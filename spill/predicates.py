@@ -1,5 +1,6 @@
 """A pyarrow expression, bound to the columns that it reads."""
 
+import functools
 import pickle
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spill.errors import PlanError
+from spill.expressions import Term, evaluate, parse
 from spill_rowformat.jit import Int64s
 from spill_rowformat.parts import batch_of, empty_batch, schema_at
 from spill_rowformat.plain import plain_schema
@@ -32,19 +34,17 @@ class Predicate:
         self.columns = list(self._needed(plain, everything) if self._uses_names() else everything)
         self.schema = schema_at(plain, self.columns)
 
+    @functools.cached_property
+    def term(self) -> Term:
+        return parse(self.expression)
+
     def matches(self, batch: pa.RecordBatch) -> Int64s:
         """The rows for which it is true, in a batch of just its columns, in plain types."""
         result = self._evaluate(batch_of(self.schema, batch.columns, batch.num_rows))
         return np.flatnonzero(result.cast(pa.bool_()).fill_null(False).to_numpy())
 
     def _evaluate(self, batch: pa.RecordBatch) -> pa.ChunkedArray:
-        from pyarrow import acero  # It takes time and memory, which plans without a filter save.
-
-        steps = [
-            acero.Declaration("table_source", acero.TableSourceNodeOptions(pa.table(batch))),
-            acero.Declaration("project", acero.ProjectNodeOptions([self.expression])),
-        ]
-        return acero.Declaration.from_sequence(steps).to_table(use_threads=False).column(0)
+        return evaluate([self.expression], pa.table(batch)).column(0)
 
     def _uses_names(self) -> bool:
         """Arrow refuses to pickle an expression that refers to a column by its position."""

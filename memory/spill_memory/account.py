@@ -38,6 +38,9 @@ class Account:
         self._requested[reservation] = minimum_bytes
         return reservation
 
+    def revise(self, reservation: Reservation, name: str, minimum_bytes: int) -> None:
+        reservation.name, self._requested[reservation] = name, minimum_bytes
+
     def admit(self) -> None:
         """Set aside every minimum requested, or raise MemoryLimitError having set aside none."""
         largest = max(self._requested, key=self._requested.__getitem__)

@@ -16,6 +16,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class FileSystem:
@@ -48,9 +49,9 @@ class FileSystem:
     def size(self, descriptor: int) -> int:
         return os.fstat(descriptor).st_size
 
-    def map(self, descriptor: int, offset: int, size: int) -> int:
+    def map(self, descriptor: int, offset: int, size: int, *, on_demand: bool = False) -> int:
         """Map pages for reading. Unlike Python's `mmap`, this holds no descriptor of its own."""
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        flags = mmap.MAP_SHARED | (0 if on_demand else getattr(mmap, "MAP_POPULATE", 0))
         address: int = libc.mmap(None, size, mmap.PROT_READ, flags, descriptor, offset)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

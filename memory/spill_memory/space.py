@@ -6,21 +6,24 @@ they share real files, each taking page-aligned extents at the end of one.
 
 import bisect
 import contextlib
+import errno
 import os
 import resource
 import secrets
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import xxhash
 
 from spill_memory import filesystem, system
 from spill_memory.errors import DiskSpaceError, SpillFileError
 from spill_memory.reservation import Reservation
 from spill_memory.units import format_size
-from spill_memory.window import map_window, whole_pages
+from spill_memory.window import HUGE_PAGE_BYTES, PagedWindow, map_window, whole_pages
 
 
 @dataclass(eq=False)
@@ -140,14 +143,40 @@ class SpillFile:
 
     def append(self, buffers: Sequence[object]) -> None:
         """Write buffers end to end. A failure leaves the file as it was."""
-        self._check_open()
         views = filesystem.as_bytes(buffers)
-        if not (size := sum(map(len, views))):
+        self._append(sum(map(len, views)), [views])
+
+    def fill(self, size: int, pieces: Iterable[bytes]) -> PagedWindow:
+        """Append `size` bytes as they come, and map them. They are checked once, as they lie."""
+        written, found = xxhash.xxh3_64(), xxhash.xxh3_64()
+
+        def hashed() -> Iterator[list[memoryview]]:
+            for piece in pieces:
+                written.update(piece)
+                yield filesystem.as_bytes([piece])
+
+        self._append(size, hashed())
+        with self._space._explained():
+            window = PagedWindow(self._real.descriptor, self._extents[-1][0], size)
+            for start in range(0, size, HUGE_PAGE_BYTES):
+                found.update(window.data[start : start + HUGE_PAGE_BYTES])
+                window.drop_pages()
+            if found.digest() != written.digest():
+                raise OSError(errno.EIO, "a spill file is damaged")
+        return window
+
+    def _append(self, size: int, writes: Iterable[list[memoryview]]) -> None:
+        self._check_open()
+        if not size:
             return
-        offset = self._space._claim(self._real, whole_pages(size))
+        offset = at = self._space._claim(self._real, whole_pages(size))
         try:
-            with self._space._explained():
-                filesystem.write_all(self._real.descriptor, views, offset)
+            for views in writes:
+                if (stop := at + sum(map(len, views))) > offset + size:
+                    raise ValueError(f"more than the {size} bytes promised were written")
+                with self._space._explained():
+                    filesystem.write_all(self._real.descriptor, views, at)
+                at = stop
         except BaseException:
             self._space._discard(self._real, offset, whole_pages(size))
             raise
@@ -156,6 +185,14 @@ class SpillFile:
         self._extents.append((offset, size))
         self._starts.append(self.size)
         self.size += size
+
+    def discard_before(self, offset: int) -> None:
+        """Give back the disk under the appends that end by `offset`. Windows on them are void."""
+        self._check_open()
+        count = bisect.bisect_right(self._starts, offset) - (offset < self.size)
+        for start, size in _joined(self._extents[:count]):
+            self._space._discard(self._real, start, size)
+        del self._starts[:count], self._extents[:count]
 
     def map(self, offset: int, size: int, reservation: Reservation) -> memoryview:
         """A window on bytes that one `append` wrote. They are void once the file is closed."""

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,15 @@ _FAILURES = {
     MALFORMED: "holds bytes that are not a value of their field's type",
     OVERLONG: "has bytes left after its last field",
 }
+
+
+class Counted(NamedTuple):
+    """Rows whose decoded size is known, but not yet allocated."""
+
+    stop: int
+    nbytes: int
+    fill: Callable[[], pa.RecordBatch]
+    """To be called at most once."""
 
 
 class RowDecoder:
@@ -58,17 +68,25 @@ class RowDecoder:
         `admit` is told the size of each before it is allocated, and raises to refuse it.
         Structure is always checked; `validate` adds the rules of `validate_values`.
         """
-        rows = _with_offsets(rows)
-        source, start = _describe(rows), 0
+        rows, start = _with_offsets(rows), 0
         while True:
-            nodes = self._table.blank()
-            size = count_rows(nodes[0], self._wanted, source, start, len(rows), target_bytes)
-            _raise_failure(size, source)
-            admit(size)
-            stop = source.stopped_at
-            yield self._fill(nodes, source, start, stop, validate)
-            if (start := stop) == len(rows):
+            counted = self.count(rows, start, len(rows), target_bytes, validate)
+            admit(counted.nbytes)
+            yield counted.fill()
+            if (start := counted.stop) == len(rows):
                 return
+
+    def count(
+        self, rows: pa.Array, start: int, stop: int, target_bytes: int, validate: bool = False
+    ) -> Counted:
+        """Rows from `start`, up to `stop` or to the one that takes them past `target_bytes`."""
+        source, nodes = _describe(rows), self._table.blank()
+        size = count_rows(nodes[0], self._wanted, source, start, stop, target_bytes)
+        _raise_failure(size, source)
+        stop = source.stopped_at
+        return Counted(
+            stop, size, lambda: self._fill(nodes, _describe(rows), start, stop, validate)
+        )
 
     def _fill(
         self, nodes: "ctypes.Array[Node]", source: Rows, start: int, stop: int, validate: bool

@@ -95,6 +95,10 @@ def assemble(
     return pa.Array.from_buffers(data_type, length, buffers, null_count, 0, children)
 
 
+def int64s(values: NDArray[np.int64]) -> pa.Array:
+    return assemble(pa.int64(), len(values), [None, pa.py_buffer(values)], null_count=0)
+
+
 def batch_of(schema: pa.Schema, columns: Sequence[pa.Array], row_count: int) -> pa.RecordBatch:
     """A batch that keeps its number of rows even when it has no columns."""
     if columns:

@@ -1,11 +1,15 @@
 """Batches cut and joined by bytes, since rows say nothing about memory."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import MIN_ROW_BYTES
+from spill_rowformat.jit import Int64s
+from spill_rowformat.nodes import Kind, kind_and_width
 from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
 from spill_rowformat.raw import POOL
@@ -23,12 +27,43 @@ def cut(batch: pa.RecordBatch, schema: PlainSchema, target_bytes: int) -> Iterat
         yield batch
         return
     for window in (batch.slice(start, max_rows) for start in range(0, batch.num_rows, max_rows)):
-        ends, start = np.cumsum(schema.plain_sizes(window)), 0
-        while start < len(ends):
-            before = ends[start - 1] if start else 0
-            stop = max(int(np.searchsorted(ends, before + target_bytes, "right")), start + 1)
-            yield window.slice(start, stop - start)
-            start = stop
+        stops = stops_by_size(schema.plain_sizes(window), target_bytes)
+        for start, stop in itertools.pairwise([0, *stops]):
+            yield window[start:stop]
+
+
+def stops_by_size(sizes: Int64s, target_bytes: int) -> Iterator[int]:
+    """Where to cut rows of these sizes so that no part but a single row is over the target."""
+    ends, stop = np.cumsum(sizes), 0
+    while stop < len(ends):
+        before = ends[stop - 1] if stop else 0
+        yield (stop := max(int(np.searchsorted(ends, before + target_bytes, "right")), stop + 1))
+
+
+def least_row_bytes(data_type: pa.DataType) -> int:
+    """What a value of a plain type takes even if it is null."""
+    kind, width = kind_and_width(data_type)
+    if kind == Kind.STRUCT:
+        return sum(least_row_bytes(field.type) for field in data_type)
+    if kind == Kind.FIXED_LIST:
+        return int(data_type.list_size * max(least_row_bytes(data_type.value_type), 1))
+    return width
+
+
+def side_by_side(strands: Sequence[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+    """Batches with the columns of each strand in turn. The strands must have equally many rows."""
+    if len(strands) == 1:
+        yield from strands[0]
+        return
+    heads: list[Any] = [next(strand, None) for strand in strands]
+    while heads[0] is not None:
+        rows = min(head.num_rows for head in heads)
+        schema = pa.schema([field for head in heads for field in head.schema])
+        yield batch_of(schema, [column for head in heads for column in head[:rows].columns], rows)
+        heads = [
+            head[rows:] if rows < head.num_rows else next(strand, None)
+            for head, strand in zip(heads, strands, strict=True)
+        ]
 
 
 def concat(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

@@ -1,12 +1,22 @@
 """The `spill` command. Nothing heavy is imported until a command runs, so that help is instant."""
 
 import os
+import sys
+
+
+class _WithoutPandas:
+    """pyarrow imports pandas if it can, which would cost time and memory for nothing."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("the spill command does without pandas", name=name)
 
 
 def configure_process() -> None:
     """These are read once, when their libraries load. As a library, spill leaves them alone."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.meta_path.insert(0, _WithoutPandas())
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import click
 import spill as library
 from spill.cli import options
 from spill.cli.failures import ReportingGroup
-from spill.cli.run import filtered, run
+from spill.cli.run import filtered, run, scan
 
 
 @click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -20,14 +20,14 @@ def spill() -> None:
 @options.inputs
 @click.option("--by", required=True, metavar="KEYS", help="Columns, each with an optional :desc.")
 @options.common
-def sort(inputs: tuple[str, ...], by: str, where: str | None, **common: Any) -> None:
+def sort(inputs: tuple[str, ...], by: str, **common: Any) -> None:
     """Sort rows. Ties keep their order, and nulls come last.
 
     \b
     Example:
       spill sort docs/ -o sorted.parquet --by lang,score:desc --memory 512MB
     """
-    run(filtered(library.scan(inputs), where).sort(*options.sort_keys(by)), **common)
+    run(scan(inputs, common).sort(*options.sort_keys(by)), **common)
 
 
 @spill.command()
@@ -41,9 +41,7 @@ def sort(inputs: tuple[str, ...], by: str, where: str | None, **common: Any) -> 
 )
 @click.option("--suffix", help="For right columns whose names the left has too.")
 @options.common
-def join(
-    left: str, right: str, how: Any, suffix: str | None, where: str | None, **common: Any
-) -> None:
+def join(left: str, right: str, how: Any, suffix: str | None, **common: Any) -> None:
     """Join two inputs, keeping the left's order. --where applies to the joined rows.
 
     \b
@@ -52,7 +50,9 @@ def join(
     """
     given = {name: common.pop(name) for name in ("on", "left_on", "right_on")}
     keys = {name: options.names(text) for name, text in given.items() if text is not None}
-    run(filtered(library.scan(left).join(right, how=how, suffix=suffix, **keys), where), **common)
+    joined = library.scan(left).join(right, how=how, suffix=suffix, **keys)
+    del common["late_materialization"]  # Nothing is filtered until the rows have been joined.
+    run(filtered(joined, common.pop("where")), **common)
 
 
 @spill.command()
@@ -65,16 +65,14 @@ def join(
     help="count, count_distinct, sum, mean, min, max, first, last or list. Repeat it for more.",
 )
 @options.common
-def group(
-    inputs: tuple[str, ...], by: str, agg: tuple[str, ...], where: str | None, **common: Any
-) -> None:
+def group(inputs: tuple[str, ...], by: str, agg: tuple[str, ...], **common: Any) -> None:
     """Give one row for each group, in order of first appearance.
 
     \b
     Example:
       spill group orders/ -o users.parquet --by user --agg n=count --agg total=sum:quantity
     """
-    groups = filtered(library.scan(inputs), where).group_by(options.names(by))
+    groups = scan(inputs, common).group_by(options.names(by))
     run(groups.aggregate(**options.aggregates(agg)), **common)
 
 
@@ -91,7 +89,6 @@ def distinct(
     on: str | None,
     keep: Any,
     order_by: str | None,
-    where: str | None,
     **common: Any,
 ) -> None:
     """Keep one row for each key, in input order.
@@ -102,21 +99,21 @@ def distinct(
     """
     keys = None if on is None else options.names(on)
     order = None if order_by is None else options.sort_keys(order_by)
-    run(filtered(library.scan(inputs), where).distinct(keys, keep=keep, order_by=order), **common)
+    run(scan(inputs, common).distinct(keys, keep=keep, order_by=order), **common)
 
 
 @spill.command()
 @options.inputs
 @click.option("--seed", type=int, help="Fixes the permutation.  [default: a new one each time]")
 @options.common
-def shuffle(inputs: tuple[str, ...], seed: int | None, where: str | None, **common: Any) -> None:
+def shuffle(inputs: tuple[str, ...], seed: int | None, **common: Any) -> None:
     """Put all rows in a uniformly random order.
 
     \b
     Example:
       spill shuffle samples/ -o shards/ --seed 42 --max-file-size 256MB
     """
-    run(filtered(library.scan(inputs), where).shuffle(seed=seed), **common)
+    run(scan(inputs, common).shuffle(seed=seed), **common)
 
 
 @spill.command()
@@ -124,27 +121,44 @@ def shuffle(inputs: tuple[str, ...], seed: int | None, where: str | None, **comm
 @click.option("--by", required=True, metavar="NAMES", help="The keys to hash.")
 @click.option("--partitions", required=True, type=click.IntRange(min=1), metavar="N")
 @options.common
-def partition(inputs: tuple[str, ...], by: str, where: str | None, **common: Any) -> None:
+def partition(inputs: tuple[str, ...], by: str, **common: Any) -> None:
     """Split rows into a folder of files, so that equal keys share a file.
 
     \b
     Example:
       spill partition events/ -o by-user/ --by user --partitions 64
     """
-    run(filtered(library.scan(inputs), where), partition_by=options.names(by), **common)
+    run(scan(inputs, common), partition_by=options.names(by), **common)
 
 
 @spill.command()
 @options.inputs
 @options.common
-def copy(inputs: tuple[str, ...], where: str | None, **common: Any) -> None:
+def copy(inputs: tuple[str, ...], **common: Any) -> None:
     """Convert, project and filter.
 
     \b
     Example:
       spill copy docs/ -o english.arrow --columns id,text --where "lang = 'en'"
     """
-    run(filtered(library.scan(inputs), where), **common)
+    run(scan(inputs, common), **common)
+
+
+@spill.command()
+@click.argument("file")
+@click.option("--blocks", is_flag=True, help="List every block.")
+@click.option("--verify", is_flag=True, help="Check every checksum, and decode every row.")
+def inspect(file: str, blocks: bool, verify: bool) -> None:
+    """Show a file's schema, blocks, codecs and sizes.
+
+    \b
+    Example:
+      spill inspect samples.spill --verify
+    """
+    from spill.cli.inspect import inspect
+
+    for line in inspect(file, list_blocks=blocks, verify=verify):
+        click.echo(line)
 
 
 @spill.command()

@@ -25,8 +25,7 @@ def _notice(message: object, *details: object) -> None:
 
 
 @contextlib.contextmanager
-def display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]:
-    """Yields the callback that moves the bars, if there is a terminal to draw them on."""
+def notices(quiet: bool) -> Iterator[None]:
     logger = logging.getLogger("spill")
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore" if quiet else None))
@@ -35,7 +34,15 @@ def display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]:
             logger.setLevel(logging.INFO)
             logger.addHandler(handler := _Notices())
             stack.callback(logger.removeHandler, handler)
-        yield stack.enter_context(_bars()) if sys.stderr.isatty() and not quiet else None
+        yield
+
+
+@contextlib.contextmanager
+def display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]:
+    """Yields the callback that moves the bars, if there is a terminal to draw them on."""
+    is_drawn = sys.stderr.isatty() and not quiet
+    with notices(quiet), _bars() if is_drawn else contextlib.nullcontext() as progress:
+        yield progress
 
 
 @contextlib.contextmanager

@@ -58,7 +58,7 @@ _COMMON = [
         "--output",
         required=True,
         metavar="OUT",
-        help="A .parquet or .arrow file, or a folder/.",
+        help="A .parquet, .arrow or .spill file, or a folder/.",
     ),
     click.option(
         "--memory",
@@ -69,10 +69,15 @@ _COMMON = [
     click.option(
         "--where", metavar="SQL", help="Keep only the input rows that meet this condition."
     ),
+    click.option(
+        "--late-materialization/--no-late-materialization",
+        default=True,
+        help="Read other columns only where --where matches.  [default: on]",
+    ),
     click.option("--max-file-size", type=SIZE, help="Split the output into a folder of files."),
     click.option(
         "--format",
-        type=click.Choice(["parquet", "arrow", "arrow-stream"]),
+        type=click.Choice(["parquet", "arrow", "arrow-stream", "spill"]),
         help="Of the output.  [default: by its extension]",
     ),
     click.option(

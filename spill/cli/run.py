@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,6 +13,16 @@ from spill.cli.options import names
 
 if TYPE_CHECKING:
     from spill import Plan, Stats
+
+
+def scan(inputs: Sequence[str], options: dict[str, Any]) -> "Plan":
+    """Takes the options that concern the input out of `options`."""
+    import spill
+    from spill.cli.display import notices
+
+    with notices(options["quiet"]):
+        plan = spill.scan(inputs, late_materialization=options.pop("late_materialization"))
+    return filtered(plan, options.pop("where"))
 
 
 def filtered(plan: "Plan", where: str | None) -> "Plan":
@@ -35,12 +47,14 @@ def run(
 ) -> None:
     from spill.cli.display import display, summary
     from spill.runtime.options import ProcessLimit
+    from spill.writers.formats import format_name
     from spill_memory import system
 
     if columns is not None:
         plan = plan.select(names(columns))
     if explain:
-        click.echo(plan.explain(lazy=options["lazy"], ordered=not unordered))
+        name = options["format"] or format_name(Path(output), is_folder=True)
+        click.echo(plan.explain(lazy=options["lazy"], ordered=not unordered, format=name))
         return
     if stats not in (None, "-"):
         _check_stats_path(stats, output)

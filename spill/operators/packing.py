@@ -1,10 +1,13 @@
 """Columns into lazy rows and back, and the choice of columns."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from spill.operators.base import Operator, Transform
+from spill.runtime.decoding import JointDecoder
+from spill.runtime.job import Job
 from spill_rowformat.decoder import RowDecoder
 from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.parts import batch_of, schema_at
@@ -35,37 +38,30 @@ class Pack(Transform):
         yield batch_of(self.schema, [*batch.select(self._kept).columns, rows], batch.num_rows)
 
 
-class Unpack(Transform):
-    """Adds some fields of a column of lazy rows as last columns."""
+class LazyFields(NamedTuple):
+    column: int
+    contents: pa.Schema
+    fields: Sequence[int]
+    keep_rows: bool
 
-    def __init__(
-        self,
-        source: Operator,
-        column: int,
-        contents: pa.Schema,
-        fields: Sequence[int],
-        keep_rows: bool,
-    ) -> None:
-        self._column = column
-        self._kept = [index for index in range(len(source.schema)) if index != column or keep_rows]
-        self._decoder = RowDecoder(contents, fields)
-        super().__init__(
-            pa.schema([*schema_at(source.schema, self._kept), *self._decoder.schema]), source
-        )
+
+class Unpack(Transform):
+    """Adds some fields of some columns of lazy rows as last columns."""
+
+    def __init__(self, source: Operator, wanted: Sequence[LazyFields]) -> None:
+        self._columns = [each.column for each in wanted]
+        spent = {each.column for each in wanted if not each.keep_rows}
+        self._kept = [index for index in range(len(source.schema)) if index not in spent]
+        self._decoders = [RowDecoder(each.contents, each.fields) for each in wanted]
+        fields = [field for decoder in self._decoders for field in decoder.schema]
+        super().__init__(pa.schema([*schema_at(source.schema, self._kept), *fields]), source)
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        self._decoder = JointDecoder(self._decoders, job)
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        kept, start = batch.select(self._kept), 0
-        target_bytes = self.job.batch_bytes * 3 // 2
-        for part in self._decoder.decode_batches(
-            batch.column(self._column), target_bytes, self._admit
-        ):
-            self.job.count("values_decoded", part.num_rows * part.num_columns)
-            columns = [*kept.slice(start, part.num_rows).columns, *part.columns]
-            start += part.num_rows
-            yield batch_of(self.schema, columns, part.num_rows)
-
-    def _admit(self, decoded_bytes: int) -> None:
-        if decoded_bytes > 3 * self.job.batch_bytes:
-            self.job.make_room_for_row(
-                decoded_bytes, f"decoding a row of {self._decoder.schema.names}"
-            )
+        kept, lazy = batch.select(self._kept), batch.select(self._columns).columns
+        for rows, fields in self._decoder.decode(lazy, self.job.batch_bytes * 3 // 2):
+            yield batch_of(self.schema, [*kept[rows].columns, *fields], rows.stop - rows.start)
+            del fields

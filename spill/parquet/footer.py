@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from spill.parquet.pages import DICTIONARY_PAGE, PLAIN
+from spill.parquet.pages import DICTIONARY_PAGE, PLAIN, Readable
 from spill.parquet.thrift import I32, I64, LIST, STRUCT, Struct, read_struct
 
 MAGIC = b"PAR1"
 _TRAILER = struct.Struct("<I4s")
 
 _FILE_ROWS, _FILE_ROW_GROUPS = 3, 4
-_GROUP_COLUMNS, _CHUNK_METADATA = 1, 3
+_GROUP_COLUMNS, _GROUP_ROWS, _CHUNK_METADATA = 1, 3, 3
 _TYPE, _ENCODINGS, _PATH, _CODEC, _VALUES, _UNCOMPRESSED, _COMPRESSED = range(1, 8)
 _DATA_OFFSET, _DICTIONARY_OFFSET, _PAGE_COUNTS = 9, 11, 13
 _COUNT_PAGE_TYPE, _COUNT_ENCODING, _COUNT = 1, 2, 3
@@ -114,7 +114,7 @@ def place_row_group(chunks: Sequence[Chunk], rows: int, start: int) -> bytes:
     return Struct.of(
         (_GROUP_COLUMNS, LIST, (STRUCT, columns)),
         (2, I64, sum(chunk.metadata[_UNCOMPRESSED] for chunk in chunks)),
-        (3, I64, rows),
+        (_GROUP_ROWS, I64, rows),
         (5, I64, start),
         (6, I64, offset - start),
     ).to_bytes()
@@ -122,7 +122,26 @@ def place_row_group(chunks: Sequence[Chunk], rows: int, start: int) -> bytes:
 
 def write_footer(template: Struct, groups: list[bytes], rows: int) -> list[bytes]:
     """The footer of an empty file with these row groups in it, and the trailer."""
-    footer = Struct()
-    footer.wire_types = template.wire_types
-    footer.update({**template, _FILE_ROWS: rows, _FILE_ROW_GROUPS: (STRUCT, groups)})
-    return [written := footer.to_bytes(), _TRAILER.pack(len(written), MAGIC)]
+    written = template.changed({_FILE_ROWS: rows, _FILE_ROW_GROUPS: (STRUCT, groups)}).to_bytes()
+    return [written, _TRAILER.pack(len(written), MAGIC)]
+
+
+def footer_of(file: Readable) -> Struct:
+    """Of a file that pyarrow has opened, and so found to be sound."""
+    length, _ = _TRAILER.unpack(file.read(file.size - _TRAILER.size, _TRAILER.size))
+    return read_struct(file.read(file.size - _TRAILER.size - length, length))[0]
+
+
+def with_uncompressed_chunks(
+    footer: Struct, group: int, places: dict[int, tuple[int, int]]
+) -> bytes:
+    """A footer and trailer for one row group, some of whose leaves now have these offsets and
+    sizes. The other leaves must not be read."""
+    row_group = footer[_FILE_ROW_GROUPS][1][group]
+    columns = list(row_group[_GROUP_COLUMNS][1])
+    for leaf, (offset, size) in places.items():
+        moved = {_CODEC: 0, _COMPRESSED: size, _DATA_OFFSET: offset, _DICTIONARY_OFFSET: None}
+        metadata = columns[leaf][_CHUNK_METADATA].changed(moved)
+        columns[leaf] = columns[leaf].changed({_CHUNK_METADATA: metadata})
+    written = row_group.changed({_GROUP_COLUMNS: (STRUCT, columns)}).to_bytes()
+    return b"".join(write_footer(footer, [written], row_group[_GROUP_ROWS]))

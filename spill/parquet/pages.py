@@ -1,75 +1,103 @@
 """Page headers: read, since a reader's memory depends on its pages, and written."""
 
-import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spill.parquet.thrift import FALSE, I32, STRUCT, TRUE, Struct, read_struct
 
 DICTIONARY_PAGE, DATA_PAGE_V2 = 2, 3
-PLAIN, RLE_DICTIONARY = 0, 8
-_TYPE, _UNCOMPRESSED, _COMPRESSED, _DATA_V1, _DICTIONARY, _DATA_V2 = 1, 2, 3, 5, 7, 8
+PLAIN, DELTA_BYTE_ARRAY, RLE_DICTIONARY = 0, 7, 8
+_TYPE, _UNCOMPRESSED, _COMPRESSED, _CRC, _DATA_V1, _DICTIONARY, _DATA_V2 = 1, 2, 3, 4, 5, 7, 8
 _VALUES, _V1_ENCODING, _V2_ROWS, _V2_ENCODING = 1, 2, 3, 4
+_V2_DEFINITION_BYTES, _V2_REPETITION_BYTES, _V2_IS_COMPRESSED = 5, 6, 7
 _DICTIONARY_ENCODINGS = 2, RLE_DICTIONARY
 _MAX_HEADER_BYTES = 16 << 20
 
 
+class Readable(Protocol):
+    size: int
+    native: pa.NativeFile
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+
 class Page(NamedTuple):
-    offset: int  # Of its contents, after its header.
+    header_offset: int
+    offset: int  # Of its contents.
     stored_bytes: int
     uncompressed_bytes: int
-    values: int
-    rows: int | None  # Only version 2 headers say.
-    is_dictionary: bool
-    uses_dictionary: bool
+    crc: int | None
+    values: int = 0
+    encoding: int = PLAIN
+    is_dictionary: bool = False
+    # Only version 2 headers have these.
+    rows: int | None = None
+    level_bytes: tuple[int, int] | None = None  # Of repetitions, then of definitions.
+    raw_bytes: int = 0  # How much of its start is never compressed.
+
+    @property
+    def uses_dictionary(self) -> bool:
+        return self.encoding in _DICTIONARY_ENCODINGS
 
 
-def pages_of(descriptor: int, chunk: pq.ColumnChunkMetaData) -> Iterator[Page]:
+def pages_of(file: Readable, chunk: pq.ColumnChunkMetaData) -> Iterator[Page]:
     """Raises ValueError if a header is damaged."""
     at = chunk.data_page_offset
     if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < at:
         at = chunk.dictionary_page_offset
     values_left = chunk.num_values
     while values_left > 0:
-        header, at = _read_header(descriptor, at)
+        header, length = _read_header(file, at)
         try:
-            page = _page(header, at)
-        except (KeyError, TypeError):
+            page = _page(header, at, at + length)
+        except (KeyError, TypeError, AttributeError):
             raise ValueError("a page header lacks a field") from None
-        if min(page.stored_bytes, page.uncompressed_bytes, page.values, page.rows or 0) < 0:
-            raise ValueError("a page header has a negative size")
-        at += page.stored_bytes
+        sizes = page.uncompressed_bytes, page.values, page.rows or 0, *(page.level_bytes or ())
+        if min(*sizes, page.stored_bytes - page.raw_bytes) < 0 or max(sizes) >> 31:
+            raise ValueError("a page header has an impossible size")
+        if (at := page.offset + page.stored_bytes) > file.size:
+            raise ValueError("a page runs past the end of the file")
         values_left -= 0 if page.is_dictionary else page.values
         yield page
 
 
-def _page(header: Struct, offset: int) -> Page:
-    sizes = offset, int(header[_COMPRESSED]), int(header[_UNCOMPRESSED])
+def _page(header: Struct, header_offset: int, offset: int) -> Page:
+    stored_bytes, crc = int(header[_COMPRESSED]), header.get(_CRC)
+    start = header_offset, offset, stored_bytes, int(header[_UNCOMPRESSED]), crc
     if data := header.get(_DATA_V2):
-        rows, encoding = int(data[_V2_ROWS]), data[_V2_ENCODING]
-    elif data := header.get(_DATA_V1):
-        rows, encoding = None, data[_V1_ENCODING]
-    elif data := header.get(_DICTIONARY):
-        return Page(*sizes, int(data[_VALUES]), 0, is_dictionary=True, uses_dictionary=False)
-    else:
-        return Page(*sizes, 0, 0, is_dictionary=False, uses_dictionary=False)
-    return Page(*sizes, int(data[_VALUES]), rows, False, encoding in _DICTIONARY_ENCODINGS)
+        levels = int(data[_V2_REPETITION_BYTES]), int(data[_V2_DEFINITION_BYTES])
+        raw_bytes = sum(levels) if data.get(_V2_IS_COMPRESSED, True) else stored_bytes
+        values, rows = int(data[_VALUES]), int(data[_V2_ROWS])
+        return Page(*start, values, data[_V2_ENCODING], False, rows, levels, raw_bytes)
+    if data := header.get(_DATA_V1):
+        return Page(*start, int(data[_VALUES]), data[_V1_ENCODING])
+    if data := header.get(_DICTIONARY):
+        return Page(*start, int(data[_VALUES]), is_dictionary=True)
+    return Page(*start)
 
 
-def _read_header(descriptor: int, offset: int) -> tuple[Struct, int]:
+def _read_header(file: Readable, offset: int) -> tuple[Struct, int]:
+    """And its length."""
     size = 256  # Enough unless its statistics hold long strings.
     while True:
-        data = os.pread(descriptor, size, offset)
+        data = file.read(offset, min(size, file.size - offset))
         try:
-            header, length = read_struct(data)
+            return read_struct(data)
         except IndexError:
             if len(data) < size or size >= _MAX_HEADER_BYTES:
                 raise ValueError("a page header runs past the end of the file") from None
             size *= 16
-        else:
-            return header, offset + length
+
+
+def uncompressed_header(file: Readable, page: Page) -> bytes:
+    """The page's header, were its column not compressed."""
+    header, _ = _read_header(file, page.header_offset)
+    header[_COMPRESSED] = page.uncompressed_bytes
+    header.pop(_CRC, None)
+    return header.to_bytes()
 
 
 def dictionary_header(entries: int, uncompressed_bytes: int, stored_bytes: int) -> bytes:
@@ -86,7 +114,7 @@ def data_header(
 ) -> bytes:
     """Counts are of levels, nulls and rows; level bytes of definitions and repetitions."""
     numbers = enumerate((*counts, encoding, *level_bytes), _VALUES)
-    is_compressed = 7, TRUE if stored_bytes < uncompressed_bytes else FALSE, True
+    is_compressed = _V2_IS_COMPRESSED, TRUE if stored_bytes < uncompressed_bytes else FALSE, True
     data = Struct.of(*((number, I32, value) for number, value in numbers), is_compressed)
     sizes = uncompressed_bytes + sum(level_bytes), stored_bytes + sum(level_bytes)
     return _header(DATA_PAGE_V2, *sizes, _DATA_V2, data)

@@ -22,6 +22,10 @@ class Struct(dict[int, Any]):
                 struct[number], struct.wire_types[number] = value, wire_type
         return struct
 
+    def changed(self, values: dict[int, Any]) -> "Struct":
+        """A copy with other values for some of its fields. None removes one."""
+        return self.of(*((n, self.wire_types[n], values.get(n, v)) for n, v in self.items()))
+
     def to_bytes(self) -> bytes:
         _write_struct(written := bytearray(), self)
         return bytes(written)

@@ -1,14 +1,14 @@
 """Runs a plan into files or into a stream of batches."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from spill.operators.base import Operator, Transform
 from spill.operators.scan import Scan
-from spill.plan.flow import LAZY_MODES
+from spill.plan.flow import LAZY_MODES, OUTPUT, STORAGE
 from spill.plan.node import Lowering, Node
 from spill.plan.scan import ScanNode
 from spill.runtime.job import Job
@@ -17,7 +17,6 @@ from spill.runtime.stats import Stats
 from spill.writers.base import Format
 from spill.writers.batches import BatchFormat
 from spill.writers.destination import Destination
-from spill.writers.formats import FORMATS
 from spill.writers.sink import Sink
 from spill_rowformat.plain import PlainSchema
 
@@ -49,13 +48,17 @@ class Program:
         return Job(options, sum(operator.holds_rows for operator in self.operator.walk()))
 
 
-def lower(root: Node, lazy: str, ordered: bool) -> Program:
+def lower(root: Node, lazy: str, ordered: bool, output: type[Format] = BatchFormat) -> Program:
     check_choice("lazy", lazy, LAZY_MODES)
     lowering, positions = Lowering(lazy), range(len(root.schema))
-    flow = root.lower_in_order(lowering, dict.fromkeys(positions, "the output"), ordered)
+    reader = STORAGE if output.stores_lazy_rows else OUTPUT
+    flow = root.lower_in_order(lowering, dict.fromkeys(positions, reader), ordered)
     operator = flow.operator
-    flow.read(positions, "the output")
-    flow.arrange([flow.columns[position] for position in positions])
+    if output.stores_lazy_rows:
+        flow.arrange_for_storage(positions)
+    else:
+        flow.read(positions, OUTPUT)
+        flow.arrange([flow.columns[position] for position in positions])
 
     steps: list[Transform] = []
     for step in itertools.takewhile(lambda each: each is not operator, flow.operator.walk()):
@@ -65,16 +68,9 @@ def lower(root: Node, lazy: str, ordered: bool) -> Program:
     return Program(root, lowering, operator, steps, schema)
 
 
-def write(
-    program: Program,
-    destination: Destination,
-    format_name: str,
-    compression: str | None,
-    options: RunOptions,
-) -> Stats:
+def write(program: Program, destination: Destination, output: Format, options: RunOptions) -> Stats:
     scans = [node for _, node in program.root.walk() if isinstance(node, ScanNode)]
-    destination.check([path for scan in scans for path in scan.source.paths])
-    output = FORMATS[format_name](program.schema, compression)
+    destination.check([scan.source.listing for scan in scans if scan.source.listing])
     max_file_bytes = destination.max_file_bytes
     with program.new_job(options) as job:
         sink = program.start(
@@ -87,7 +83,7 @@ def write(
         return job.stats([str(path) for path in files], sum(path.stat().st_size for path in files))
 
 
-def stream(program: Program, options: RunOptions) -> Iterator[pa.RecordBatch]:
+def stream(program: Program, options: RunOptions) -> Generator[pa.RecordBatch, None, None]:
     with program.new_job(options) as job:
         sink = program.start(job, BatchFormat(program.schema))
         job.admit()

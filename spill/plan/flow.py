@@ -6,21 +6,26 @@ holds rows, columns that it only carries are packed, together with those that ha
 """
 
 import collections
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import pyarrow as pa
 
 from spill.operators.base import Operator
-from spill.operators.packing import Pack, Select, Unpack
+from spill.operators.packing import LazyFields, Pack, Select, Unpack
 from spill.operators.sort import RestoreOrder
+from spill.storage.table import is_stored_lazily
 from spill_rowformat.plain import Form
 
 LAZY_MODES = "auto", "always", "never"
 
 # For each column that is needed, by position: anything that identifies its next reader.
 Uses: TypeAlias = Mapping[int, Hashable]
+# The last reader of a plan's columns: an output that takes arrays, or one that stores lazy rows.
+OUTPUT, STORAGE = "the output", "the .spill output"
+
+_NEVER = "not packed, as lazy is never"
 
 # Up to this many scalar columns move faster one by one than they encode and decode.
 _FEW_SCALARS = 12
@@ -78,13 +83,12 @@ class Flow:
     def read(self, positions: Iterable[int], reader: str) -> list[int]:
         """Have these columns as arrays, and return where they are in each batch."""
         wanted = [self.columns[position] for position in positions]
-        for bundle in self._bundles():
-            if decoded := [column for column in bundle.live if column in wanted]:
-                self._unpack(bundle, decoded)
-                for column in decoded:
-                    column.note(f"decoded for {reader}")
+        if decoded := [c for bundle in self._bundles() for c in bundle.live if c in wanted]:
+            self._unpack(decoded)
+        for column in decoded:
+            column.note(f"decoded for {reader}")
         for column in wanted:
-            if not column.was_packed and reader != "the output":
+            if not column.was_packed and reader != OUTPUT:
                 column.note(f"read by {reader}")
         return [self.index(column) for column in wanted]
 
@@ -96,6 +100,12 @@ class Flow:
         for column, reader in readers.items():
             if column in self.slots and column not in needed_now:
                 by_reader[reader].append(column)
+        for column in by_reader.pop(STORAGE, []):
+            if mode != "never" and is_stored_lazily(column.form):
+                column.note(f"packed before {carrier}, as it will be stored")
+                self.pack([column])
+            else:
+                column.note("not packed, as the output stores it so" if mode != "never" else _NEVER)
         for columns in by_reader.values():
             scalar_count = sum(not _is_nested(column) for column in columns)
             reasons = {c: _reason_to_stay_eager(c, scalar_count, mode) for c in columns}
@@ -103,6 +113,19 @@ class Flow:
                 column.note(reason or f"packed before {carrier}")
             if packed := [column for column in columns if not reasons[column]]:
                 self.pack(packed)
+
+    def arrange_for_storage(self, positions: Sequence[int]) -> None:
+        """Have each nested column as lazy rows of its own, and the others as arrays."""
+        columns = [self.columns[position] for position in positions]
+        lazy = [column for column in columns if is_stored_lazily(column.form)]
+        alone = {bundle.contents[0] for bundle in self._bundles() if len(bundle.contents) == 1}
+        unready = [p for p, c in zip(positions, columns, strict=True) if c not in alone & {*lazy}]
+        self.read(unready, OUTPUT)
+        for column in lazy:
+            if column in self.slots:
+                column.note("packed for the output")
+                self.pack([column])
+        self.arrange([self.slot_of(column) for column in columns])
 
     def pack(self, columns: list[Column]) -> Bundle:
         self.operator = Pack(self.operator, [self.index(column) for column in columns])
@@ -139,14 +162,17 @@ class Flow:
     def _bundles(self) -> list[Bundle]:
         return [slot for slot in self.slots if isinstance(slot, Bundle)]
 
-    def _unpack(self, bundle: Bundle, columns: list[Column]) -> None:
-        contents = pa.schema([column.plain_field for column in bundle.contents])
-        fields = [bundle.contents.index(column) for column in columns]
-        bundle.live = [column for column in bundle.live if column not in columns]
-        self.operator = Unpack(
-            self.operator, self.index(bundle), contents, fields, bool(bundle.live)
-        )
-        self.slots = [*(slot for slot in self.slots if slot is not bundle or bundle.live), *columns]
+    def _unpack(self, columns: list[Column]) -> None:
+        """All in one step, so that their batches are bounded together."""
+        wanted = []
+        for bundle in self._bundles():
+            if fields := [bundle.contents.index(c) for c in bundle.live if c in columns]:
+                contents = pa.schema([column.plain_field for column in bundle.contents])
+                bundle.live = [column for column in bundle.live if column not in columns]
+                wanted.append(LazyFields(self.index(bundle), contents, fields, bool(bundle.live)))
+        self.operator = Unpack(self.operator, wanted)
+        spent = {each.column for each in wanted if not each.keep_rows}
+        self.slots = [*(slot for i, slot in enumerate(self.slots) if i not in spent), *columns]
 
 
 def _is_nested(column: Column) -> bool:
@@ -155,7 +181,7 @@ def _is_nested(column: Column) -> bool:
 
 def _reason_to_stay_eager(column: Column, scalar_count: int, mode: str) -> str | None:
     if mode == "never":
-        return "not packed, as lazy is never"
+        return _NEVER
     if column.was_packed:
         return "not packed a second time"
     if mode == "auto" and not _is_nested(column) and scalar_count <= _FEW_SCALARS:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from spill.errors import PlanError
 from spill.plan.flow import Column, Flow, Uses
+from spill.predicates import Predicate
 from spill_rowformat.plain import Form, form_of
 
 
@@ -45,6 +46,10 @@ class Node:
 
     def limited(self, count: int) -> "Node | None":
         """This node giving only its first rows, if it can do that by itself."""
+        return None
+
+    def filtered(self, predicate: Predicate, columns: Sequence[int]) -> "Node | None":
+        """This node giving only the rows that meet a predicate on these columns, if it can."""
         return None
 
     def describe(self) -> str:

@@ -20,22 +20,25 @@ from spill.plan.partition import PartitionNode
 from spill.plan.rows import FilterNode, LimitNode, ProjectNode, renamed
 from spill.plan.scan import ScanNode
 from spill.plan.sort import OrderSpec, ShuffleNode, SortNode, sort_key, sort_keys
+from spill.predicates import Predicate
 from spill.readers.sources import open_source
 from spill.runtime.options import RunOptions
 from spill.runtime.stats import Progress, Stats
 from spill.writers.destination import Destination
-from spill.writers.formats import format_name
+from spill.writers.formats import format_name, output_format
 from spill_memory import MemoryManager, Size, parse_size
 
 Lazy = Literal["auto", "always", "never"]
 
 
-def scan(source: Any) -> "Plan":
+def scan(source: Any, *, late_materialization: bool = True) -> "Plan":
     """Start a plan from a path, a glob, a list of them, or any Arrow table or stream.
 
     Files are recognised by their content. Only their metadata is read until the plan runs.
+    A filter that follows reads its own columns first, and the others only where it matches;
+    without `late_materialization`, every column is read and decoded before it.
     """
-    return Plan(ScanNode(open_source(source)))
+    return Plan(ScanNode(open_source(source), late_materialization))
 
 
 class Plan:
@@ -64,7 +67,9 @@ class Plan:
 
     def filter(self, condition: pc.Expression) -> "Plan":
         """Keep the rows for which the condition is true, and not false or null."""
-        return Plan(FilterNode(self._node, condition))
+        predicate = Predicate(condition, self.schema)
+        pushed = self._node.filtered(predicate, predicate.columns)
+        return Plan(pushed or FilterNode(self._node, predicate))
 
     def limit(self, count: int) -> "Plan":
         """Keep the first rows. After a sort or a shuffle, only that many are ever held."""
@@ -121,9 +126,10 @@ class Plan:
         """Each key is a name, or a name and "ascending" or "descending". Stable; nulls last."""
         return Plan(SortNode(self._node, [sort_key(self.schema, key) for key in keys]))
 
-    def explain(self, *, lazy: Lazy = "auto", ordered: bool = True) -> str:
+    def explain(self, *, lazy: Lazy = "auto", ordered: bool = True, format: str = "parquet") -> str:
         """The steps, which columns stay lazy, and why the others do not."""
-        return explanation(self._node, execution.lower(self._node, lazy, ordered).lowering)
+        program = execution.lower(self._node, lazy, ordered, output_format(format))
+        return explanation(self._node, program.lowering)
 
     def write(
         self,
@@ -150,8 +156,8 @@ class Plan:
             path: A file; or a folder, if it ends with "/" or the output is split.
             memory: The most that the job may add to this process, or a manager to share. By
                 default, half of the free memory.
-            format: "parquet", "arrow" or "arrow-stream". By default, what the extension says.
-            compression: Of the output. By default Snappy for Parquet, and none for Arrow.
+            format: "parquet", "arrow", "arrow-stream" or "spill". By default, by the extension.
+            compression: Of the output. By default Snappy for Parquet, and otherwise none.
             max_file_size: Split the output into files whose name order is row order.
             partition_by, partitions: Split it into this many files by a hash of these columns.
             spill_dir: Where spill files go. By default, the temporary folder.
@@ -177,9 +183,9 @@ class Plan:
             threads=threads,
             progress=progress,
         )
-        program = execution.lower(node, lazy, ordered)
-        name = format_name(Path(path), is_folder, format)
-        return execution.write(program, destination, name, compression, options)
+        output = output_format(format or format_name(Path(path), is_folder))
+        program = execution.lower(node, lazy, ordered, output)
+        return execution.write(program, destination, output(program.schema, compression), options)
 
     def to_reader(
         self,

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from spill.errors import PlanError
 from spill.operators.rows import Filter, Limit
@@ -37,6 +36,10 @@ class ProjectNode(Node):
         source = self.inputs[0].limited(count)
         return source and ProjectNode(source, self._columns, self.schema.names)
 
+    def filtered(self, predicate: Predicate, columns: Sequence[int]) -> Node | None:
+        source = self.inputs[0].filtered(predicate, [self._columns[index] for index in columns])
+        return source and ProjectNode(source, self._columns, self.schema.names)
+
     def describe(self) -> str:
         pairs = zip(
             (self.inputs[0].schema.names[i] for i in self._columns), self.schema.names, strict=True
@@ -60,9 +63,9 @@ def renamed(source: Node, new_names: Mapping[str, str]) -> ProjectNode:
 
 
 class FilterNode(Node):
-    def __init__(self, source: Node, condition: pc.Expression) -> None:
+    def __init__(self, source: Node, predicate: Predicate) -> None:
         super().__init__(source.schema, source)
-        self._predicate = Predicate(condition, source.schema)
+        self._predicate = predicate
 
     @property
     def unique_columns(self) -> set[int] | None:

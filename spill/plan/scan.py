@@ -1,34 +1,84 @@
 """The leaves of a plan."""
 
+import copy
+from collections.abc import Sequence
+
 from spill.operators.scan import Scan
-from spill.plan.flow import Flow, Uses
+from spill.plan.flow import Bundle, Column, Flow, Slot, Uses
 from spill.plan.node import Lowering, Node
-from spill.readers.sources import Source
-from spill_rowformat.parts import schema_at
-from spill_rowformat.plain import PlainSchema
+from spill.predicates import Predicate
+from spill.readers.base import Meter, Wanted
+from spill.readers.request import ROW_NUMBER, Condition, Request, Source
+from spill.readers.rows import EVERY_ROW, RowChoice
 
 
 class ScanNode(Node):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source.schema)
-        self.source = source
+    def __init__(
+        self,
+        source: Source,
+        is_late: bool,
+        *,
+        rows: RowChoice = EVERY_ROW,
+        is_numbered: bool = False,
+        meter: Meter | None = None,
+    ) -> None:
+        super().__init__(source.schema.append(ROW_NUMBER) if is_numbered else source.schema)
+        self.source, self._is_late, self._rows, self._meter = source, is_late, rows, meter
+        self._conditions: list[Condition] = []
 
     @property
     def row_count(self) -> int | None:
-        return self.source.row_count
+        return None if self._conditions or self._rows is not EVERY_ROW else self.source.row_count
 
     @property
     def expected_bytes(self) -> int | None:
         return self.source.stored_bytes
 
+    def filtered(self, predicate: Predicate, columns: Sequence[int]) -> Node | None:
+        if not self.source.can_filter:
+            return None
+        node = copy.copy(self)
+        node._conditions = [*self._conditions, Condition(predicate, columns)]
+        return node
+
     def describe(self) -> str:
-        rows = "" if self.row_count is None else f" ({self.row_count:,} rows)"
-        return f"scan {self.source.description}{rows}"
+        rows = "" if self.source.row_count is None else f" ({self.source.row_count:,} rows)"
+        conditions = "".join(f", where {each.predicate.expression}" for each in self._conditions)
+        return f"scan {self.source.description}{rows}{conditions}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
-        positions = sorted(uses)
-        lowering.dropped += [name for i, name in enumerate(self.schema.names) if i not in uses]
-        columns = [lowering.new_column(self.schema.field(position)) for position in positions]
-        forms = PlainSchema(schema_at(self.schema, positions), [column.form for column in columns])
-        scan = Scan(self.source, positions, forms)
-        return Flow(scan, list(columns), dict(zip(positions, columns, strict=True)))
+        probed = {position for condition in self._conditions for position in condition.positions}
+        needed = sorted({*uses, *probed})
+        lowering.dropped += [name for i, name in enumerate(self.schema.names) if i not in needed]
+        columns = {position: lowering.new_column(self.schema[position]) for position in needed}
+        lazy = self._lazy_columns(lowering) - probed
+        for position, column in columns.items():
+            self._note_reading(column, position in probed, position in lazy)
+
+        wanted = {p: Wanted(p, self.schema[p], c.form, p in lazy) for p, c in columns.items()}
+        stored = [position for position in sorted(uses) if position < len(self.source.schema)]
+        request = Request(
+            [wanted[position] for position in stored],
+            [wanted[position] for position in probed],
+            self._conditions,
+            self._rows,
+            self._is_late,
+            is_numbered=len(stored) < len(uses),
+            meter=self._meter or Meter(),
+        )
+        kept = {position: columns[position] for position in sorted(uses)}
+        slots: list[Slot] = [Bundle([c], [c]) if p in lazy else c for p, c in kept.items()]
+        return Flow(Scan(self.source, request), slots, kept)
+
+    def _lazy_columns(self, lowering: Lowering) -> frozenset[int]:
+        is_eager = lowering.lazy == "never" or (self._conditions and not self._is_late)
+        return frozenset() if is_eager else self.source.lazy_columns
+
+    def _note_reading(self, column: Column, is_probed: bool, is_lazy: bool) -> None:
+        if is_probed:
+            column.note("read by the scan's filter")
+        elif self._conditions and self._is_late:
+            column.note("read only where the filter matches")
+        if is_lazy:
+            column.was_packed = True
+            column.note("stored as lazy rows")

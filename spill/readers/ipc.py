@@ -1,106 +1,143 @@
 """Arrow IPC files and streams. A batch of any size is mapped, and copied out a slice at a time."""
 
-import contextlib
+import itertools
 import mmap
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from spill.readers.base import DataFile, Read, reading
+from spill.readers.base import Context, Cursor, DataFile, Wanted
+from spill.readers.files import InputFile
 from spill.readers.ipc_layout import Message, list_messages
+from spill.readers.plain import WindowCursor
+from spill.readers.rows import Rows
 from spill_memory import format_size
-from spill_rowformat.parts import batch_of
+from spill_memory.window import HUGE_PAGE_BYTES
+from spill_rowformat.plain.form import running_totals
 from spill_rowformat.raw import POOL
 from spill_rowformat.validation import validate_slice
 
-# Touching one byte of a mapping can make a whole huge page of the file's cache resident.
-_HUGE_PAGE_BYTES = 2 << 20
-_BATCHES_PER_READ = 4
+_GROUP_BYTES = 16_000_000
 
 
 class IpcFile(DataFile):
-    def __init__(self, path: Path, is_stream: bool) -> None:
-        self.path, self._is_stream = path, is_stream
-        with reading(path), open(path, "rb", buffering=0) as file:
-            messages = list_messages(file.fileno(), is_stream)
-            with pa.OSFile(str(path)) as source:
-                self.schema = self._open(source).schema
-        self._batches = [message for message in messages if not message.is_dictionary]
-        self._dictionaries = [message for message in messages if message.is_dictionary]
-        self.row_count = sum(message.rows for message in self._batches)
+    """A group is some consecutive batches."""
 
-    def reads(self, columns: Sequence[int], batch_bytes: int) -> Iterator[Read]:
-        dictionary_bytes = sum(map(_resident_bytes, self._dictionaries))
-        for indices in self._sections(_BATCHES_PER_READ * batch_bytes):
-            messages = self._batches[indices.start : indices.stop]
-            largest_bytes = max(_resident_bytes(m) if m.decompressed_bytes else 0 for m in messages)
-            mapped_bytes = min(
-                max(m.stored_bytes for m in messages), 2 * batch_bytes + 4 * _HUGE_PAGE_BYTES
-            )
-            purpose = f"reading {str(self.path)!r}"
-            if largest_bytes:
-                purpose += f", which has a compressed batch of {format_size(largest_bytes)},"
-            working_bytes = dictionary_bytes + largest_bytes + mapped_bytes + batch_bytes
-            rows = sum(message.rows for message in messages)
-            size = sum(message.decompressed_bytes or message.stored_bytes for message in messages)
-            yield Read(
-                self._read(indices, columns, batch_bytes), working_bytes, rows, size, purpose
-            )
+    def __init__(self, file: InputFile, is_stream: bool) -> None:
+        self.file, self.is_stream = file, is_stream
+        self.format = "Arrow IPC stream" if is_stream else "Arrow IPC file"
+        with file.open() as opened:
+            messages = list_messages(opened, is_stream)
+            self.schema = self.open_reader(opened.native, []).schema
+        self.batches = [message for message in messages if not message.is_dictionary]
+        self.dictionaries = [message for message in messages if message.is_dictionary]
+        # A stream's dictionaries can change as it goes, so no batch of it can be skipped.
+        self.is_sequential = is_stream and bool(self.dictionaries)
+        self._first_batches = [0, *self._group_ends()]
+        rows = np.array([message.rows for message in self.batches], np.int64)
+        self.group_starts = running_totals(rows)[self._first_batches]
 
-    def _sections(self, target_bytes: int) -> Iterator[range]:
-        """A stream's dictionaries can change as it goes, so such a stream has to be read in one."""
-        start = size = 0
-        for stop, message in enumerate(self._batches, 1):
-            size += message.decompressed_bytes or message.stored_bytes
-            can_cut = size >= target_bytes and not (self._is_stream and self._dictionaries)
-            if can_cut or stop == len(self._batches):
-                yield range(start, stop)
-                start, size = stop, 0
+    @property
+    def heaviest_group(self) -> tuple[int, int]:
+        size, batch = max((m.decompressed_bytes, i) for i, m in enumerate(self.batches))
+        return size, int(np.searchsorted(self._first_batches, batch, "right")) - 1
 
-    def _open(self, source: pa.NativeFile | pa.Buffer) -> pa.ipc.RecordBatchFileReader:
-        open_reader = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
-        options = pa.ipc.IpcReadOptions(use_threads=False)
+    def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
+        return _IpcCursor(self, self.batches_of(group), columns, context)
+
+    def batches_of(self, group: int) -> range:
+        return range(self._first_batches[group], self._first_batches[group + 1])
+
+    def open_reader(self, source: pa.NativeFile, fields: list[int]) -> pa.ipc.RecordBatchFileReader:
+        """Of all columns, if no fields are given."""
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        open_reader = pa.ipc.open_stream if self.is_stream else pa.ipc.open_file
         return open_reader(source, options=options, memory_pool=POOL)
 
-    def _whole_batches(self, data: pa.Buffer, indices: range) -> Iterator[pa.RecordBatch]:
-        if not self._is_stream:
-            return map(self._open(data).get_batch, indices)
-        if self._dictionaries:
-            return (batch for batch in self._open(data))
-        messages = (pa.ipc.read_message(data.slice(self._batches[i].offset)) for i in indices)
-        return (pa.ipc.read_record_batch(message, self.schema) for message in messages)
-
-    def _read(
-        self, indices: range, columns: Sequence[int], batch_bytes: int
-    ) -> Iterator[pa.RecordBatch]:
-        with reading(self.path):
-            with open(self.path, "rb", buffering=0) as file:
-                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            for index, batch in zip(
-                indices, self._whole_batches(pa.py_buffer(mapping), indices), strict=False
-            ):
-                message = self._batches[index]
-                batch = batch.select(columns)
-                row_bytes = (message.decompressed_bytes or message.stored_bytes) / max(
-                    message.rows, 1
-                )
-                step = max(int(batch_bytes / row_bytes), 1)
-                for start in range(0, batch.num_rows, step):
-                    yield _copied(batch.slice(start, step), mapping)
-                del batch
+    def _group_ends(self) -> Iterator[int]:
+        size = 0
+        for stop, message in enumerate(self.batches, 1):
+            size += message.decoded_bytes
+            if (size >= _GROUP_BYTES and not self.is_sequential) or stop == len(self.batches):
+                yield stop
+                size = 0
 
 
-def _copied(batch: pa.RecordBatch, mapping: mmap.mmap) -> pa.RecordBatch:
-    copies = []
-    for column in batch.columns:
-        validate_slice(column)
-        # Arrow cannot copy every type; converting those to plain ones will.
-        with contextlib.suppress(pa.ArrowNotImplementedError):
-            column = pa.concat_arrays([column], POOL)
-        copies.append(column)
-        mapping.madvise(mmap.MADV_DONTNEED)
-    return batch_of(batch.schema, copies, batch.num_rows)
+class _IpcCursor(WindowCursor):
+    def __init__(
+        self, file: IpcFile, batches: range, columns: Sequence[Wanted], context: Context
+    ) -> None:
+        super().__init__(columns, context, copies=True)
+        self._file, self._first_batch = file, batches.start
+        self._messages = messages = file.batches[batches.start : batches.stop]
+        self._starts = list(itertools.accumulate((each.rows for each in messages), initial=0))
+        self._mapping: mmap.mmap | None = None
+        self._source: Any = None
+        self._reader: Any = None
+        self._index, self._batch = -1, None
+        self._window_start, self._window_batch = 0, None
+
+        largest_bytes = max(_resident_bytes(m) if m.decompressed_bytes else 0 for m in messages)
+        mapped_bytes = min(
+            max(message.stored_bytes for message in messages),
+            2 * context.batch_bytes + 4 * HUGE_PAGE_BYTES,
+        )
+        self.working_bytes = sum(map(_resident_bytes, file.dictionaries))
+        self.working_bytes += largest_bytes + mapped_bytes + context.batch_bytes
+        self.decoded_bytes = sum(message.decoded_bytes for message in messages)
+        self.purpose = f"reading {str(file.file)!r}"
+        if largest_bytes:
+            self.purpose += f", which has a compressed batch of {format_size(largest_bytes)},"
+
+    def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+        for batch in super().take(rows):
+            assert self._mapping is not None
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+            if not self._messages[self._index].decompressed_bytes:
+                self._context.count(stored_bytes=batch.nbytes, rows=batch.num_rows)
+            yield batch
+            del batch
+
+    def close(self) -> None:
+        self._mapping = self._source = self._reader = self._batch = self._window_batch = None
+
+    def _window(self, row: int) -> tuple[int, pa.RecordBatch]:
+        if self._window_batch is None or row >= self._window_start + len(self._window_batch):
+            self._window_batch = None
+            index = int(np.searchsorted(self._starts, row, "right")) - 1
+            batch, message = self._whole_batch(index), self._messages[index]
+            rows = max(self._context.batch_bytes * message.rows // message.decoded_bytes, 1)
+            window = batch.slice(row - self._starts[index], rows)
+            for column in window.columns:
+                validate_slice(column)
+            self._window_start, self._window_batch = row, window
+        return self._window_start, self._window_batch
+
+    def _whole_batch(self, index: int) -> pa.RecordBatch:
+        if self._mapping is None:
+            with self._file.file.open() as opened:
+                self._mapping = opened.map()
+            self._source = pa.BufferReader(pa.py_buffer(self._mapping))
+            self._reader = self._file.open_reader(self._source, [c.position for c in self._columns])
+        while self._index < index:
+            self._batch, self._index = None, self._index + 1 if self._file.is_sequential else index
+            self._batch = batch = self._read(message := self._messages[self._index])
+            if batch is None or batch.num_rows != message.rows:
+                raise ValueError("a batch differs from its header")
+            if message.decompressed_bytes:  # Its columns' share of the stored bytes is not shown.
+                share = min(batch.get_total_buffer_size() / message.decompressed_bytes, 1)
+                self._context.count(stored_bytes=message.stored_bytes * share, rows=message.rows)
+            del batch
+        return self._batch
+
+    def _read(self, message: Message) -> pa.RecordBatch | None:
+        if not self._file.is_stream:
+            return self._reader.get_batch(self._first_batch + self._index)
+        if not self._file.is_sequential:
+            self._source.seek(message.offset)
+        return next(self._reader, None)
 
 
 def _resident_bytes(message: Message) -> int:

@@ -1,79 +1,224 @@
-"""Parquet, a row group at a time, in batches planned from the sizes of its pages."""
+"""Parquet, a row group at a time, in batches planned from its pages.
 
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+pyarrow cannot skip inside a row group: to reach a row, it decodes all those before it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from spill.batches.gather import MIN_ROW_BYTES
+from spill.batches.sizing import least_row_bytes, side_by_side
+from spill.parquet import footer
+from spill.parquet.inflating import InflatedChunks
 from spill.parquet.leaves import leaves_by_field
-from spill.readers.base import DataFile, Read, reading
-from spill.readers.parquet_sizes import BUFFER_BYTES, ChunkSizes, batch_row_counts, chunk_sizes
+from spill.parquet.profile import ChunkPages, Profiler
+from spill.parquet.thrift import Struct
+from spill.readers.base import Bounds, Context, Cursor, DataFile, Wanted, forms_of, schema_of
+from spill.readers.files import InputFile, OpenFile
+from spill.readers.parquet_bounds import column_bounds
+from spill.readers.parquet_sizes import (
+    BATCH_SLACK,
+    BUFFER_BYTES,
+    ColumnChunks,
+    Strand,
+    plan_batches,
+    strands_of,
+)
+from spill.readers.plain import WindowCursor
 from spill_memory import format_size
+from spill_rowformat.jit import Int64s
+from spill_rowformat.parts import batch_of
+from spill_rowformat.plain import Form, form_of
+from spill_rowformat.plain.form import running_totals
 from spill_rowformat.raw import POOL
+
+# A batch exists as levels, as values in a builder that doubles, and as the result.
+_COPIES_OF_A_BATCH = 3
+_PAGES_SHARE_OF_MEMORY = 0.25
+_LEAST_PAGES_BYTES = 24_000_000
 
 
 class ParquetFile(DataFile):
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with reading(path), self._open(None) as file:
-            self.schema, self._metadata = file.schema_arrow, file.metadata
-        self.row_count = self._metadata.num_rows
-        self._leaves = leaves_by_field(self.schema)
+    format = "Parquet"
 
-    def reads(self, columns: Sequence[int], batch_bytes: int) -> Iterator[Read]:
-        leaves = [leaf for column in columns for leaf in self._leaves[column]]
-        names = [self.schema.names[column] for column in columns for _ in self._leaves[column]]
-        for group in range(self._metadata.num_row_groups):
-            if rows := self._metadata.row_group(group).num_rows:
-                sizes = self._sizes(group, leaves)
-                counts, largest_bytes = batch_row_counts(sizes, rows, batch_bytes)
-                # A batch exists as levels, as values in a builder that doubles, and as the result.
-                working_bytes = sum(each.reader_bytes for each in sizes) + 3 * largest_bytes
-                working_bytes += max((each.stored_page_bytes for each in sizes), default=0)
-                decoded_bytes = int(sum(each.decoded_bytes[-1] for each in sizes))
-                yield Read(
-                    self._batches(group, leaves, counts),
-                    working_bytes,
-                    rows,
-                    decoded_bytes,
-                    self._purpose(names, sizes),
-                )
+    def __init__(self, file: InputFile) -> None:
+        self.file = file
+        with file.open() as opened:
+            parquet = pq.ParquetFile(opened.native, memory_pool=POOL)
+            self.schema, self.metadata = parquet.schema_arrow, parquet.metadata
+        groups = [self.metadata.row_group(i) for i in range(self.metadata.num_row_groups)]
+        self.group_starts = running_totals(np.array([g.num_rows for g in groups], np.int64))
+        if (np.diff(self.group_starts) < 0).any():
+            raise ValueError("a row group has a negative number of rows")
+        self._heaviest = max(((g.total_byte_size, i) for i, g in enumerate(groups)), default=(0, 0))
+        self.leaves = leaves_by_field(self.schema)
 
-    def _open(self, metadata: pq.FileMetaData | None) -> pq.ParquetFile:
-        # With any other buffering, pyarrow holds the whole row group.
-        return pq.ParquetFile(
-            pa.OSFile(os.fspath(self.path), memory_pool=POOL),
-            metadata=metadata,
-            pre_buffer=False,
-            buffer_size=BUFFER_BYTES,
-            page_checksum_verification=True,
-            memory_pool=POOL,
+    @property
+    def heaviest_group(self) -> tuple[int, int]:
+        return self._heaviest
+
+    @functools.cached_property
+    def footer(self) -> Struct:
+        with self.file.open() as opened:
+            return footer.footer_of(opened)
+
+    def bounds(self, column: int) -> Bounds | None:
+        data_type = form_of(self.schema.field(column)).plain_type
+        if pa.types.is_nested(data_type):
+            return None
+        return column_bounds(self.metadata, self.leaves[column][0], data_type)
+
+    def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
+        return _ParquetCursor(self, group, columns, context)
+
+
+class _ParquetCursor(WindowCursor):
+    """Columns that do not fit together are read in strands, all but the last of them to disk."""
+
+    def __init__(
+        self, file: ParquetFile, group: int, columns: Sequence[Wanted], context: Context
+    ) -> None:
+        super().__init__([_as_plain(column) for column in columns], context, copies=False)
+        self._file, self._group = file, group
+        with file.file.open() as opened:
+            read = functools.partial(ChunkPages.read, opened, file.metadata, group)
+            pages = [ColumnChunks(c, list(map(read, file.leaves[c.position]))) for c in columns]
+        allowance_bytes = int(context.job.share_bytes * _PAGES_SHARE_OF_MEMORY)
+        self._strands = strands_of(pages, max(allowance_bytes, _LEAST_PAGES_BYTES))
+        self._batches = self._read()
+        self._start, self._batch = 0, None
+
+        self.decoded_bytes = sum(c.likely_decoded_bytes for each in pages for c in each.chunks)
+        row_bytes = self.decoded_bytes // file.group_rows(group)
+        self._planned_bytes = max(int(BATCH_SLACK * context.batch_bytes), row_bytes)
+        self.working_bytes = max(strand.reader_bytes for strand in self._strands)
+        self.working_bytes += _COPIES_OF_A_BATCH * min(self._planned_bytes, self.decoded_bytes)
+        self.working_bytes += 2 * self._planned_bytes * (len(self._strands) > 1)
+        widest = max(pages, key=lambda each: each.page_bytes)
+        self.purpose = (
+            f"reading {str(file.file)!r}, whose column {widest.column.field.name!r} "
+            f"has a page of {format_size(widest.page_bytes)},"
         )
 
-    def _sizes(self, group: int, leaves: list[int]) -> list[ChunkSizes]:
-        with reading(self.path), open(self.path, "rb", buffering=0) as file:
-            return [chunk_sizes(file.fileno(), self._metadata, group, leaf) for leaf in leaves]
+    def close(self) -> None:
+        self._batch = None
+        self._batches.close()
 
-    def _purpose(self, names: list[str], sizes: list[ChunkSizes]) -> str:
-        if not sizes:
-            return f"reading {str(self.path)!r}"
-        widest = int(np.argmax([each.reader_bytes for each in sizes]))
-        page = format_size(sizes[widest].page_bytes)
-        return f"reading {str(self.path)!r}, whose column {names[widest]!r} has a page of {page},"
+    def _window(self, row: int) -> tuple[int, pa.RecordBatch]:
+        while self._batch is None or row >= self._start + self._batch.num_rows:
+            self._start += 0 if self._batch is None else self._batch.num_rows
+            self._batch = None
+            self._batch = next(self._batches)
+        return self._start, self._batch
 
-    def _batches(
-        self, group: int, leaves: list[int], counts: list[int]
+    def _read(self) -> Generator[pa.RecordBatch, None, None]:
+        context, job = self._context, self._context.job
+        with self._file.file.open() as opened, contextlib.ExitStack() as cleanup:
+            first_rows, page_bytes = self._plan(opened)
+            strands: list[Iterator[pa.RecordBatch]] = []
+            for strand in self._strands:
+                batches = cleanup.enter_context(contextlib.closing(self._decoded(opened, strand)))
+                if strand is self._strands[-1]:
+                    strands.append(batches)
+                else:
+                    run = job.run_format(schema_of([c.column for c in strand.columns]))
+                    spooled = cleanup.enter_context(contextlib.closing(run.write(batches)))
+                    drained = spooled.drained(context.memory)
+                    strands.append(cleanup.enter_context(contextlib.closing(drained)))
+            rows = pages = 0
+            for batch in side_by_side(strands):
+                rows += batch.num_rows
+                reached = slice(pages, pages := int(first_rows.searchsorted(rows)))
+                context.count(stored_bytes=page_bytes[reached].sum(), rows=batch.num_rows)
+                yield batch
+                del batch
+
+    def _plan(self, opened: OpenFile) -> tuple[Int64s, Int64s]:
+        """Chooses the batches. Returns the row at which each page is read, and its stored size."""
+        context, profiles, first_rows, spans = self._context, [], [], []
+        for strand in self._strands:
+            is_streamed = strand is self._strands[-1] and not strand.is_inflated
+            for chunk in strand.chunks:
+                profiler = Profiler(opened, chunk, context.batch_bytes // 8, self._admit_page)
+                profiles.append(profile := profiler.profile())
+                pages = [*filter(None, [chunk.dictionary]), *chunk.data]
+                spans += [(page.header_offset, page.offset + page.stored_bytes) for page in pages]
+                first_rows += [0] * bool(chunk.dictionary)
+                first_rows += (profile.first_rows * is_streamed).tolist()
+        floor_bytes = max(least_row_bytes(pa.struct(schema_of(self._columns))), MIN_ROW_BYTES)
+        self._cuts, self._batch_sizes = plan_batches(
+            profiles, self._file.group_rows(self._group), floor_bytes, context.batch_bytes
+        )
+        order = np.argsort(first_rows, kind="stable")
+        starts, stops = np.array(spans, np.int64).reshape(-1, 2)[order].T
+        soon = np.cumsum(stops - starts) < 16 * context.batch_bytes
+        if soon.any():
+            opened.will_need(starts[soon], stops[soon])
+        return np.array(first_rows)[order], stops - starts
+
+    def _admit_page(self, nbytes: int) -> None:
+        if nbytes > self.working_bytes:
+            self._context.job.make_room(nbytes, self.purpose)
+
+    def _decoded(self, opened: OpenFile, strand: Strand) -> Generator[pa.RecordBatch, None, None]:
+        leaves, job = [chunk.leaf for chunk in strand.chunks], self._context.job
+        columns = [each.column for each in strand.columns]
+        if not strand.is_inflated:
+            # With any other buffering, pyarrow holds the whole row group.
+            file = _open(opened.native, self._file.metadata, BUFFER_BYTES)
+            yield from self._planned_batches(file, self._group, leaves, columns)
+            return
+        inflated = InflatedChunks(opened, self._file.footer, self._group, strand.chunks)
+        with contextlib.closing(job.scratch_file()) as scratch:
+            window = scratch.fill(inflated.size, job.checked(inflated.pieces(self._admit_page)))
+            file = _open(pa.BufferReader(pa.py_buffer(window.data)), inflated.metadata, 0)
+            for batch in self._planned_batches(file, 0, leaves, columns):
+                window.drop_pages()
+                yield batch
+                del batch
+
+    def _planned_batches(
+        self, file: pq.ParquetFile, group: int, leaves: list[int], columns: list[Wanted]
     ) -> Iterator[pa.RecordBatch]:
-        with reading(self.path), self._open(self._metadata) as file:
-            batches = file.reader.iter_batches(counts[0], [group], leaves, use_threads=False)
-            for count in counts:
-                file.reader.set_batch_size(count)
-                while count > 0:  # A batch comes in parts where its strings overflow their offsets.
+        job, forms, schema = self._context.job, forms_of(columns), schema_of(columns)
+        counts = np.diff(self._cuts).tolist()
+        batches = file.reader.iter_batches(counts[0], [group], leaves, use_threads=False)
+        for count, size in job.checked(zip(counts, self._batch_sizes.tolist(), strict=True)):
+            file.reader.set_batch_size(count)
+            while count > 0:  # A batch comes in parts where its strings overflow their offsets.
+                with self._room_for(size):
                     if (batch := next(batches, None)) is None:
                         raise ValueError("a row group has fewer rows than its footer says")
-                    count -= batch.num_rows
-                    yield batch
-                    del batch
+                    batch = batch_of(schema, forms.to_plain(batch).columns, batch.num_rows)
+                count -= batch.num_rows
+                yield batch
+                del batch
+
+    def _room_for(self, batch_bytes: int) -> contextlib.AbstractContextManager[object]:
+        if batch_bytes <= 1.5 * self._planned_bytes:
+            return contextlib.nullcontext()
+        columns = (column for strand in self._strands for column in strand.columns)
+        widest = max(columns, key=lambda each: sum(c.likely_decoded_bytes for c in each.chunks))
+        purpose = f"a row with {format_size(batch_bytes)} in column {widest.column.field.name!r}"
+        self._context.job.make_room((_COPIES_OF_A_BATCH + 1) * batch_bytes, purpose)
+        return self._context.job.large_row_turn
+
+
+def _as_plain(column: Wanted) -> Wanted:
+    return column._replace(field=column.plain_field, form=Form(column.form.plain_type))
+
+
+def _open(source: pa.NativeFile, metadata: pq.FileMetaData, buffer_bytes: int) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        metadata=metadata,
+        pre_buffer=False,
+        buffer_size=buffer_bytes,
+        page_checksum_verification=True,
+        memory_pool=POOL,
+    )

@@ -1,75 +1,95 @@
-"""How much memory a column chunk needs, and where its rows' bytes lie."""
+"""How to read a row group inside a budget: which columns together, and how many rows at a time."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
-from spill.batches.gather import MIN_ROW_BYTES
-from spill.parquet.pages import Page, pages_of
+from spill.parquet.contents import STREAMED_CODECS
+from spill.parquet.profile import ChunkPages, Profile
+from spill.readers.base import Wanted
+from spill_memory.window import HUGE_PAGE_BYTES
+from spill_rowformat.jit import Int64s
 
 BUFFER_BYTES = 1 << 16
-_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12}
-_OFFSET_BYTES = 4
-_LEVEL_BYTES = 2
+_ENTRY_BYTES = 20  # A decoded dictionary has a pointer, a length and an offset for each string.
+# Levels inflate a batch's size, and are gone by the time that it is handed on.
+BATCH_SLACK = 1.4
+
+
+class ColumnChunks(NamedTuple):
+    column: Wanted
+    chunks: list[ChunkPages]
+
+    @property
+    def page_bytes(self) -> int:
+        return max((p.uncompressed_bytes for c in self.chunks for p in c.pages), default=0)
 
 
 @dataclass
-class ChunkSizes:
-    page_bytes: int
-    stored_page_bytes: int
-    reader_bytes: int
-    """The pages that a reader holds at once."""
-    rows: NDArray[np.float64]
-    decoded_bytes: NDArray[np.float64]
-    """Running totals of rows and of their size, from zero to the end of each page."""
+class Strand:
+    """Columns that one of pyarrow's readers decodes together."""
+
+    columns: list[ColumnChunks] = field(default_factory=list)
+    reader_bytes: int = 0
+    is_inflated: bool = False
+
+    @property
+    def chunks(self) -> list[ChunkPages]:
+        return [chunk for column in self.columns for chunk in column.chunks]
 
 
-def chunk_sizes(descriptor: int, file: pq.FileMetaData, group: int, leaf: int) -> ChunkSizes:
-    column, row_group = file.schema.column(leaf), file.row_group(group)
-    chunk = row_group.column(leaf)
-    pages = list(pages_of(descriptor, chunk))
-    dictionary = next((page for page in pages if page.is_dictionary), None)
-    data = [page for page in pages if page.values and not page.is_dictionary]
-
-    decoded = [_decoded_bytes(page, column, dictionary) for page in data]
-    # Where headers count only values, spread the rows in proportion.
-    rows = np.cumsum([0.0, *(page.values if page.rows is None else page.rows for page in data)])
-    rows *= row_group.num_rows / max(rows[-1], 1)
-
-    page_bytes = max((page.uncompressed_bytes for page in pages), default=0)
-    stored_bytes = max((page.stored_bytes for page in pages), default=0)
-    reader_bytes = min(BUFFER_BYTES, chunk.total_compressed_size) + stored_bytes
-    reader_bytes += 0 if chunk.compression == "UNCOMPRESSED" else page_bytes
-    if dictionary:
-        reader_bytes += dictionary.uncompressed_bytes
-        reader_bytes += 20 * dictionary.values if column.physical_type == "BYTE_ARRAY" else 0
-    return ChunkSizes(page_bytes, stored_bytes, reader_bytes, rows, np.cumsum([0.0, *decoded]))
+def strands_of(columns: Sequence[ColumnChunks], allowance_bytes: int) -> list[Strand]:
+    """Consecutive columns whose pages fit together. Too large pages are inflated to disk."""
+    strands: list[Strand] = []
+    for column in columns:
+        size, inflated_size = sum(map(_reader_bytes, column.chunks)), _inflated_bytes(column.chunks)
+        is_inflated = size > allowance_bytes and inflated_size < size * 3 // 4
+        size = inflated_size if is_inflated else size
+        if (
+            not strands
+            or strands[-1].is_inflated != is_inflated
+            or strands[-1].reader_bytes + size > allowance_bytes
+        ):
+            strands.append(Strand(is_inflated=is_inflated))
+        strands[-1].columns.append(column)
+        strands[-1].reader_bytes += size
+    return strands
 
 
-def _decoded_bytes(page: Page, column: pq.ColumnSchema, dictionary: Page | None) -> float:
-    level_bytes = _LEVEL_BYTES * (
-        bool(column.max_definition_level) + bool(column.max_repetition_level)
-    )
-    if column.physical_type != "BYTE_ARRAY":
-        return page.values * (level_bytes + _VALUE_BYTES.get(column.physical_type, column.length))
-    if page.uses_dictionary and dictionary:
-        return page.values * (
-            level_bytes + dictionary.uncompressed_bytes / max(dictionary.values, 1)
-        )
-    return page.values * (level_bytes + _OFFSET_BYTES) + page.uncompressed_bytes
+def _reader_bytes(chunk: ChunkPages) -> int:
+    """A reader holds a page as stored, a page decompressed, and the decoded dictionary."""
+    stored_bytes = max((page.stored_bytes for page in chunk.pages), default=0)
+    size = min(BUFFER_BYTES, sum(page.stored_bytes for page in chunk.pages)) + stored_bytes
+    if chunk.codec != "UNCOMPRESSED":
+        size += max((page.uncompressed_bytes for page in chunk.pages), default=0)
+    return size + _dictionary_bytes(chunk)
 
 
-def batch_row_counts(
-    chunks: list[ChunkSizes], rows: int, batch_bytes: int
-) -> tuple[list[int], int]:
-    """Rows for each batch of a row group, and the bytes of the largest batch."""
-    edges = np.unique(np.concatenate([[0.0, rows], *(chunk.rows for chunk in chunks)]))
-    totals = sum((np.interp(edges, c.rows, c.decoded_bytes) for c in chunks), np.zeros(len(edges)))
-    totals = np.cumsum([0, *np.maximum(np.diff(totals), np.diff(edges) * MIN_ROW_BYTES)])
-    # Levels inflate these sizes, and are gone by the time that a batch is handed on.
-    count = min(int(totals[-1] / (1.4 * batch_bytes)) + 1, rows)
+def _inflated_bytes(chunks: Sequence[ChunkPages]) -> int:
+    """Each kind of level, and the values, are a place in the mapping that is being read."""
+    if any(chunk.codec not in STREAMED_CODECS for chunk in chunks):
+        return 2**62
+    size = 2 * HUGE_PAGE_BYTES  # For the pieces on their way to the disk.
+    for chunk in chunks:
+        size += min(sum(page.uncompressed_bytes for page in chunk.pages), 4 * HUGE_PAGE_BYTES)
+        size += 2 * _dictionary_bytes(chunk)
+    return size
+
+
+def _dictionary_bytes(chunk: ChunkPages) -> int:
+    page = chunk.dictionary
+    return page.uncompressed_bytes + _ENTRY_BYTES * page.values * chunk.has_strings if page else 0
+
+
+def plan_batches(
+    profiles: Sequence[Profile], rows: int, least_row_bytes: int, batch_bytes: int
+) -> tuple[Int64s, Int64s]:
+    """The row at which each batch starts, then the end; and the decoded bytes of each batch."""
+    edges = np.unique(np.concatenate([[0.0, rows], *(profile.rows for profile in profiles)]))
+    totals = sum((np.interp(edges, p.rows, p.decoded_bytes) for p in profiles), 0 * edges)
+    totals = np.cumsum([0, *np.maximum(np.diff(totals), np.diff(edges) * least_row_bytes)])
+    count = min(int(totals[-1] / (BATCH_SLACK * batch_bytes)) + 1, 4 * rows)
     cuts = np.unique(np.interp(np.linspace(0, totals[-1], count + 1), totals, edges).round())
-    largest_bytes = int(np.diff(np.interp(cuts, edges, totals)).max())
-    return np.diff(cuts).astype(np.int64).tolist(), largest_bytes
+    return cuts.astype(np.int64), np.diff(np.interp(cuts, edges, totals)).astype(np.int64)

@@ -19,6 +19,7 @@ from spill_memory import (
     MemoryLimitError,
     MemoryManager,
     Reservation,
+    SpillFile,
     format_size,
     parse_size,
     system,
@@ -29,6 +30,9 @@ from spill_memory.reservation import Reclaim
 from spill_rowformat.jit import load_kernels
 
 T = TypeVar("T")
+
+# pyarrow's first array imports pandas, if it is installed. That must not happen inside a limit.
+pa.array([])
 
 # Pages of Arrow's code that a job touches for the first time, thread stacks and Python's objects.
 _LIBRARY_BYTES = 24_000_000
@@ -49,6 +53,8 @@ class Job:
         self.threads = options.threads or _usable_cores()
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
         self._is_closed = False
+        # There is room for only one large row to be decoded at a time.
+        self.large_row_turn = threading.Lock()
 
         load_kernels()
         manager = self._open_manager()
@@ -87,6 +93,10 @@ class Job:
     def reserve(self, name: str, minimum_bytes: int, reclaim: Reclaim | None = None) -> Reservation:
         return self._account.request(name, minimum_bytes, reclaim)
 
+    def revise(self, reservation: Reservation, name: str, minimum_bytes: int) -> None:
+        """Before `admit`, for a consumer that needed its reservation to find its minimum."""
+        self._account.revise(reservation, name, minimum_bytes)
+
     def admit(self) -> None:
         self._account.admit()
 
@@ -102,7 +112,14 @@ class Job:
             release_free_memory()
 
     def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
-        self.require(self._large_rows, _COPIES_OF_A_LARGE_ROW * row_bytes, purpose)
+        self.make_room(_COPIES_OF_A_LARGE_ROW * row_bytes, purpose)
+
+    def make_room(self, nbytes: int, purpose: str) -> None:
+        """For something larger than any operator planned for. The room stays until the job ends."""
+        self.require(self._large_rows, nbytes, purpose)
+
+    def scratch_file(self) -> SpillFile:
+        return self._account.create_file()
 
     def run_format(self, schema: pa.Schema) -> RunFormat:
         return RunFormat(schema, self._account, self._options.spill_codec)
@@ -146,6 +163,7 @@ class Job:
         return Stats(
             rows=self._counters["write"],
             input_rows=self._counters["read"],
+            input_bytes=self._counters["input_bytes"],
             seconds=time.perf_counter() - self._started,
             memory_limit_bytes=self.limit_bytes,
             peak_memory_bytes=max(peak_bytes - self._baseline_bytes, 0),

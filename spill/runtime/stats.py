@@ -17,6 +17,8 @@ class Stats:
     rows: int
     """Rows written."""
     input_rows: int
+    input_bytes: int
+    """What was read of the input files."""
     seconds: float
     memory_limit_bytes: int
     peak_memory_bytes: int

@@ -78,9 +78,13 @@ def read_header(block: memoryview) -> tuple[int, Codec]:
         raise CorruptDataError(
             f"a block states {_LENGTH_BYTES + length} bytes but has {len(block)}"
         )
+    return column_count, codec_tagged(tag)
+
+
+def codec_tagged(tag: bytes) -> Codec:
     if tag not in _CODECS_BY_TAG:
         raise CorruptDataError(f"a block has the unknown codec tag {tag!r}")
-    return column_count, _CODECS_BY_TAG[tag]
+    return _CODECS_BY_TAG[tag]
 
 
 def read_block(

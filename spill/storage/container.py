@@ -20,10 +20,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from spill.storage.block import framed, read_block
+from spill.errors import DamagedFileError
+from spill.storage.block import HEADER, framed, read_block
 from spill.storage.body import write_body
+from spill.storage.checksums import range_checksums
 from spill_compression import Compressor
-from spill_rowformat.errors import CorruptDataError
 from spill_rowformat.plain import PlainSchema
 
 MAGIC = b"\x89SPILL\r\n"
@@ -48,6 +49,14 @@ class BlockEntry(NamedTuple):
     length: int
     body_bytes: int  # Before compression.
     checksum: int  # Of the checksums that follow the block.
+
+    @property
+    def padded_length(self) -> int:
+        return self.length + -self.length % _ALIGNMENT
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.length != HEADER.size + self.body_bytes
 
 
 @dataclass
@@ -75,14 +84,14 @@ class ContainerWriter:
             block = framed(batch.num_columns, *compressor.compress(body))
             length = sum(map(len, block))
             block.append(memoryview(bytes(-length % _ALIGNMENT)))
-            checksums = _range_checksums(block, self._range_bytes)
+            checksums = range_checksums(block, self._range_bytes)
             digest = xxhash.xxh3_64_intdigest(checksums)
             body_bytes = sum(map(len, body))
             segment.entries.append(
                 BlockEntry(batch.num_rows, segment.nbytes, length, body_bytes, digest)
             )
             segment.pieces += [*block, memoryview(checksums)]
-            segment.nbytes += _padded(length) + len(checksums)
+            segment.nbytes += segment.entries[-1].padded_length + len(checksums)
         return segment
 
     def start(self, sink: Sink) -> "OpenContainer":
@@ -133,7 +142,7 @@ class ContainerReader:
         magic, self.version, range_bytes = _HEADER.unpack(header)
         self.range_bytes: int = range_bytes
         if magic == MAGIC and self.version > FORMAT_VERSION:
-            raise CorruptDataError(
+            raise DamagedFileError(
                 f"{name} has format version {self.version}, and this spill reads only up to "
                 f"version {FORMAT_VERSION}: upgrade spill"
             )
@@ -170,54 +179,45 @@ class ContainerReader:
         """A batch for each stream. They point into a window, which lives while any of them does."""
         entries = self.entries(segment)
         start = min(entry.offset for entry in entries)
-        end = max(entry.offset + self._stored_bytes(entry) for entry in entries)
-        if end > self._data_end:
-            raise self.damaged("its index points outside it")
+        end = max(entry.offset + self.stored_bytes(entry) for entry in entries)
         window = self._window(start, end - start)
         return [
-            self._read_block(window[entry.offset - start :], entry, schema, validate)
+            self.check_block(window[entry.offset - start :], entry, schema, validate)
             for entry, schema in zip(entries, self.schemas, strict=True)
         ]
 
-    def _stored_bytes(self, entry: BlockEntry) -> int:
-        return _padded(entry.length) + 8 * -(-_padded(entry.length) // self.range_bytes)
+    def stored_bytes(self, entry: BlockEntry) -> int:
+        """Of a block with its checksums."""
+        size = entry.padded_length + 8 * -(-entry.padded_length // self.range_bytes)
+        if entry.offset + size > self._data_end:
+            raise self.damaged("its index points outside it")
+        return size
 
-    def _read_block(
-        self, data: memoryview, entry: BlockEntry, schema: PlainSchema, validate: bool
+    def check_block(
+        self, stored: memoryview, entry: BlockEntry, schema: PlainSchema, validate: bool
     ) -> pa.RecordBatch:
-        checksums = _range_checksums([data[: _padded(entry.length)]], self.range_bytes)
-        stored = data[_padded(entry.length) : self._stored_bytes(entry)]
-        if checksums != stored or xxhash.xxh3_64_intdigest(checksums) != entry.checksum:
-            raise self.damaged(f"the block at byte {entry.offset} fails its checksum")
+        checksums = range_checksums([stored[: entry.padded_length]], self.range_bytes)
+        written = stored[entry.padded_length : self.stored_bytes(entry)]
+        if checksums != written or xxhash.xxh3_64_intdigest(checksums) != entry.checksum:
+            raise self.failed_checksum(entry)
+        return self.decode_block(stored[: entry.length], entry, schema, validate)
+
+    def decode_block(
+        self, block: memoryview, entry: BlockEntry, schema: PlainSchema, validate: bool
+    ) -> pa.RecordBatch:
         try:
-            batch = read_block(data[: entry.length], schema, entry.body_bytes, validate)
+            batch = read_block(block, schema, entry.body_bytes, validate)
         except ValueError as error:
             raise self.damaged(str(error)) from None
         if batch.num_rows != entry.rows:
             raise self.damaged("a block's rows differ from the index's")
         return batch
 
-    def damaged(self, reason: str) -> CorruptDataError:
-        return CorruptDataError(f"{self._name} is damaged: {reason}")
+    def failed_checksum(self, entry: BlockEntry) -> DamagedFileError:
+        return self.damaged(f"the block at byte {entry.offset} fails its checksum")
 
-
-def _padded(length: int) -> int:
-    return length + -length % _ALIGNMENT
-
-
-def _range_checksums(pieces: Sequence[memoryview], range_bytes: int) -> bytes:
-    digests, hasher, room = [], xxhash.xxh3_64(), range_bytes
-    for piece in pieces:
-        while len(piece) >= room:
-            hasher.update(piece[:room])
-            digests.append(hasher.intdigest())
-            hasher.reset()
-            piece, room = piece[room:], range_bytes
-        hasher.update(piece)
-        room -= len(piece)
-    if room < range_bytes:
-        digests.append(hasher.intdigest())
-    return struct.pack(f"<{len(digests)}Q", *digests)
+    def damaged(self, reason: str) -> DamagedFileError:
+        return DamagedFileError(f"{self._name} is damaged: {reason}")
 
 
 def _sections(footer: bytes) -> Iterator[tuple[str, bytes]]:

@@ -1,12 +1,13 @@
 """Batches spilled to a temporary container, to be read back in the same order."""
 
+import array
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 import pyarrow as pa
 
-from spill.storage.block import HEADER
+from spill.batches.sizing import concat
 from spill.storage.container import BlockEntry, ContainerReader, ContainerWriter
 from spill_compression import Compressor
 from spill_memory import Reservation, SpillFile
@@ -56,6 +57,7 @@ class Run:
         self._container = run_format.container.start(file)
         self.rows = self.nbytes = self.batch_count = self.largest_batch_bytes = 0
         self.read_bytes = 0  # The most memory that one batch takes while it is read back.
+        self._batch_ends = array.array("Q")
 
     def append(self, batch: pa.RecordBatch) -> None:
         if not batch.num_rows:
@@ -73,6 +75,7 @@ class Run:
         self.nbytes += batch_bytes
         self.rows += batch.num_rows
         self.batch_count += 1
+        self._batch_ends.append(self._file.size)
 
     def finish(self) -> None:
         self._container.finish()
@@ -100,13 +103,21 @@ class Run:
             finally:
                 reservation.shrink(copied_bytes)
 
+    def drained(self, reservation: Reservation) -> Generator[pa.RecordBatch, None, None]:
+        """Copies of the batches, for one last reading that frees the disk behind it."""
+        for index, batch in enumerate(self.batches(reservation)):
+            batch = concat([batch])
+            self._file.discard_before(self._batch_ends[index])
+            yield batch
+
     def close(self) -> None:
         self._file.close()
 
     def _copied_bytes(self, stream: list[int], entry: BlockEntry) -> int:
         """Decompressing copies a block, and so may aligning its buffers."""
-        is_compressed = entry.length != HEADER.size + entry.body_bytes
         is_lazy = len(stream) == 1 and pa.types.is_large_binary(
             self._format.schema.field(stream[0]).type
         )
-        return entry.body_bytes * is_compressed + (8 * entry.rows if is_lazy else entry.body_bytes)
+        return entry.body_bytes * entry.is_compressed + (
+            8 * entry.rows if is_lazy else entry.body_bytes
+        )

@@ -35,18 +35,22 @@ class FileWriter(Protocol):
 class Format:
     extension: ClassVar[str]
     # How many batches go well into one piece, and how much memory encoding takes for each byte.
-    batches_per_piece: ClassVar[int] = 1
+    batches_per_piece = 1
     working_factor: ClassVar[float] = 2
+    # Whether it takes each nested column as lazy rows.
+    stores_lazy_rows: ClassVar[bool] = False
 
-    def __init__(self, schema: PlainSchema) -> None:
+    def __init__(self, schema: PlainSchema, compression: str | None = None) -> None:
         self.schema = schema
 
-    def _check_storable(self, name: str, can_store: Callable[[pa.Field], bool]) -> None:
+    def _check_storable(
+        self, name: str, can_store: Callable[[pa.Field], bool], *, needs_items: bool = True
+    ) -> None:
         for field, form in zip(self.schema.original, self.schema.forms, strict=True):
             # pyarrow takes fixed-size lists of no items, then aborts or writes a damaged file.
             has_no_items = any(getattr(each.type, "list_size", None) == 0 for each in form.walk())
             try:
-                if not has_no_items and can_store(field):
+                if not (has_no_items and needs_items) and can_store(field):
                     continue
             except (pa.ArrowException, OSError):
                 pass

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spill.errors import OutputError
+from spill.readers.paths import Listing
 from spill.writers.base import Format, Piece
 from spill.writers.staging import StagedFile, already_exists, hidden_sibling, writing
 from spill_memory import filesystem
@@ -28,18 +29,15 @@ class Destination:
     max_file_bytes: int | None
     partitions: int | None
 
-    def check(self, inputs: Sequence[Path]) -> None:
+    def check(self, inputs: Sequence[Listing]) -> None:
         """Refuse before the work starts what would be refused after it."""
         path = self.path
         with writing(path):
             if not path.parent.is_dir():
                 raise OutputError(f"the folder of the output {str(path)!r} does not exist")
+            self._check_apart_from(inputs)
             if not path.exists():
                 return
-            if clash := next((each for each in inputs if _is_within(each, path)), None):
-                raise OutputError(
-                    f"the output {str(path)!r} would replace the input {str(clash)!r}"
-                )
             if not (path.is_dir() if self.is_folder else path.is_file()):
                 kind = "a folder" if self.is_folder else "a regular file"
                 raise OutputError(f"the output {str(path)!r} exists, and is not {kind}")
@@ -50,6 +48,18 @@ class Destination:
             raise OutputError(
                 f"not replacing {str(path)!r}: it holds {stranger!r}, which is not ours"
             )
+
+    def _check_apart_from(self, inputs: Sequence[Listing]) -> None:
+        output = repr(str(self.path))
+        for listing in inputs:
+            for file in listing.files if self.path.exists() else ():
+                if _is_within(file.path, self.path):
+                    raise OutputError(f"the output {output} would replace the input {str(file)!r}")
+            if given := listing.would_include(self.path, self.is_folder):
+                raise OutputError(
+                    f"the output {output} is inside the input {given!r}, "
+                    "and would be read as part of it the next time: choose another place"
+                )
 
     def write(
         self, pieces: Iterable[Piece], output: Format, hold: Callable[[int], None]

@@ -1,6 +1,5 @@
 """The output formats, by name and by extension."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from spill.errors import OutputError
@@ -8,12 +7,13 @@ from spill.runtime.options import check_choice
 from spill.writers.base import Format
 from spill.writers.ipc import IpcFileFormat, IpcStreamFormat
 from spill.writers.parquet import ParquetFormat
-from spill_rowformat.plain import PlainSchema
+from spill.writers.spill_file import SpillFormat
 
-FORMATS: dict[str, Callable[[PlainSchema, str | None], Format]] = {
+FORMATS: dict[str, type[Format]] = {
     "parquet": ParquetFormat,
     "arrow": IpcFileFormat,
     "arrow-stream": IpcStreamFormat,
+    "spill": SpillFormat,
 }
 _BY_EXTENSION = {
     ".parquet": "parquet",
@@ -22,13 +22,16 @@ _BY_EXTENSION = {
     ".feather": "arrow",
     ".ipc": "arrow",
     ".arrows": "arrow-stream",
+    ".spill": "spill",
 }
 
 
-def format_name(path: Path, is_folder: bool, asked_for: str | None) -> str:
-    if asked_for is not None:
-        check_choice("format", asked_for, FORMATS)
-        return asked_for
+def output_format(name: str) -> type[Format]:
+    check_choice("format", name, FORMATS)
+    return FORMATS[name]
+
+
+def format_name(path: Path, is_folder: bool) -> str:
     if (name := _BY_EXTENSION.get(path.suffix.lower())) or is_folder:
         return name or "parquet"
     raise OutputError(

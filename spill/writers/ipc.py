@@ -23,7 +23,7 @@ class IpcStreamFormat(Format):
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
         super().__init__(schema)
         check_choice("compression", compression or "none", COMPRESSIONS)
-        self._check_storable("Arrow IPC", _survives)
+        self._check_storable("Arrow IPC", survives_ipc)
         self.options = pa.ipc.IpcWriteOptions(
             compression=None if compression == "none" else compression,
             use_threads=False,
@@ -50,7 +50,7 @@ class IpcFileFormat(IpcStreamFormat):
         )
 
 
-def _survives(field: pa.Field) -> bool:
+def survives_ipc(field: pa.Field) -> bool:
     """A dictionary of an extension type, for one, does not."""
     return bool(pa.ipc.read_schema(pa.schema([field]).serialize()).field(0).type == field.type)
 

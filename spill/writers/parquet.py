@@ -36,7 +36,7 @@ class ParquetFormat(Format):
         check_choice("compression", self._compression, COMPRESSIONS)
         if not schema.forms:
             raise UnsupportedTypeError("a Parquet file needs at least one column")
-        self._check_storable("Parquet", lambda field: bool(_empty_file(pa.schema([field]), "none")))
+        self._check_storable("Parquet", _reads_back)
         empty = _empty_file(schema.original, self._compression)
         self._template = footer.read_footer([empty])
         self._template_bytes = len(empty)
@@ -154,6 +154,10 @@ class _PageCollector(io.RawIOBase):
             data = moved(data, data.size, data.size)
         self.writes.append(data)
         return len(data)
+
+
+def _reads_back(field: pa.Field) -> bool:
+    return bool(pq.read_schema(pa.BufferReader(_empty_file(pa.schema([field]), "none"))))
 
 
 def _empty_file(schema: pa.Schema, compression: str) -> bytes:

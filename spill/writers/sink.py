@@ -15,7 +15,7 @@ from spill.operators.base import Transform
 from spill.runtime.job import Job
 from spill.runtime.parallel import Part, Pipeline
 from spill.writers.base import Format, Piece
-from spill_rowformat.plain import PlainSchema
+from spill_rowformat.plain import plain_schema
 
 _SHARE_OF_MEMORY = 0.46
 _MAX_PIECE_BYTES = 128_000_000
@@ -135,8 +135,8 @@ class Sink:
         for step in self._steps:
             batches = itertools.chain.from_iterable(map(step.apply, batches))
         if self._wanted_piece_bytes < 3 * self._job.batch_bytes:  # Small files need small batches.
-            plain, size = PlainSchema(self._format.schema.plain), self._wanted_piece_bytes
-            batches = (part for batch in batches for part in cut(batch, plain, size))
+            size = self._wanted_piece_bytes
+            batches = (part for b in batches for part in cut(b, plain_schema(b.schema), size))
         return (batch for batch in batches if batch.num_rows)
 
 

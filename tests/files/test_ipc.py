@@ -6,19 +6,11 @@ import pyarrow as pa
 import pytest
 
 import spill
+from support.files import write_file
 from support.plans import collect, workload
 from support.public_files import each_public_file, read_public
 from support.random_data import random_batch, random_schema
 from support.values import assert_same
-
-
-def write_ipc(path, table, rows=None, compression=None):
-    new_writer = pa.ipc.new_stream if path.suffix == ".arrows" else pa.ipc.new_file
-    with new_writer(
-        path, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)
-    ) as writer:
-        writer.write_table(table, rows)
-    return path
 
 
 def read_ipc(path):
@@ -55,14 +47,14 @@ def test_batches_of_any_size_come_back_near_the_jobs_size(
     suffix, rows, compression, tmp_path, manager
 ):
     table = workload("nested", 30).combine_chunks()
-    path = write_ipc(tmp_path / f"in{suffix}", table, rows, compression)
+    path = write_file(tmp_path / f"in{suffix}", table, rows, compression)
     result = collect(spill.scan(path), manager("20MB"))
     assert result.equals(table)
     assert max(batch.nbytes for batch in result.to_batches()) < 700_000
 
 
 def test_a_compressed_batch_that_cannot_fit_is_refused(tmp_path):
-    path = write_ipc(
+    path = write_file(
         tmp_path / "in.arrow", pa.table({"x": np.zeros(10_000_000)}), compression="zstd"
     )
     with pytest.raises(spill.MemoryLimitError, match=r"compressed batch of 8\d\S*MB.*would do"):
@@ -79,7 +71,7 @@ def test_a_file_gets_one_growing_dictionary(tmp_path, manager):
 
 @pytest.mark.parametrize("suffix", [".arrow", ".arrows"])
 def test_damage_is_an_error_that_names_the_file(suffix, tmp_path):
-    path = write_ipc(tmp_path / f"in{suffix}", pa.table({"x": [["a"], ["b"], ["c"], ["d"]]}))
+    path = write_file(tmp_path / f"in{suffix}", pa.table({"x": [["a"], ["b"], ["c"], ["d"]]}))
     data, offsets = path.read_bytes(), np.arange(5, dtype=np.int32).tobytes()
     for damaged in (
         data[:-30],

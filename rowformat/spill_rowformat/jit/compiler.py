@@ -32,7 +32,7 @@ from spill_rowformat.jit.declare import (
 
 # No reference counts and no exceptions, so the code needs nothing of numba or Python to run.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
-_C_LIBRARY = ("llvm.", "memcmp", "bcmp")
+_C_LIBRARY = ("llvm.", "memcmp", "pread", "bcmp")
 
 
 def compile_kernel(symbol: str, function: FunctionType) -> bytes:

@@ -98,6 +98,12 @@ def compare_bytes(builder: Builder, left: Value, right: Value, size: Value) -> V
 
 
 @intrinsic
+def read_file(builder: Builder, descriptor: Value, target: Value, size: Value, at: Value) -> Value:
+    arguments = builder.trunc(descriptor, _I32), _pointer(builder, target), size, at
+    return _call(builder, "pread", _I64, *arguments)
+
+
+@intrinsic
 def equal_bytes(builder: Builder, left: Value, right: Value) -> Value:
     """Compare 64 bytes at once: a bit for each pair that is equal."""
     equal = builder.icmp_unsigned("==", _load_lanes(builder, left), _load_lanes(builder, right))

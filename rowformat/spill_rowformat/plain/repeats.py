@@ -102,29 +102,35 @@ class OrderedDictionaryForm(DictionaryForm):
 
     def __init__(self, data_type: pa.DataType, values: Form) -> None:
         super().__init__(data_type, values)
-        self.order = pa.array([], pa.large_binary())  # The entries, as lazy rows.
+        self._order = pa.array([], pa.large_binary())
         self._ranking = self  # Copies of this form go on sharing what it learns.
         self._seen: list[pa.Array] = []
         self._lock = threading.Lock()
 
     def to_plain(self, array: pa.Array) -> pa.Array:
         entries = self._values.to_plain(array.dictionary)
-        self._ranking.learn(pc.unique(self._rows(entries.drop_null())))
+        self.learn(pc.unique(self._rows(entries.drop_null())))
         return entries.take(array.indices)
 
     def share_order_with(self, other: "OrderedDictionaryForm") -> None:
         """For columns whose values end up in one. Call it before either has seen any."""
         self._ranking = other._ranking
 
+    @property
+    def order(self) -> pa.Array:
+        """The entries so far, as lazy rows."""
+        return self._ranking._order
+
     def learn(self, order: pa.Array) -> None:
-        with self._lock:
-            if len(order) and not any(order.equals(seen) for seen in self._seen):
-                self.order = _merge_orders([*self._seen, order]) if self._seen else order
-                self._seen.append(order)
+        ranking = self._ranking
+        with ranking._lock:
+            if len(order) and not any(order.equals(seen) for seen in ranking._seen):
+                ranking._order = _merge_orders([*ranking._seen, order]) if ranking._seen else order
+                ranking._seen.append(order)
 
     def _entries(self, used: pa.Array) -> pa.Array:
         """Values of unknown rank follow the known ones, sorted if their type can be."""
-        order = self._ranking.order
+        order = self.order
         unranked = _without(used, order)
         if len(unranked) > 1 and not pa.types.is_nested(self.plain_type):
             values = RowDecoder(self._schema).decode(unranked, max_bytes=sys.maxsize).column(0)

@@ -1,0 +1,51 @@
+"""Column chunks rewritten without compression, for pages too large to hold.
+
+pyarrow holds a compressed page and its contents whole. Given a mapping of uncompressed pages, it
+decodes them in place, and only the part in use need be resident.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from spill.parquet import footer
+from spill.parquet.contents import page_pieces, stored_pieces
+from spill.parquet.pages import Page, Readable, uncompressed_header
+from spill.parquet.profile import ChunkPages
+from spill.parquet.thrift import Struct
+
+
+class InflatedChunks:
+    """The bytes of a file that has just these chunks, and metadata that finds them as group 0."""
+
+    def __init__(
+        self, file: Readable, file_footer: Struct, group: int, chunks: Sequence[ChunkPages]
+    ) -> None:
+        self._file = file
+        self._pages: list[tuple[bytes, Page, str]] = []
+        self.size, places = len(footer.MAGIC), {}
+        for chunk in chunks:
+            start = self.size
+            for page in chunk.pages:
+                self._pages.append((header := uncompressed_header(file, page), page, chunk.codec))
+                self.size += len(header) + page.uncompressed_bytes
+            places[chunk.leaf] = start, self.size - start
+        tail = footer.with_uncompressed_chunks(file_footer, group, places)
+        self.metadata = pq.read_metadata(pa.BufferReader(footer.MAGIC + tail))
+
+    def pieces(self, admit: Callable[[int], None]) -> Iterator[bytes]:
+        yield footer.MAGIC
+        for header, page, codec in self._pages:
+            self._verify(page)
+            yield header
+            yield from page_pieces(self._file, page, codec, admit)
+
+    def _verify(self, page: Page) -> None:
+        if page.crc is not None:
+            crc = 0
+            for piece in stored_pieces(self._file, page.offset, page.stored_bytes):
+                crc = zlib.crc32(piece, crc)
+            if crc != page.crc % 2**32:
+                raise ValueError("a page fails its checksum")

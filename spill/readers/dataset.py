@@ -1,0 +1,120 @@
+"""Files as one table, whose rows are numbered from the first file's to the last's."""
+
+import functools
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from spill.errors import InputError
+from spill.readers.base import Context, DataFile
+from spill.readers.files import InputFile, reading
+from spill.readers.formats import open_file
+from spill.readers.late import GroupRead
+from spill.readers.partitions import partition_columns
+from spill.readers.paths import find_files
+from spill.readers.pruning import Flags, may_match
+from spill.readers.request import Read, Request, Source
+from spill.readers.shard import Shard
+from spill.readers.unify import matching_columns, unified
+from spill_rowformat.plain.form import running_totals
+
+
+class Dataset(Source):
+    """Footers are read again when they are needed, since thousands would fill the memory."""
+
+    can_filter = True
+
+    def __init__(self, given: Sequence[str | os.PathLike[str]]) -> None:
+        if not given:
+            raise InputError("scan was given no files")
+        self.listing = listing = find_files(given)
+        self._files: list[InputFile] = []
+        self._latest: DataFile | None = None
+        self._heaviest = -1, 0, 0  # Its size, its file and its group.
+        counts, partitions = [], []
+        for file, partition in zip(listing.files, listing.partitions, strict=True):
+            # Writers often give a file without rows no true types, so it has no say in them.
+            if (opened := self._open(file)).row_count:
+                self._add(opened)
+                counts.append(opened.row_count)
+                partitions.append(partition)
+        if not self._files:
+            self.schema, partitions = self._open(listing.files[0]).schema, listing.partitions[:1]
+
+        names = list(map(str, self._files or listing.files[:1]))
+        self._constants = partition_columns(partitions, names, self.schema.names)
+        for name, values in self._constants.items():
+            self.schema = self.schema.append(pa.field(name, values.type))
+        self._file_starts = running_totals(np.array(counts, np.int64))
+        self.row_count = int(self._file_starts[-1])
+        self.stored_bytes = sum(file.size for file in self._files)
+        more = f" and {len(listing.files) - 1} more" if len(listing.files) > 1 else ""
+        self.description = repr(listing.files[0].path.name) + more
+
+    def _add(self, file: DataFile) -> None:
+        before = self.schema if self._files else file.schema
+        first = self._files[0] if self._files else file.file
+        self.schema = unified(before, file.schema, str(first), str(file.file))
+        # Lazy rows pass as they are only if every file has them, for just the same type.
+        places = matching_columns(self.schema, file.schema) if file.lazy_columns else []
+        lazy = frozenset(
+            column
+            for column, place in enumerate(places)
+            if place in file.lazy_columns and before[column].type == file.schema[place].type
+        )
+        self.lazy_columns = self.lazy_columns & lazy if self._files else lazy
+        size, group = file.heaviest_group
+        if size > self._heaviest[0] and file.group_rows(group):
+            self._heaviest = size, len(self._files), group
+        self._files.append(file.file)
+
+    def hardest_read(self, request: Request, context: Context) -> Read | None:
+        size, index, group = self._heaviest
+        if size <= context.batch_bytes or not request.is_whole:
+            return None
+        read = GroupRead(self._shard(index), group, request, context)
+        return Read((), read.working_bytes, 0, 0, read.purpose)
+
+    def reads(self, request: Request, context: Context) -> Iterator[Read]:
+        for index in range(len(self._files)):
+            file_start, file_stop = self._file_starts[index : index + 2].tolist()
+            if next(request.rows.within(file_start, file_stop), None) is None:
+                continue
+            shard = self._shard(index)
+            starts = (file_start + shard.group_starts).tolist()
+            for group, is_hopeful in enumerate(_hopeful_groups(shard, request)):
+                stretches = list(request.rows.within(starts[group], starts[group + 1]))
+                if (rows := sum(map(len, stretches))) and is_hopeful:
+                    read = GroupRead(shard, group, request, context)
+                    batches = read.batches(stretches, starts[group])
+                    yield Read(
+                        batches,
+                        read.working_bytes,
+                        shard.group_rows(group),
+                        read.decoded_bytes,
+                        read.purpose,
+                    )
+                else:
+                    request.meter.add("skipped_rows", rows)
+                    context.job.count("read", rows)
+
+    def _shard(self, index: int) -> Shard:
+        constants = [values[index] for values in self._constants.values()]
+        return Shard(self._open(self._files[index]), self.schema, constants)
+
+    def _open(self, file: InputFile) -> DataFile:
+        if (latest := self._latest) is None or latest.file != file:
+            self._latest = latest = open_file(file)
+        return latest
+
+
+def _hopeful_groups(shard: Shard, request: Request) -> Flags:
+    is_hopeful = np.ones(len(shard.group_starts) - 1, np.bool_)
+    bounds_at = functools.cache(shard.bounds)
+    for predicate, positions in request.conditions:
+        with reading(shard.file):
+            bounds = dict(zip(predicate.schema.names, map(bounds_at, positions), strict=True))
+        is_hopeful &= may_match(predicate.term, bounds.get, len(is_hopeful))
+    return is_hopeful

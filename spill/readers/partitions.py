@@ -1,0 +1,52 @@
+"""Hive partitions: folders named `key=value`, which give a column to every file under them."""
+
+import contextlib
+import datetime
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from spill.errors import InputError
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+# Only what would be written back the same way: 007 is a name, not a number.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+
+
+def partition_of(folders: PurePath) -> dict[str, str | None]:
+    pairs = (name.partition("=") for name in folders.parts)
+    return {
+        unquote(key): None if value == _NULL else unquote(value)
+        for key, equals, value in pairs
+        if key and equals
+    }
+
+
+def partition_columns(
+    partitions: Sequence[dict[str, str | None]], names: Sequence[str], taken: Sequence[str]
+) -> dict[str, pa.Array]:
+    """For each key that is not `taken` by a column in the files, its value for each file."""
+    keys = dict.fromkeys(key for each in partitions for key in each if key not in taken)
+    for key in keys:
+        if lacking := [
+            name for name, each in zip(names, partitions, strict=True) if key not in each
+        ]:
+            raise InputError(
+                f"{lacking[0]!r} lacks the partition column {key!r}, "
+                f"which other files have from a folder named {key}=…"
+            )
+    return {key: _typed([each[key] for each in partitions]) for key in keys}
+
+
+def _typed(values: list[str | None]) -> pa.Array:
+    present = [value for value in values if value is not None]
+    with contextlib.suppress(ValueError, OverflowError):
+        if present and all(map(_INTEGER.fullmatch, present)):
+            return pa.array([value and int(value) for value in values], pa.int64())
+        if present and all(map(_DATE.fullmatch, present)):
+            return pa.array([value and datetime.date.fromisoformat(value) for value in values])
+    return pa.array(values, pa.string())

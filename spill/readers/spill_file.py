@@ -1,0 +1,147 @@
+"""`.spill` files, which can be read a row at a time. A group is a segment."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from spill.batches.gather import MIN_ROW_BYTES
+from spill.batches.sizing import stops_by_size
+from spill.readers.base import Bounds, Context, Cursor, DataFile, Wanted, schema_of
+from spill.readers.files import InputFile, OpenFile
+from spill.readers.plain import admit_row
+from spill.readers.rows import Rows, simplified
+from spill.readers.spill_blocks import (
+    CheckedBlock,
+    SparseColumn,
+    WholeColumn,
+    held_bytes,
+    is_sparse,
+)
+from spill.runtime.decoding import JointDecoder
+from spill.storage.container import ContainerReader
+from spill.storage.table import TableFooter, is_stored_lazily
+from spill_memory import format_size
+from spill_rowformat.decoder import RowDecoder
+from spill_rowformat.parts import batch_of
+from spill_rowformat.plain.form import running_totals
+
+
+class SpillTableFile(DataFile):
+    format = "spill"
+
+    def __init__(self, file: InputFile) -> None:
+        self.file = file
+        self.container = ContainerReader(self._read, file.size, repr(str(file)))
+        self.footer = TableFooter(self.container)
+        self.schema = self.footer.schema.original
+        self.group_starts = running_totals(self.container.segment_rows)
+        forms = enumerate(self.footer.schema.forms)
+        self.lazy_columns = frozenset(index for index, form in forms if is_stored_lazily(form))
+
+    def bounds(self, column: int) -> Bounds | None:
+        if (summaries := self.footer.summaries(column)) is None:
+            return None
+        data_type = self.footer.schema.plain[column].type
+        least, greatest, *counts = summaries.flatten()
+        if pa.types.is_string(data_type) or pa.types.is_large_string(data_type):
+            least, greatest = (end.view(pa.large_string()) for end in (least, greatest))
+        if least.type != data_type:
+            least, greatest = least.cast(data_type), greatest.cast(data_type)
+        nulls, nans = (count.to_numpy() for count in counts)
+        has_values = nulls + nans < self.container.segment_rows
+        return Bounds(least, greatest, has_values, nulls > 0, nans > 0)
+
+    def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
+        return _SpillCursor(self, group, columns, context)
+
+    def verify(self) -> None:
+        """Check every block, and the values in it, whatever a scan would skip."""
+        for segment in range(len(self.container.segment_rows)):
+            pairs = zip(self.container.entries(segment), self.container.schemas, strict=True)
+            for entry, schema in pairs:
+                stored = self._read(entry.offset, self.container.stored_bytes(entry))
+                self.container.check_block(stored, entry, schema, validate=True)
+
+    def _read(self, offset: int, size: int) -> memoryview:
+        with self.file.open() as opened:
+            return memoryview(opened.read(offset, size))
+
+
+class _SpillCursor(Cursor):
+    def __init__(
+        self, file: SpillTableFile, group: int, columns: Sequence[Wanted], context: Context
+    ) -> None:
+        self._file, self._columns, self._context = file, columns, context
+        entries = file.container.entries(group)
+        self._blocks = [(entries[c.position], file.container.schemas[c.position]) for c in columns]
+        self._opened: OpenFile | None = None
+        self._stored: list[WholeColumn | SparseColumn] = []
+        self._encoded = [
+            place
+            for place, column in enumerate(columns)
+            if column.position in file.lazy_columns and not column.is_lazy
+        ]
+
+        fixed_bytes = sum(held_bytes(entry, s.plain[0].type) for entry, s in self._blocks)
+        self.decoded_bytes = sum(entry.body_bytes for entry, _ in self._blocks)
+        # Rows are read, copied out from among their neighbours, and perhaps decoded.
+        batch_bytes = min(context.batch_bytes, self.decoded_bytes)
+        self.working_bytes = (
+            fixed_bytes + 2 * batch_bytes + context.batch_bytes * bool(self._encoded)
+        )
+        self.purpose = f"reading {str(file.file)!r}, with blocks of {format_size(fixed_bytes)},"
+
+    def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+        if self._opened is None:
+            self._open()
+        schema = schema_of(self._columns)
+        for part in self._parts(rows):
+            columns = [column.take(part) for column in self._stored]
+            self._context.count(rows=len(part))
+            if self._encoded:
+                yield from self._decoded(schema, columns)
+            else:
+                yield batch_of(schema, columns, len(part))
+            del columns
+
+    def close(self) -> None:
+        self._stored = []
+        if self._opened is not None:
+            self._opened.close()
+
+    def _open(self) -> None:
+        self._opened = self._file.file.open()
+        for column, (entry, schema) in zip(self._columns, self._blocks, strict=True):
+            self._file.footer.teach_orders(column.position, column.form)
+            block = CheckedBlock(self._opened, self._file.container, entry, self._context)
+            if is_sparse(entry, data_type := schema.plain[0].type):
+                self._stored.append(SparseColumn(block, data_type))
+            else:
+                self._stored.append(WholeColumn(block, schema))
+        encoded = (pa.schema([self._columns[place].plain_field]) for place in self._encoded)
+        self._decoder = JointDecoder(list(map(RowDecoder, encoded)), self._context.job)
+
+    def _parts(self, rows: Rows) -> Iterator[Rows]:
+        batch_bytes = self._context.batch_bytes
+        for first in range(0, len(rows), step := max(batch_bytes // MIN_ROW_BYTES, 1)):
+            window = rows[first : first + step]
+            costs = np.zeros(len(window), np.int64)
+            for column in self._stored:
+                costs += column.costs(window)
+            for start, stop in itertools.pairwise([0, *stops_by_size(costs, batch_bytes)]):
+                part = window[start:stop]
+                if len(part) == 1:
+                    sizes = [int(np.sum(column.costs(part))) for column in self._stored]
+                    admit_row(self._context, [c.field.name for c in self._columns], sizes)
+                yield part if isinstance(part, range) else simplified(part)
+
+    def _decoded(self, schema: pa.Schema, stored: list[pa.Array]) -> Iterator[pa.RecordBatch]:
+        lazy = [stored[place] for place in self._encoded]
+        for rows, decoded in self._decoder.decode(lazy, self._context.batch_bytes):
+            columns = [column[rows] for column in stored]
+            for place, column in zip(self._encoded, decoded, strict=True):
+                columns[place] = column
+            yield batch_of(schema, columns, rows.stop - rows.start)
+            del columns, decoded

@@ -1,0 +1,83 @@
+"""The `.spill` file: a container with a stream for each column, and three more footer sections.
+
+A nested column is stored as lazy rows of that one field, and any other in its plain type.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from spill.storage.block import encode_block, read_block
+from spill.storage.container import ContainerReader
+from spill.storage.statistics import Statistics
+from spill_rowformat.parts import same_schema
+from spill_rowformat.plain import Form, PlainSchema
+from spill_rowformat.plain.repeats import OrderedDictionaryForm
+
+RANGE_BYTES = 4096
+_STATISTICS = pa.schema({"": pa.large_binary()})
+_ORDERS = pa.schema({"": pa.large_list(pa.large_binary())})
+
+
+def is_stored_lazily(form: Form) -> bool:
+    return bool(pa.types.is_nested(form.plain_type))
+
+
+def stream_schemas(schema: PlainSchema) -> list[pa.Schema]:
+    """A table without columns has a stream of nulls, to count its rows."""
+    types = [pa.large_binary() if is_stored_lazily(f) else f.plain_type for f in schema.forms]
+    return [pa.schema({"": each}) for each in types or [pa.null()]]
+
+
+def table_sections(schema: PlainSchema, statistics: Sequence[bytes]) -> Mapping[str, bytes]:
+    orders = [form.order for form in schema.ordered_dictionaries]
+    lists = [pa.LargeListArray.from_arrays([0, len(order)], order) for order in orders]
+    return {
+        "table schema": schema.original.serialize(),
+        "statistics": _block(pa.array(statistics, pa.large_binary())),
+        "dictionary orders": _block(pa.concat_arrays([pa.nulls(0, _ORDERS[0].type), *lists])),
+    }
+
+
+def _block(column: pa.Array) -> pa.Buffer:
+    return encode_block(pa.record_batch([column], [""]))
+
+
+class TableFooter:
+    """What `table_sections` wrote, checked against the container."""
+
+    def __init__(self, container: ContainerReader) -> None:
+        try:
+            self.schema = PlainSchema(
+                pa.ipc.read_schema(pa.py_buffer(container.sections["table schema"]))
+            )
+            self._statistics = _column(container.sections["statistics"], _STATISTICS)
+            self._orders = _column(container.sections["dictionary orders"], _ORDERS)
+        except (KeyError, ValueError, OSError, pa.ArrowException) as error:
+            raise container.damaged(f"its footer does not describe a table: {error}") from None
+        expected, found = stream_schemas(self.schema), [each.original for each in container.schemas]
+        if (
+            len(found) != len(expected)
+            or not all(map(same_schema, found, expected))
+            or len(self._statistics) != len(container.segment_rows)
+            or len(self._orders) != len(self.schema.ordered_dictionaries)
+        ):
+            raise container.damaged("its footer's sections disagree")
+
+    def summaries(self, column: int) -> pa.StructArray | None:
+        return Statistics(self.schema.plain).of_column(self._statistics, column)
+
+    def teach_orders(self, column: int, form: Form) -> None:
+        """Rows hold an ordered dictionary's values but not their order, which `form` must know."""
+        first = len(self.schema.select(range(column)).ordered_dictionaries) if self._orders else 0
+        ordered = (each for each in form.walk() if isinstance(each, OrderedDictionaryForm))
+        for index, each in enumerate(ordered, first):
+            each.learn(self._orders[index].values)
+
+
+def _column(block: bytes, schema: pa.Schema) -> pa.Array:
+    column = read_block(memoryview(block), PlainSchema(schema), sys.maxsize, True).column(0)
+    if column.null_count:
+        raise ValueError("a section has nulls")
+    return column
