@@ -49,7 +49,7 @@ class FileSystem:
     def size(self, descriptor: int) -> int:
         return os.fstat(descriptor).st_size
 
-    def map(self, descriptor: int, offset: int, size: int, *, on_demand: bool = False) -> int:
+    def map(self, descriptor: int, offset: int, size: int, on_demand: bool) -> int:
         """Map pages for reading. Unlike Python's `mmap`, this holds no descriptor of its own."""
         flags = mmap.MAP_SHARED | (0 if on_demand else getattr(mmap, "MAP_POPULATE", 0))
         address: int = libc.mmap(None, size, mmap.PROT_READ, flags, descriptor, offset)

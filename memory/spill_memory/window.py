@@ -64,7 +64,7 @@ def _map(
     files = filesystem.current
     if offset < 0 or offset + size > files.size(descriptor):  # Touching it would be a SIGBUS.
         raise OSError(errno.EIO, "the file is shorter than it should be")
-    address = files.map(descriptor, offset, whole_pages(size), on_demand=on_demand)
+    address = files.map(descriptor, offset, whole_pages(size), on_demand)
 
     def release() -> None:
         files.unmap(address, whole_pages(size))

@@ -56,6 +56,8 @@ def lower(root: Node, lazy: str, ordered: bool, output: type[Format] = BatchForm
     operator = flow.operator
     if output.stores_lazy_rows:
         flow.arrange_for_storage(positions)
+        if all(isinstance(each, Scan | Transform) for each in operator.walk()):
+            operator = flow.operator  # The sink then gathers packed rows, and so more of them.
     else:
         flow.read(positions, OUTPUT)
         flow.arrange([flow.columns[position] for position in positions])

@@ -1,4 +1,4 @@
-"""Input files as bytes: ranges of them, many at once, and hints of what will be wanted."""
+"""Input files as bytes: ranges of them, and hints of what will be wanted."""
 
 import contextlib
 import mmap
@@ -13,9 +13,10 @@ import pyarrow as pa
 
 from spill.errors import DamagedFileError, InputError, InputNotFoundError
 from spill_memory import DiskSpaceError, MemoryLimitError, SpillFileError
-from spill_rowformat.jit import Address, Int64s, kernel
-from spill_rowformat.jit.intrinsics import read_file
-from spill_rowformat.raw import POOL, allocate
+from spill_rowformat.jit import Int64s
+from spill_rowformat.raw import POOL
+
+_SMALL_GAP_BYTES = 1 << 16
 
 
 @contextlib.contextmanager
@@ -72,26 +73,23 @@ class OpenFile:
         """Raises ValueError unless the file has all these bytes."""
         self._check_within(offset, offset + size)
         data = os.pread(self.descriptor, size, offset)
-        if len(data) < size:
-            return bytes(self.read_spans(np.array([offset]), np.array([offset + size])))
+        while len(data) < size:
+            if not (more := os.pread(self.descriptor, size - len(data), offset + len(data))):
+                raise ValueError("it is cut short")
+            data += more
         return data
 
-    def read_spans(self, starts: Int64s, stops: Int64s) -> pa.Buffer:
-        """Ascending ranges of the file, end to end."""
-        self._check_within(starts[0], stops[-1])
-        data = allocate(int((stops - starts).sum()))
-        done = _read_spans(self.descriptor, starts, stops, len(starts), data.address)
-        if done < len(starts):
-            os.pread(self.descriptor, stops[done] - starts[done], starts[done])  # For its error.
-            raise ValueError("it is cut short")
-        return data
-
-    def will_need(self, starts: Int64s, stops: Int64s) -> None:
-        """Have the system fetch these ranges together, unless they seem to be in its cache."""
-        if hasattr(os, "posix_fadvise") and not self._is_cached(int(stops[-1]) - 1):
-            with contextlib.suppress(OSError):
-                for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-                    os.posix_fadvise(self.descriptor, start, stop - start, os.POSIX_FADV_WILLNEED)
+    def will_need(self, starts: Int64s, stops: Int64s, base: int = 0) -> None:
+        """Have the system fetch these spans together, unless they seem to be in its cache."""
+        if not hasattr(os, "posix_fadvise") or self._is_cached(
+            base + int(starts[len(starts) // 2])
+        ):
+            return
+        is_apart = (starts[1:] > stops[:-1] + _SMALL_GAP_BYTES) | (starts[1:] < starts[:-1])
+        starts, stops = starts[np.append(True, is_apart)], stops[np.append(is_apart, True)]
+        with contextlib.suppress(OSError):
+            for start, size in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
+                os.posix_fadvise(self.descriptor, base + start, size or 1, os.POSIX_FADV_WILLNEED)
 
     def map(self) -> mmap.mmap:
         return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
@@ -114,16 +112,3 @@ class OpenFile:
             return bool(os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
         except (OSError, AttributeError, NotImplementedError):
             return False
-
-
-@kernel
-def _read_spans(descriptor: int, starts: Int64s, stops: Int64s, count: int, out: Address) -> int:
-    """Returns how many were read whole."""
-    for span in range(count):
-        at = starts[span]
-        while at < stops[span]:
-            size = read_file(descriptor, out, stops[span] - at, at)
-            if size <= 0:
-                return span
-            at, out = at + size, out + size
-    return count

@@ -9,16 +9,11 @@ import pyarrow as pa
 from spill.batches.gather import MIN_ROW_BYTES
 from spill.batches.sizing import stops_by_size
 from spill.readers.base import Bounds, Context, Cursor, DataFile, Wanted, schema_of
-from spill.readers.files import InputFile, OpenFile
+from spill.readers.checked_block import WINDOW_BYTES, BlockReader, CheckedBlock
+from spill.readers.files import InputFile
 from spill.readers.plain import admit_row
 from spill.readers.rows import Rows, simplified
-from spill.readers.spill_blocks import (
-    CheckedBlock,
-    SparseColumn,
-    WholeColumn,
-    held_bytes,
-    is_sparse,
-)
+from spill.readers.spill_columns import Layout, StoredColumn
 from spill.runtime.decoding import JointDecoder
 from spill.storage.container import ContainerReader
 from spill.storage.table import TableFooter, is_stored_lazily
@@ -37,6 +32,7 @@ class SpillTableFile(DataFile):
         self.footer = TableFooter(self.container)
         self.schema = self.footer.schema.original
         self.group_starts = running_totals(self.container.segment_rows)
+        self.layouts = list(map(Layout, self.container.schemas))
         forms = enumerate(self.footer.schema.forms)
         self.lazy_columns = frozenset(index for index, form in forms if is_stored_lazily(form))
 
@@ -75,31 +71,29 @@ class _SpillCursor(Cursor):
     ) -> None:
         self._file, self._columns, self._context = file, columns, context
         entries = file.container.entries(group)
-        self._blocks = [(entries[c.position], file.container.schemas[c.position]) for c in columns]
-        self._opened: OpenFile | None = None
-        self._stored: list[WholeColumn | SparseColumn] = []
+        self._blocks = [(entries[c.position], file.layouts[c.position]) for c in columns]
+        self._reader: BlockReader | None = None
+        self._stored: list[StoredColumn] = []
         self._encoded = [
             place
             for place, column in enumerate(columns)
             if column.position in file.lazy_columns and not column.is_lazy
         ]
 
-        fixed_bytes = sum(held_bytes(entry, s.plain[0].type) for entry, s in self._blocks)
+        held_bytes = sum(layout.held_bytes(entry) for entry, layout in self._blocks)
         self.decoded_bytes = sum(entry.body_bytes for entry, _ in self._blocks)
-        # Rows are read, copied out from among their neighbours, and perhaps decoded.
-        batch_bytes = min(context.batch_bytes, self.decoded_bytes)
         self.working_bytes = (
-            fixed_bytes + 2 * batch_bytes + context.batch_bytes * bool(self._encoded)
+            WINDOW_BYTES + held_bytes + min(context.batch_bytes, self.decoded_bytes)
         )
-        self.purpose = f"reading {str(file.file)!r}, with blocks of {format_size(fixed_bytes)},"
+        self.working_bytes += context.batch_bytes * bool(self._encoded)
+        self.purpose = f"reading {str(file.file)!r}, whose blocks take {format_size(held_bytes)},"
 
     def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
-        if self._opened is None:
-            self._open()
-        schema = schema_of(self._columns)
+        reader, schema = self._reader or self._open(), schema_of(self._columns)
         for part in self._parts(rows):
             columns = [column.take(part) for column in self._stored]
-            self._context.count(rows=len(part))
+            self._context.count(stored_bytes=reader.bytes_read, rows=len(part))
+            reader.bytes_read = 0
             if self._encoded:
                 yield from self._decoded(schema, columns)
             else:
@@ -108,33 +102,32 @@ class _SpillCursor(Cursor):
 
     def close(self) -> None:
         self._stored = []
-        if self._opened is not None:
-            self._opened.close()
+        if self._reader is not None:
+            self._reader.file.close()
 
-    def _open(self) -> None:
-        self._opened = self._file.file.open()
-        for column, (entry, schema) in zip(self._columns, self._blocks, strict=True):
+    def _open(self) -> BlockReader:
+        self._reader = BlockReader(self._file.file.open(), self._file.container)
+        for column, (entry, layout) in zip(self._columns, self._blocks, strict=True):
             self._file.footer.teach_orders(column.position, column.form)
-            block = CheckedBlock(self._opened, self._file.container, entry, self._context)
-            if is_sparse(entry, data_type := schema.plain[0].type):
-                self._stored.append(SparseColumn(block, data_type))
-            else:
-                self._stored.append(WholeColumn(block, schema))
+            self._stored.append(layout.open(CheckedBlock(self._reader, entry)))
         encoded = (pa.schema([self._columns[place].plain_field]) for place in self._encoded)
         self._decoder = JointDecoder(list(map(RowDecoder, encoded)), self._context.job)
+        return self._reader
 
     def _parts(self, rows: Rows) -> Iterator[Rows]:
+        """As few as fit in a batch each, and about equal."""
         batch_bytes = self._context.batch_bytes
         for first in range(0, len(rows), step := max(batch_bytes // MIN_ROW_BYTES, 1)):
             window = rows[first : first + step]
-            costs = np.zeros(len(window), np.int64)
-            for column in self._stored:
-                costs += column.costs(window)
-            for start, stop in itertools.pairwise([0, *stops_by_size(costs, batch_bytes)]):
+            sizes = [column.row_bytes(window) for column in self._stored]
+            totals = np.broadcast_to(sum(sizes), len(window))
+            total_bytes = int(totals.sum())
+            part_bytes = 1.02 * total_bytes / (total_bytes // batch_bytes + 1)
+            for start, stop in itertools.pairwise([0, *stops_by_size(totals, int(part_bytes))]):
+                if stop == start + 1:
+                    own = [int(np.broadcast_to(size, len(window))[start]) for size in sizes]
+                    admit_row(self._context, [c.field.name for c in self._columns], own)
                 part = window[start:stop]
-                if len(part) == 1:
-                    sizes = [int(np.sum(column.costs(part))) for column in self._stored]
-                    admit_row(self._context, [c.field.name for c in self._columns], sizes)
                 yield part if isinstance(part, range) else simplified(part)
 
     def _decoded(self, schema: pa.Schema, stored: list[pa.Array]) -> Iterator[pa.RecordBatch]:

@@ -2,7 +2,7 @@
 
     header     magic, version
     segment…   some rows, as one block for each stream of columns
-               each block is padded to 8 bytes, then followed by a checksum for each range of it
+               each block is padded to 256 bytes, then followed by a checksum for each range of it
     footer     named sections: the streams' schemas, the index, and any attachments
     trailer    the footer's length and checksum, magic
 
@@ -23,7 +23,7 @@ import xxhash
 from spill.errors import DamagedFileError
 from spill.storage.block import HEADER, framed, read_block
 from spill.storage.body import write_body
-from spill.storage.checksums import range_checksums
+from spill.storage.checksums import GRAIN_BYTES, range_checksums
 from spill_compression import Compressor
 from spill_rowformat.plain import PlainSchema
 
@@ -32,7 +32,6 @@ FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sII")  # Magic, version, bytes per checksum.
 _TRAILER = struct.Struct("<QQ8s")
 _SECTION = struct.Struct("<II")  # The lengths of a name and of its contents.
-_ALIGNMENT = 8
 
 
 class Sink(Protocol):
@@ -52,7 +51,7 @@ class BlockEntry(NamedTuple):
 
     @property
     def padded_length(self) -> int:
-        return self.length + -self.length % _ALIGNMENT
+        return self.length + -self.length % GRAIN_BYTES
 
     @property
     def is_compressed(self) -> bool:
@@ -83,7 +82,7 @@ class ContainerWriter:
             body = write_body(batch, schema)
             block = framed(batch.num_columns, *compressor.compress(body))
             length = sum(map(len, block))
-            block.append(memoryview(bytes(-length % _ALIGNMENT)))
+            block.append(memoryview(bytes(-length % GRAIN_BYTES)))
             checksums = range_checksums(block, self._range_bytes)
             digest = xxhash.xxh3_64_intdigest(checksums)
             body_bytes = sum(map(len, body))
@@ -153,8 +152,10 @@ class ContainerReader:
         if (magic, end_magic) != (MAGIC, MAGIC) or self._data_end < _HEADER.size:
             raise self.damaged("its start or its end is missing")
         footer = bytes(window(self._data_end, footer_bytes))
-        if xxhash.xxh3_64_intdigest(header + footer) != checksum or not self.range_bytes:
+        if xxhash.xxh3_64_intdigest(header + footer) != checksum:
             raise self.damaged("its footer fails its checksum")
+        if not self.range_bytes or self.range_bytes % GRAIN_BYTES:
+            raise self.damaged(f"its checksums cannot cover {self.range_bytes} bytes each")
         try:
             self._parse_footer(footer)
         except (ValueError, KeyError, OSError, struct.error, pa.ArrowException) as error:

@@ -15,7 +15,8 @@ from spill_rowformat.parts import same_schema
 from spill_rowformat.plain import Form, PlainSchema
 from spill_rowformat.plain.repeats import OrderedDictionaryForm
 
-RANGE_BYTES = 4096
+RANGE_BYTES = 2048
+_MAX_RANGE_BYTES = 1 << 17
 _STATISTICS = pa.schema({"": pa.large_binary()})
 _ORDERS = pa.schema({"": pa.large_list(pa.large_binary())})
 
@@ -59,6 +60,7 @@ class TableFooter:
         expected, found = stream_schemas(self.schema), [each.original for each in container.schemas]
         if (
             len(found) != len(expected)
+            or container.range_bytes > _MAX_RANGE_BYTES
             or not all(map(same_schema, found, expected))
             or len(self._statistics) != len(container.segment_rows)
             or len(self._orders) != len(self.schema.ordered_dictionaries)
@@ -70,7 +72,9 @@ class TableFooter:
 
     def teach_orders(self, column: int, form: Form) -> None:
         """Rows hold an ordered dictionary's values but not their order, which `form` must know."""
-        first = len(self.schema.select(range(column)).ordered_dictionaries) if self._orders else 0
+        if not self._orders:
+            return
+        first = len(self.schema.select(range(column)).ordered_dictionaries)
         ordered = (each for each in form.walk() if isinstance(each, OrderedDictionaryForm))
         for index, each in enumerate(ordered, first):
             each.learn(self._orders[index].values)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
-from spill.batches.sizing import cut, held_bytes
+from spill.batches.sizing import coalesce, cut, held_bytes
 from spill.operators.base import Transform
 from spill.runtime.job import Job
 from spill.runtime.parallel import Part, Pipeline
@@ -132,6 +132,8 @@ class Sink:
             yield pieces.pop(0)
 
     def _decode(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        if self._steps:  # A filter leaves small batches, and each costs as much to set about.
+            batches = coalesce(batches, self._job.batch_bytes)
         for step in self._steps:
             batches = itertools.chain.from_iterable(map(step.apply, batches))
         if self._wanted_piece_bytes < 3 * self._job.batch_bytes:  # Small files need small batches.

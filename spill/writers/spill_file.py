@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
-from spill.batches.sizing import concat, least_row_bytes
+from spill.batches.sizing import concat
 from spill.runtime.options import check_choice
 from spill.storage.container import ContainerWriter, OpenContainer
 from spill.storage.statistics import Statistics
@@ -13,11 +13,12 @@ from spill.writers.base import Format, Piece
 from spill.writers.ipc import survives_ipc
 from spill.writers.staging import StagedFile
 from spill_compression import CODECS, Compressor
+from spill_rowformat.nodes import Kind, kind_and_width
 from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
 
-# A reader holds all of a segment but its strings and lazy rows, and all of a compressed one.
-_MAX_FIXED_BYTES = 8_000_000
+# A reader holds the offsets of a whole segment, and all of a compressed one.
+_MAX_OFFSETS = 500_000
 _INDEX_BYTES_PER_BLOCK = 40
 
 
@@ -29,13 +30,13 @@ class SpillFormat(Format):
         super().__init__(schema)
         check_choice("compression", codec := compression or "none", CODECS)
         self._check_storable("A .spill file", survives_ipc, needs_items=False)
-        self.batches_per_piece = 4 if codec == "none" else 1
+        self.batches_per_piece = 8 if codec == "none" else 1
         self._streams = stream_schemas(schema)
         self._container = ContainerWriter(self._streams, RANGE_BYTES)
         self._compressors = [Compressor(codec)] * len(self._streams)
         self._statistics = Statistics(schema.plain)
-        fixed_bytes = sum(max(least_row_bytes(stream[0].type), 1) for stream in self._streams)
-        self._max_rows = max(_MAX_FIXED_BYTES // fixed_bytes, 1)
+        binaries = sum(kind_and_width(s[0].type)[0] == Kind.BINARY for s in self._streams)
+        self._max_rows = max(_MAX_OFFSETS // max(binaries, 1), 1)
 
     def encode(self, batches: list[pa.RecordBatch], tend: Callable[[], None]) -> Iterator[Piece]:
         if not self.schema.forms:

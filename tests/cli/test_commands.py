@@ -1,6 +1,9 @@
 import datetime
+import re
+import shlex
 import signal
 from decimal import Decimal
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
@@ -149,3 +152,33 @@ def test_where_agrees_with_duckdb(condition):
 def test_a_bad_condition_is_explained(condition, message):
     with pytest.raises(spill.PlanError, match=message):
         spill.scan(ROWS).filter(parse_condition(condition, ROWS.schema))
+
+
+@pytest.mark.usefixtures("run")
+def test_copy_to_spill_and_inspect():
+    def output(command, exit_code=0):
+        result = CliRunner().invoke(commands.spill, shlex.split(command))
+        assert result.exit_code == exit_code, result.output
+        return result.output
+
+    pq.write_table(ORDERS.append_column("a\x1b[2J", [[[1]] * 4]), "lists.parquet")
+    copy = "copy lists.parquet -o t.spill --where 'day < 3' --compression zstd --overwrite"
+    assert "packed for the output" in output(f"{copy} --explain")
+    for switch in ("", "--no-late-materialization"):
+        output(f"{copy} {switch}")
+        assert collect(spill.scan("t.spill"))["quantity"].to_pylist() == [5, 6, 7]
+
+    shown = output("inspect t.spill --blocks --verify")
+    assert re.match(r"t.spill: spill version 1, \S+, 3 rows in 1 groups", shown)
+    assert re.search(r"a\\x1b\[2J +1 +zstd .* list<element: int64>, as lazy rows", shown)
+    assert re.search(r"\n0 +0 +quantity +zstd", shown)
+    assert shown.endswith("every checksum holds, and all 3 rows decode.\n")
+    assert re.search(r"Parquet.*\nuser +1 +snappy", output("inspect orders.parquet"), re.DOTALL)
+    output("copy orders.parquet -o t.arrow")
+    assert "all 4 rows decode" in output("inspect t.arrow --verify --blocks")
+
+    data = bytearray(Path("t.spill").read_bytes())
+    data[200] ^= 1  # Padding, which no scan of a large block would touch.
+    Path("t.spill").write_bytes(data)
+    output("inspect t.spill")
+    assert "fails its checksum" in output("inspect t.spill --verify", exit_code=1)

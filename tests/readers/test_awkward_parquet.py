@@ -91,7 +91,8 @@ def test_pages_larger_than_the_limit(codec, version, tmp_path, manager):
     level = {"compression_level": 1} if codec in ("gzip", "brotli") else {}
     path = tmp_path / "t.parquet"
     pq.write_table(table, path, compression=codec, data_page_version=version, **options, **level)
-    assert collect(spill.scan(path), memory := manager("40MB")).equals(table)
+    memory = manager("40MB")
+    assert collect(spill.scan(path), memory).equals(table)
     assert memory.report().spilled_bytes > 48e6
     some = pc.field("w").isin([5, 11_000])
     assert collect(spill.scan(path).filter(some), memory).equals(table.filter(some))

@@ -1,8 +1,10 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import xxhash
 
 import spill
+from spill.storage.checksums import range_checksums
 from spill.storage.container import ContainerReader, ContainerWriter
 from spill_compression import Compressor
 
@@ -18,7 +20,7 @@ class Memory(bytearray):
 
 
 def written(codec="none"):
-    writer, file = ContainerWriter([EAGER.schema, LAZY.schema], range_bytes=64), Memory()
+    writer, file = ContainerWriter([EAGER.schema, LAZY.schema], range_bytes=256), Memory()
     container = writer.start(file)
     for rows in (slice(0, 15), slice(15, 20)):
         container.append(writer.encode([EAGER[rows], LAZY[rows]], [Compressor(codec)] * 2))
@@ -57,3 +59,14 @@ def test_any_truncation_is_noticed():
 def test_a_newer_version_is_refused_by_name():
     with pytest.raises(spill.CorruptDataError, match="format version 2"):
         read_all(written().replace(b"\r\n\1", b"\r\n\2", 1))
+
+
+@pytest.mark.parametrize("range_bytes", [256, 768, 1024, 1280, 2048, 65536])
+def test_range_checksums_are_the_librarys(range_bytes):
+    data = np.random.default_rng(0).bytes(200_000)
+    pieces = [memoryview(data)[a:b] for a, b in [(0, 3), (3, 3), (3, 150_001), (150_001, None)]]
+    expected = [
+        xxhash.xxh3_64_intdigest(data[at : at + range_bytes])
+        for at in range(0, len(data), range_bytes)
+    ]
+    assert np.frombuffer(range_checksums(pieces, range_bytes), "<u8").tolist() == expected

@@ -5,9 +5,10 @@ from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 import spill
-from spill.storage.container import ContainerReader
+from support.plans import collect
 from support.values import assert_same
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -55,9 +56,12 @@ def test_blocks_in_each_codec():
     assert_same(pa.Table.from_batches(batches), pa.Table.from_batches([BATCH] * 4))
 
 
-def test_the_container():
-    data = memoryview((GOLDEN / "container-v1.bin").read_bytes())
-    reader = ContainerReader(lambda at, size: data[at : at + size], len(data), "the golden file")
-    eager, lazy = reader.read(0, validate=True)
-    assert_same(eager, BATCH.select(["int", "text"]))
-    assert_same(spill.decode_rows(lazy["lazy"], BATCH.schema), BATCH)
+def test_a_spill_file():
+    table = pa.Table.from_batches([BATCH] * 2)
+    for name in ("table-v1.spill", "table-v1-zstd.spill"):
+        assert_same(found := collect(plan := spill.scan(GOLDEN / name)), table)
+        assert found["size"].chunk(0).dictionary.equals(BATCH["size"].dictionary)
+        assert collect(plan.filter(pc.field("int") > 299))["text"].to_pylist() == ["", ""]
+        with spill.open_reader(GOLDEN / name) as reader:
+            reader.set_read_schema(predicate=pc.field("text") > "é")
+            assert (reader.next_batch(), reader.metrics.skipped_rows) == (None, 6)

@@ -138,6 +138,28 @@ def wrapping_add(builder: Builder, left: Value, right: Value) -> Value:
 
 
 @intrinsic
+def folded_product(builder: Builder, left: Value, right: Value) -> Value:
+    """The two halves of the unsigned 128-bit product, xored."""
+    wide = ir.IntType(128)
+    product = builder.mul(builder.zext(left, wide), builder.zext(right, wide))
+    return builder.trunc(builder.xor(product, builder.lshr(product, wide(64))), _I64)
+
+
+@intrinsic
+def accumulate_stripe(builder: Builder, lanes: Value, data: Value, key: Value) -> None:
+    """XXH3's inner step, on eight words at once."""
+    words = ir.VectorType(_I64, 8)
+    pointers = [_pointer(builder, address, words) for address in (lanes, data, key)]
+    total, value, secret = (builder.load(pointer, align=1) for pointer in pointers)
+    keyed = builder.xor(value, secret)
+    halves = builder.and_(keyed, words([0xFFFFFFFF] * 8)), builder.lshr(keyed, words([32] * 8))
+    swapped = builder.shuffle_vector(
+        value, value, ir.VectorType(_I32, 8)([i ^ 1 for i in range(8)])
+    )
+    builder.store(builder.add(total, builder.add(swapped, builder.mul(*halves))), pointers[0], 1)
+
+
+@intrinsic
 def byte_swap(builder: Builder, value: Value) -> Value:
     return builder.bswap(value)
 
