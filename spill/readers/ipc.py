@@ -108,7 +108,9 @@ class _IpcCursor(WindowCursor):
             self._window_batch = None
             index = int(np.searchsorted(self._starts, row, "right")) - 1
             batch, message = self._whole_batch(index), self._messages[index]
-            rows = max(self._context.batch_bytes * message.rows // message.decoded_bytes, 1)
+            rows = max(
+                int(self._context.batch_bytes / max(message.decoded_bytes / message.rows, 1)), 1
+            )
             window = batch.slice(row - self._starts[index], rows)
             for column in window.columns:
                 validate_slice(column)
