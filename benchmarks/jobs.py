@@ -13,11 +13,11 @@ import spill
 from benchmarks import workloads
 from benchmarks.catalog import JOBS, Job
 from benchmarks.engines import SETTINGS
-from benchmarks.measure import Measurement, measure
 from benchmarks.report import print_header, print_row, print_setting
 from benchmarks.verify import Expected
 from spill_memory import parse_size
 from spill_rowformat.jit import load_kernels
+from spill_stress.measure import Measurement, measure
 
 
 @dataclass

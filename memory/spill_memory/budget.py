@@ -5,15 +5,26 @@ victim's `reclaim` on its own thread. It waits only for a thread that is not its
 and never past a deadline, so no cycle of requests can hang.
 """
 
+import collections
 import threading
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from spill_memory.errors import MemoryLimitError
 from spill_memory.reservation import Group, Reservation
 from spill_memory.units import format_size
 
 _RECHECK_SECONDS = 0.05
+
+
+class Event(NamedTuple):
+    """Told to listeners as it ends."""
+
+    kind: str  # "spill", "wait", "refusal" or "limit".
+    consumer: str
+    started: float
+    nbytes: int
 
 
 class Budget:
@@ -24,10 +35,42 @@ class Budget:
         self._lock = threading.Condition(threading.RLock())
         self._reservations: list[Reservation] = []
         self._waiting: dict[int, Group] = {}
+        self.listeners: list[Callable[[Event], None]] = []
 
     def reservations(self) -> list[Reservation]:
         with self._lock:
             return list(self._reservations)
+
+    def snapshot(self) -> tuple[int, dict[str, int]]:
+        """The limit, and the bytes of each consumer that has any, at one moment."""
+        consumers: collections.Counter[str] = collections.Counter()
+        with self._lock:
+            for each in list(self._reservations):
+                consumers[each._label] += each._charged_bytes
+            return self.limit_bytes, dict(+consumers)
+
+    def set_limit(self, limit_bytes: int) -> int:
+        """Spill down to a lower limit, as far as that goes. Returns the bytes still over it."""
+        with self._lock:
+            self.limit_bytes = limit_bytes
+            self._lock.notify_all()
+        self._tell("limit", "", time.monotonic(), limit_bytes)
+        requester = Reservation(self, "the limit", Group(), None)
+        spent: set[Reservation] = set()
+        deadline = time.monotonic() + self._wait_seconds
+        while True:
+            with self._lock:
+                excess_bytes = max(self.reserved_bytes - self.limit_bytes, 0)
+                others = {threading.get_ident(), *self._waiting}
+                spent |= {each for each in self._reservations if each._guarded_by in others}
+                is_hopeful = self._candidates(requester, spent) and time.monotonic() < deadline
+                if not (excess_bytes and is_hopeful):
+                    return excess_bytes
+                if (victim := self._pick_victim(requester, spent)) is None:
+                    self._wait(requester._group)
+                    continue
+            if self._reclaim(victim, excess_bytes, requester._group) is not None:
+                spent.add(victim)
 
     @property
     def obtainable_bytes(self) -> int:
@@ -79,6 +122,7 @@ class Budget:
                 return
             if nbytes > reservation._held_bytes:
                 raise ValueError(f"{reservation!r} cannot give back {nbytes} bytes")
+            reservation._freed_bytes += nbytes
             self._set(reservation, reservation._held_bytes - nbytes, reservation._minimum_bytes)
 
     def secure(self, reservation: Reservation, wanted_bytes: int, *, reclaim: bool = False) -> int:
@@ -90,6 +134,8 @@ class Budget:
         spent: set[Reservation] = {reservation}
         while True:
             with self._lock:
+                if reservation._closed:
+                    return 0
                 missing_bytes = max(shortfall(), 0)
                 victim = (
                     self._pick_victim(reservation, spent) if reclaim and missing_bytes else None
@@ -97,7 +143,7 @@ class Budget:
                 if victim is None:
                     self._set(reservation, reservation._held_bytes, wanted_bytes - missing_bytes)
                     return reservation._minimum_bytes
-            victim._try_reclaim(missing_bytes, reservation._group)
+            self._reclaim(victim, missing_bytes, reservation._group)
             spent.add(victim)
 
     def remove(self, reservation: Reservation) -> None:
@@ -133,28 +179,40 @@ class Budget:
         commit: Callable[[], None],
     ) -> None:
         spent: set[Reservation] = set()
-        deadline = None
+        waiting_since = None
         while True:
             with self._lock:
                 missing_bytes = self.reserved_bytes + cost() - self.limit_bytes
                 if missing_bytes <= 0 or cost() == 0:
                     commit()
+                    if waiting_since is not None:
+                        self._tell("wait", requester._label, waiting_since, nbytes)
                     return
-                is_possible = nbytes <= self.limit_bytes
+                is_possible = nbytes <= max(self.limit_bytes, requester._minimum_bytes)
                 victim = self._pick_victim(requester, spent) if is_possible else None
                 if victim is None:
-                    deadline = deadline or time.monotonic() + self._wait_seconds
+                    waiting_since = waiting_since or time.monotonic()
                     is_hopeful = is_possible and self._may_come_free(
                         requester, spent, missing_bytes
                     )
-                    if not is_hopeful or time.monotonic() >= deadline:
+                    if not is_hopeful or time.monotonic() >= waiting_since + self._wait_seconds:
+                        self._tell("refusal", requester._label, waiting_since, nbytes)
                         raise self._refusal(description, nbytes, missing_bytes)
                     self._wait(requester._group)
                     continue
-                held_before = victim._held_bytes
-            ran = victim._try_reclaim(missing_bytes, requester._group)
-            if ran and victim._held_bytes >= held_before:
+            if self._reclaim(victim, missing_bytes, requester._group) == 0:
                 spent.add(victim)
+
+    def _reclaim(self, victim: Reservation, wanted_bytes: int, requester: Group) -> int | None:
+        """Without the lock. Returns the bytes that the victim freed, or None if it was busy."""
+        started = time.monotonic()
+        if freed_bytes := victim._try_reclaim(wanted_bytes, requester):
+            self._tell("spill", victim._label, started, freed_bytes)
+        return freed_bytes
+
+    def _tell(self, kind: str, consumer: str, started: float, nbytes: int) -> None:
+        for listener in list(self.listeners):
+            listener(Event(kind, consumer, started, nbytes))
 
     def _candidates(self, requester: Reservation, spent: set[Reservation]) -> list[Reservation]:
         """Spilling within a minimum frees nothing, except for the consumer whose minimum it is."""

@@ -1,4 +1,4 @@
-"""The one seam for every call that writes or maps a file. Fault tests replace `current`."""
+"""The one seam for calls that open, read, write or map a file. Fault tests replace `current`."""
 
 import ctypes
 import errno
@@ -33,6 +33,22 @@ class FileSystem:
 
     def create(self, path: Path, mode: int) -> int:
         return os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
+
+    def create_folder(self, path: Path) -> int:
+        """Returns a descriptor of it."""
+        path.mkdir()
+        try:
+            return os.open(path, os.O_RDONLY)
+        except OSError:
+            path.rmdir()
+            raise
+
+    def open(self, path: Path) -> int:
+        return os.open(path, os.O_RDONLY)
+
+    def read(self, descriptor: int, size: int, offset: int) -> bytes:
+        """May read less than it is asked for."""
+        return os.pread(descriptor, size, offset)
 
     def give_name(self, descriptor: int, path: Path) -> None:
         """Link an unnamed file into its folder. Fails if the name is taken."""

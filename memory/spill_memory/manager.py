@@ -1,7 +1,9 @@
 """The public face of a budget and its spill space."""
 
 import collections
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,6 +11,7 @@ from spill_memory import system
 from spill_memory.budget import Budget
 from spill_memory.reservation import Group, Reclaim, Reservation
 from spill_memory.space import SpillSpace
+from spill_memory.timeline import Timeline, check_json_output
 from spill_memory.units import Size, parse_size
 
 
@@ -61,6 +64,32 @@ class MemoryManager:
     @property
     def limit_bytes(self) -> int:
         return self._budget.limit_bytes
+
+    def set_limit(self, limit: Size) -> int:
+        """Change the limit while consumers run. Returns the bytes by which they are still over it.
+
+        What can spill does so now, on this thread. Plans give back their buffers as they go on, and
+        minimums stay granted.
+        """
+        self._check_open()
+        excess_bytes = self._budget.set_limit(parse_size(limit))
+        system.release_free_heap()
+        return excess_bytes
+
+    def record(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """Write a timeline of all that happens inside this `with` block to a JSON file."""
+        return self._record(path, system.resident_bytes() - self._budget.reserved_bytes)
+
+    @contextlib.contextmanager
+    def _record(self, path: str | os.PathLike[str], outside_bytes: int) -> Iterator[None]:
+        check_json_output(path, "timeline")
+        timeline = Timeline(self._budget, self._space, outside_bytes)
+        try:
+            with timeline:
+                yield
+        finally:  # The timeline of a job that failed is the one most wanted.
+            with open(path, "w") as file:
+                timeline.save(file)
 
     def reserve(
         self, name: str, *, minimum: Size = 0, reclaim: Reclaim | None = None

@@ -21,6 +21,8 @@ class Group:
     # A plan gives its memory back when it ends, so another thread may wait for that.
     will_end: bool = False
     thread: int = field(default_factory=threading.get_ident)
+    # A timeline tells jobs apart by the names of their threads.
+    owner: str = field(default_factory=lambda: threading.current_thread().name)
 
 
 class Reservation:
@@ -32,7 +34,7 @@ class Reservation:
     def __init__(self, budget: "Budget", name: str, group: Group, reclaim: Reclaim | None) -> None:
         self.name = name
         self._budget, self._group, self._reclaim = budget, group, reclaim
-        self._held_bytes = self._minimum_bytes = 0
+        self._held_bytes = self._minimum_bytes = self._freed_bytes = 0
         self._closed = False
         self._guard = threading.RLock()
         self._guarded_by: int | None = None
@@ -93,6 +95,11 @@ class Reservation:
     def _charged_bytes(self) -> int:
         return max(self._held_bytes, self._minimum_bytes)
 
+    @property
+    def _label(self) -> str:
+        owner = self._group.owner
+        return self.name if owner in ("MainThread", self.name) else f"{owner}: {self.name}"
+
     @contextlib.contextmanager
     def _marked_as_guarded(self) -> Iterator[None]:
         outer, self._guarded_by = self._guarded_by, threading.get_ident()
@@ -102,10 +109,11 @@ class Reservation:
             self._guarded_by = outer
             self._budget.wake_waiters()
 
-    def _try_reclaim(self, wanted_bytes: int, requester: Group) -> bool:
-        """Run `reclaim` on this thread. False if the guard is taken."""
+    def _try_reclaim(self, wanted_bytes: int, requester: Group) -> int | None:
+        """Run `reclaim` on this thread. Returns the bytes freed, or None if the guard is taken."""
         if not self._guard.acquire(blocking=False):
-            return False
+            return None
+        freed_before = self._freed_bytes
         try:
             if self._reclaim is not None:
                 with self._marked_as_guarded():
@@ -117,7 +125,7 @@ class Reservation:
                 raise
         finally:
             self._guard.release()
-        return True
+        return self._freed_bytes - freed_before
 
     def _check_usable(self) -> None:
         if self._failure is not None:

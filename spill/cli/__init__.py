@@ -12,11 +12,12 @@ class _WithoutPandas:
             raise ModuleNotFoundError("the spill command does without pandas", name=name)
 
 
-def configure_process() -> None:
+def configure_process(*, without_pandas: bool = True) -> None:
     """These are read once, when their libraries load. As a library, spill leaves them alone."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.meta_path.insert(0, _WithoutPandas())
+    if without_pandas:
+        sys.meta_path.insert(0, _WithoutPandas())
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ class ReportingGroup(click.Group):
         try:
             return super().invoke(ctx)
         except _Stopped as stopped:
-            click.echo("spill: stopped", err=True)
+            click.echo(f"{ctx.info_name}: stopped", err=True)
             sys.exit(128 + stopped.args[0])
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
@@ -38,5 +38,5 @@ class ReportingGroup(click.Group):
                 error, MemoryError | OSError | ValueError | TypeError | ArithmeticError
             )
             message = str(error) if is_expected else f"{error!r} (SPILL_TRACEBACK=1 shows where)"
-            click.echo(f"spill: {printable(message)}", err=True)
+            click.echo(f"{ctx.info_name}: {printable(message)}", err=True)
             sys.exit(1)

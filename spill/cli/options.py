@@ -115,6 +115,9 @@ _COMMON = [
     click.option(
         "--stats", metavar="FILE", help="Write the summary as JSON; - is standard output."
     ),
+    click.option(
+        "--timeline", metavar="FILE", help="Record memory over time, for spill-stress to draw."
+    ),
     click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
     click.option("-q", "--quiet", is_flag=True, help="Print only errors."),
 ]

@@ -49,6 +49,7 @@ def run(
     from spill.runtime.options import ProcessLimit
     from spill.writers.formats import format_name
     from spill_memory import system
+    from spill_memory.timeline import check_json_output
 
     if columns is not None:
         plan = plan.select(names(columns))
@@ -56,8 +57,10 @@ def run(
         name = options["format"] or format_name(Path(output), is_folder=True)
         click.echo(plan.explain(lazy=options["lazy"], ordered=not unordered, format=name))
         return
-    if stats not in (None, "-"):
-        _check_stats_path(stats, output)
+    if stats is not None and stats != "-":
+        check_json_output(stats, "stats")
+        if os.path.realpath(stats) == os.path.realpath(output):
+            raise OSError("the stats and the output cannot be the same file")
     system.keep_free_heap()
     with display(quiet) as progress:
         options |= {"memory": ProcessLimit(memory), "ordered": not unordered, "progress": progress}
@@ -66,18 +69,6 @@ def run(
         _write_stats(result, stats)
     if not quiet:
         click.echo(summary(result), err=True)
-
-
-def _check_stats_path(path: str, output: str) -> None:
-    """Fail now rather than after the work, and replace nothing but an earlier summary."""
-    if not os.access(os.path.dirname(path) or ".", os.W_OK) or os.path.isdir(path):
-        raise OSError(f"cannot write the stats to {path!r}")
-    if os.path.realpath(path) == os.path.realpath(output):
-        raise OSError("the stats and the output cannot be the same file")
-    if os.path.isfile(path):
-        with open(path, "rb") as existing:
-            if existing.read(1) not in b"{":
-                raise OSError(f"not replacing {path!r} with the stats: it is not JSON")
 
 
 def _write_stats(result: "Stats", path: str) -> None:

@@ -61,14 +61,16 @@ class Scan(Operator):
         total_bytes = read.decoded_bytes * (self.source.row_count or 0) // max(read.rows, 1)
         if share_bytes // 4 < total_bytes < share_bytes * 2 // 3 and self.job.holding_operators:
             return 0  # The memory is better spent on not having to spill.
-        wanted_bytes = threads * self._needed_bytes(read) + (threads - 1) * read.decoded_bytes
-        return min(wanted_bytes, int(share_bytes * _SHARE_OF_MEMORY))
+        return threads * self._needed_bytes(read) + (threads - 1) * read.decoded_bytes
 
     def _parts(self, step: Step[T], pipeline: Pipeline[T]) -> Iterator[Part[T]]:
+        allowance = self.job.allowance(self._memory, pipeline, _SHARE_OF_MEMORY)
+        needed_bytes = self._memory.minimum_bytes
         for read in self._reads:
-            self.job.require(self._memory, self._needed_bytes(read), read.purpose)
-            secured_bytes = self.job.secure(self._memory, self._wanted_bytes(read))
-            pipeline.memory_bytes = secured_bytes - 2 * self.job.batch_bytes
+            needed_bytes = max(needed_bytes, self._needed_bytes(read))
+            self.job.require(self._memory, needed_bytes, read.purpose)
+            memory_bytes = allowance.obtain(needed_bytes, self._wanted_bytes(read))
+            allowance.divide(memory_bytes, 2 * self.job.batch_bytes)
             yield Part(
                 self._results(read, step), read.working_bytes + _STEP_BATCHES * self.job.batch_bytes
             )

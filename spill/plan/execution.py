@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Generator
 from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow as pa
 
+from spill.errors import OutputError
 from spill.operators.base import Operator, Transform
 from spill.operators.scan import Scan
 from spill.plan.flow import LAZY_MODES, OUTPUT, STORAGE
@@ -73,6 +75,8 @@ def lower(root: Node, lazy: str, ordered: bool, output: type[Format] = BatchForm
 def write(program: Program, destination: Destination, output: Format, options: RunOptions) -> Stats:
     scans = [node for _, node in program.root.walk() if isinstance(node, ScanNode)]
     destination.check([scan.source.listing for scan in scans if scan.source.listing])
+    if options.timeline is not None and Path(options.timeline).resolve() == destination.path:
+        raise OutputError("the timeline and the output cannot be the same file")
     max_file_bytes = destination.max_file_bytes
     with program.new_job(options) as job:
         sink = program.start(

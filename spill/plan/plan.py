@@ -149,6 +149,7 @@ class Plan:
         ordered: bool = True,
         threads: int | None = None,
         progress: Callable[[Progress], object] | None = None,
+        timeline: str | os.PathLike[str] | None = None,
     ) -> Stats:
         """Run the plan into a file or a folder, which appears whole or not at all.
 
@@ -167,6 +168,7 @@ class Plan:
             ordered: False gives up the order of rows, but for that of sort keys, to save time.
             threads: By default, one for each core.
             progress: Called on this thread as rows are read and written.
+            timeline: A JSON file in which to record memory over time, for `spill-stress draw`.
         """
         max_file_bytes = None if max_file_size is None else max(parse_size(max_file_size), 1)
         is_folder = os.fspath(path).endswith(os.sep) or (max_file_bytes, partitions) != (None, None)
@@ -182,6 +184,7 @@ class Plan:
             spill_codec=spill_codec,
             threads=threads,
             progress=progress,
+            timeline=timeline,
         )
         output = output_format(format or format_name(Path(path), is_folder))
         program = execution.lower(node, lazy, ordered, output)
@@ -198,6 +201,7 @@ class Plan:
         ordered: bool = True,
         threads: int | None = None,
         progress: Callable[[Progress], object] | None = None,
+        timeline: str | os.PathLike[str] | None = None,
     ) -> pa.RecordBatchReader:
         """Run the plan as its batches are read, with the options of `write`.
 
@@ -210,6 +214,7 @@ class Plan:
             spill_codec=spill_codec,
             threads=threads,
             progress=progress,
+            timeline=timeline,
         )
         batches = execution.stream(execution.lower(self._node, lazy, ordered), options)
         return pa.RecordBatchReader.from_batches(self.schema, batches)

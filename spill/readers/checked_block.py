@@ -14,7 +14,7 @@ from spill_rowformat.raw import allocate
 # Small enough to stay in the processor's cache between being read, checked and copied out.
 WINDOW_BYTES = 1 << 17
 # Reading this much more costs about as much as another call.
-_GAP_BYTES = 4096
+_GAP_BYTES = 8192
 _UNREADABLE, _DAMAGED = -1, -2
 _ZERO = np.zeros(1, np.int64)
 
@@ -79,21 +79,14 @@ class CheckedBlock:
 
 
 @inline
-def _load(block: _Block, start: int, stop: int) -> int:
-    """Read whole ranges into the window, and check them. Returns 0, or a failure."""
+def _load(block: _Block, start: int, stop: int) -> bool:
     at = start
     while at < stop:
         size = read_file(block.descriptor, block.window + at - start, stop - at, block.offset + at)
         if size <= 0:
-            return _UNREADABLE
+            return False
         at += size
-    at = start
-    while at < stop:
-        found = xxh3(block.hash_state, block.window + at - start, min(block.range_bytes, stop - at))
-        if found != load64(block.checksums + 8 * (at // block.range_bytes)):
-            return _DAMAGED
-        at += block.range_bytes
-    return 0
+    return True
 
 
 @kernel
@@ -101,23 +94,32 @@ def _read_spans(
     block: _Block, base: int, starts: Int64s, stops: Int64s, count: int, out: Address
 ) -> int:
     """Returns how many bytes of the file were read, or a failure."""
-    low, high, total, step = 0, 0, 0, block.range_bytes
+    # The window has the bytes from low to high. Those of its spans so far are good up to checked.
+    low, high, checked, total, step = 0, 0, 0, 0, block.range_bytes
     for span in range(count):
         at, stop = base + starts[span], base + stops[span]
-        if at < 0 or stop > block.length:
+        if at < 0 or stop > block.length or (span > 0 and starts[span] < starts[span - 1]):
             return _DAMAGED
         while at < stop:
             if not low <= at < high:
-                low, high, later = at - at % step, stop, span + 1
+                low, high, checked, later = at - at % step, stop, 0, span + 1
                 limit = min(low + block.window_bytes, block.length)
                 while later < count and high < limit and base + starts[later] <= high + _GAP_BYTES:
                     high, later = max(high, base + stops[later]), later + 1
                 high = min(high + (-high) % step, limit)
-                failure = _load(block, low, high)
-                if failure:
-                    return failure
+                if not _load(block, low, high):
+                    return _UNREADABLE
                 total += high - low
             size = min(stop, high) - at
+            if at >= checked:
+                checked = at - at % step
+            while checked < at + size:
+                data, length = block.window + checked - low, min(step, high - checked)
+                if xxh3(block.hash_state, data, length) != load64(
+                    block.checksums + checked // step * 8
+                ):
+                    return _DAMAGED
+                checked += step
             copy_bytes(out, block.window + at - low, size)
             at, out = at + size, out + size
     return total

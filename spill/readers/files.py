@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from spill.errors import DamagedFileError, InputError, InputNotFoundError
-from spill_memory import DiskSpaceError, MemoryLimitError, SpillFileError
+from spill_memory import DiskSpaceError, MemoryLimitError, SpillFileError, filesystem
 from spill_rowformat.jit import Int64s
 from spill_rowformat.raw import POOL
 
@@ -54,7 +54,9 @@ class InputFile:
 
     def open(self) -> "OpenFile":
         with reading(self):
-            file = OpenFile(pa.OSFile(os.fspath(self.path), memory_pool=POOL), self.size)
+            file = OpenFile(
+                pa.OSFile(filesystem.current.open(self.path), memory_pool=POOL), self.size
+            )
             status = os.fstat(file.descriptor)
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             file.close()
@@ -72,9 +74,13 @@ class OpenFile:
     def read(self, offset: int, size: int) -> bytes:
         """Raises ValueError unless the file has all these bytes."""
         self._check_within(offset, offset + size)
-        data = os.pread(self.descriptor, size, offset)
+        data = filesystem.current.read(self.descriptor, size, offset)
         while len(data) < size:
-            if not (more := os.pread(self.descriptor, size - len(data), offset + len(data))):
+            if not (
+                more := filesystem.current.read(
+                    self.descriptor, size - len(data), offset + len(data)
+                )
+            ):
                 raise ValueError("it is cut short")
             data += more
         return data

@@ -1,13 +1,15 @@
 """One column of one segment of a `.spill` file, read a few rows at a time where it can be."""
 
 import struct
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from spill.readers.checked_block import CheckedBlock
-from spill.readers.rows import Rows
+from spill.readers.rows import Rows, as_array
 from spill.storage.block import HEADER
 from spill.storage.container import BlockEntry
 from spill_compression import NONE
@@ -18,7 +20,7 @@ from spill_rowformat.plain import PlainSchema
 from spill_rowformat.plain.form import running_totals
 from spill_rowformat.raw import POOL
 
-_U32 = struct.Struct("<I")
+_U32_BYTES = 4
 # A block's header; then its rows, its nulls, and the length of its validity bits.
 _START = struct.Struct(HEADER.format + "III")
 
@@ -33,7 +35,7 @@ class Layout:
 
     def held_bytes(self, entry: BlockEntry) -> int:
         if self._is_sparse(entry):
-            return entry.length // 128 + entry.rows * (17 * self.has_offsets + 1)
+            return entry.length // 128 + entry.rows // 8
         return entry.length + 2 * entry.body_bytes  # Its buffers may be moved into alignment.
 
     def open(self, block: CheckedBlock) -> "StoredColumn":
@@ -43,101 +45,107 @@ class Layout:
         return self.width > 0 and not entry.is_compressed
 
 
-class StoredColumn:
-    _layout: Layout
-    _offsets: Int64s | None = None
+class Located(NamedTuple):
+    """Rows of a column that have been found, but not read."""
 
-    def row_bytes(self, rows: Rows) -> Int64s | int:
-        if self._offsets is None:
-            return self._layout.width
-        starts, stops = _spans(self._offsets, rows)
-        return stops - starts + self._layout.width
-
-    def take(self, rows: Rows) -> pa.Array:
-        raise NotImplementedError
+    row_bytes: Int64s | int
+    take: Callable[[slice], pa.Array]
 
 
-class _WholeColumn(StoredColumn):
+class StoredColumn(Protocol):
+    def locate(self, rows: Rows) -> Located: ...
+
+
+class _WholeColumn:
     def __init__(self, block: CheckedBlock, layout: Layout) -> None:
-        self._layout, entry = layout, block.entry
+        self._width, entry = layout.width, block.entry
         data = memoryview(block.read(0, entry.length)).cast("B")
         self._array = block.container.decode_block(data, entry, layout.schema, False).column(0)
-        self._offsets = offsets_of(self._array)[0] if layout.has_offsets else None
+        self._sizes = np.diff(offsets_of(self._array)[0]) if layout.has_offsets else None
 
-    def take(self, rows: Rows) -> pa.Array:
-        if len(rows) == len(self._array):
-            return self._array
-        if isinstance(rows, range):
-            return pa.concat_arrays([self._array[rows.start : rows.stop]], POOL)
-        return pc.take(self._array, int64s(rows), memory_pool=POOL)
+    def locate(self, rows: Rows) -> Located:
+        sizes = 0 if self._sizes is None else self._sizes[as_array(rows)]
+        return Located(sizes + self._width, lambda part: _take(self._array, rows[part]))
 
 
-class _SparseColumn(StoredColumn):
-    """Only its validity and offsets are held."""
+class _SparseColumn:
+    """Only its validity is held."""
 
     def __init__(self, block: CheckedBlock, layout: Layout) -> None:
         self._block, self._layout, rows = block, layout, block.entry.rows
-        self._offsets_bytes = (rows + 1) * layout.width * layout.has_offsets
-        longest = _START.size + (rows + 7) // 8 + 3 * _U32.size + self._offsets_bytes
-        head = block.read(0, min(longest, block.entry.length))
-        try:
-            is_sound = self._parse(head, rows)
-        except (struct.error, ValueError, IndexError, pa.ArrowException):
-            is_sound = False
-        if not is_sound:
-            raise block.container.damaged(f"the block at byte {block.entry.offset} is malformed")
-
-    def _parse(self, head: pa.Buffer, rows: int) -> bool:
-        length, layout = self._block.entry.length, self._layout
-        *stated, nulls, validity_bytes = _START.unpack_from(head)
-        self._is_valid = None
-        if nulls:
-            bits = head.slice(_START.size, validity_bytes)
-            self._is_valid = assemble(pa.bool_(), rows, [None, bits])
-        at, data_bytes = _START.size + validity_bytes + _U32.size, rows * layout.width
+        length = block.entry.length
+        head = block.read(0, min(_START.size + (rows + 7) // 8, length))
+        *stated, nulls, validity_bytes = _START.unpack_from(head.to_pybytes().ljust(_START.size))
+        # Then come the number of buffers, and each one behind its length.
+        self._offsets_start = self._data_start = _START.size + validity_bytes + 2 * _U32_BYTES
         if layout.has_offsets:
-            offsets = np.frombuffer(head, f"<i{layout.width}", rows + 1, at + _U32.size)
-            self._offsets = offsets = offsets.astype(np.int64)
-            if offsets[0] or (offsets[1:] < offsets[:-1]).any():
-                return False
-            at, data_bytes = at + _U32.size + self._offsets_bytes, int(offsets[-1])
-        self._data_start = at + _U32.size
-        return (
+            self._data_start += (rows + 1) * layout.width + _U32_BYTES
+        self._data_bytes = length - self._data_start - _U32_BYTES
+        self._check(
             stated == [length - 8, 1, NONE.tag, rows]
-            and _U32.unpack_from(head, at) == (data_bytes,)
-            and self._data_start + data_bytes + _U32.size == length
+            and validity_bytes == (rows + 7) // 8 * bool(nulls)
+            and (
+                self._data_bytes >= 0
+                if layout.has_offsets
+                else self._data_bytes == rows * layout.width
+            )
+        )
+        self._is_valid = assemble(pa.bool_(), rows, [None, head[_START.size :]]) if nulls else None
+
+    def locate(self, rows: Rows) -> Located:
+        width = self._layout.width
+        if not self._layout.has_offsets:
+            return Located(width, lambda part: self._take_values(rows[part]))
+        if isinstance(rows, range):
+            offsets = self._read(self._offsets_start, range(rows.start, rows.stop + 1), 1)
+        else:
+            offsets = self._read(self._offsets_start, rows, 2)
+        ends = np.frombuffer(offsets, f"<i{width}").astype(np.int64, copy=False)
+        self._check(ends[0] >= 0 and ends[-1] <= self._data_bytes and (ends[1:] >= ends[:-1]).all())
+        starts, stops = (
+            (ends[:-1], ends[1:]) if isinstance(rows, range) else ends.reshape(-1, 2).T.copy()
+        )
+        return Located(
+            stops - starts + width,
+            lambda part: self._take_bytes(rows[part], starts[part], stops[part]),
         )
 
-    def take(self, rows: Rows) -> pa.Array:
-        width, base, block = self._layout.width, self._data_start, self._block
-        buffers = [self._validity(rows)]
-        if self._offsets is not None:
-            if isinstance(rows, range):
-                first, last = self._offsets[[rows.start, rows.stop]].tolist()
-                offsets = self._offsets[rows.start : rows.stop + 1] - first
-                data = block.read(base + first, base + last)
-            else:
-                starts, stops = _spans(self._offsets, rows)
-                offsets = running_totals(stops - starts)
-                data = block.read_spans(base, starts, stops, int(offsets[-1]))
-            buffers.append(pa.py_buffer(offsets if width == 8 else offsets.astype(np.int32)))
-        elif isinstance(rows, range):
-            data = block.read(base + rows.start * width, base + rows.stop * width)
+    def _take_values(self, rows: Rows) -> pa.Array:
+        data = self._read(self._data_start, rows, 1)
+        return assemble(self._layout.type, len(rows), [self._validity(rows), data])
+
+    def _take_bytes(self, rows: Rows, starts: Int64s, stops: Int64s) -> pa.Array:
+        if isinstance(rows, range):
+            offsets = np.append(0, stops - starts[0])
+            starts, stops = starts[:1], stops[-1:]
         else:
-            data = block.read_spans(base, starts := rows * width, starts + width, len(rows) * width)
-        return assemble(self._layout.type, len(rows), [*buffers, data])
+            offsets = running_totals(stops - starts)
+        data = self._block.read_spans(self._data_start, starts, stops, int(offsets[-1]))
+        narrowed = pa.py_buffer(offsets.astype(f"i{self._layout.width}", copy=False))
+        return assemble(self._layout.type, len(rows), [self._validity(rows), narrowed, data])
+
+    def _read(self, base: int, rows: Rows, count: int) -> pa.Buffer:
+        """`count` values or offsets from each of these on."""
+        width = self._layout.width
+        if isinstance(rows, range):
+            return self._block.read(base + rows.start * width, base + rows.stop * width)
+        starts, size = rows * width, count * width
+        return self._block.read_spans(base, starts, starts + size, len(rows) * size)
 
     def _validity(self, rows: Rows) -> pa.Buffer | None:
         if self._is_valid is None:
             return None
-        if isinstance(rows, range):
-            bits = pa.concat_arrays([self._is_valid[rows.start : rows.stop]], POOL)
-        else:
-            bits = pc.take(self._is_valid, int64s(rows), memory_pool=POOL)
-        return sliced_bits(bits.buffers()[1], 0, len(rows))
+        return sliced_bits(_take(self._is_valid, rows).buffers()[1], 0, len(rows))
+
+    def _check(self, is_sound: object) -> None:
+        if not is_sound:
+            block = self._block
+            raise block.container.damaged(f"the block at byte {block.entry.offset} is malformed")
 
 
-def _spans(offsets: Int64s, rows: Rows) -> tuple[Int64s, Int64s]:
+def _take(array: pa.Array, rows: Rows) -> pa.Array:
+    if len(rows) == len(array):
+        return array
     if isinstance(rows, range):
-        return offsets[rows.start : rows.stop], offsets[rows.start + 1 : rows.stop + 1]
-    return offsets[rows], offsets[1:][rows]
+        return pa.concat_arrays([array[rows.start : rows.stop]], POOL)
+    return pc.take(array, int64s(rows), memory_pool=POOL)

@@ -12,7 +12,7 @@ from spill.readers.base import Bounds, Context, Cursor, DataFile, Wanted, schema
 from spill.readers.checked_block import WINDOW_BYTES, BlockReader, CheckedBlock
 from spill.readers.files import InputFile
 from spill.readers.plain import admit_row
-from spill.readers.rows import Rows, simplified
+from spill.readers.rows import Rows
 from spill.readers.spill_columns import Layout, StoredColumn
 from spill.runtime.decoding import JointDecoder
 from spill.storage.container import ContainerReader
@@ -80,24 +80,25 @@ class _SpillCursor(Cursor):
             if column.position in file.lazy_columns and not column.is_lazy
         ]
 
+        # For each row being read, a string has its start, its end and its size.
+        self._locating_bytes = MIN_ROW_BYTES + 24 * sum(e.has_offsets for _, e in self._blocks)
         held_bytes = sum(layout.held_bytes(entry) for entry, layout in self._blocks)
         self.decoded_bytes = sum(entry.body_bytes for entry, _ in self._blocks)
         self.working_bytes = (
-            WINDOW_BYTES + held_bytes + min(context.batch_bytes, self.decoded_bytes)
+            WINDOW_BYTES + held_bytes + 2 * min(context.batch_bytes, self.decoded_bytes)
         )
         self.working_bytes += context.batch_bytes * bool(self._encoded)
         self.purpose = f"reading {str(file.file)!r}, whose blocks take {format_size(held_bytes)},"
 
     def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
         reader, schema = self._reader or self._open(), schema_of(self._columns)
-        for part in self._parts(rows):
-            columns = [column.take(part) for column in self._stored]
-            self._context.count(stored_bytes=reader.bytes_read, rows=len(part))
+        for count, columns in self._parts(rows):
+            self._context.count(stored_bytes=reader.bytes_read, rows=count)
             reader.bytes_read = 0
             if self._encoded:
                 yield from self._decoded(schema, columns)
             else:
-                yield batch_of(schema, columns, len(part))
+                yield batch_of(schema, columns, count)
             del columns
 
     def close(self) -> None:
@@ -114,21 +115,20 @@ class _SpillCursor(Cursor):
         self._decoder = JointDecoder(list(map(RowDecoder, encoded)), self._context.job)
         return self._reader
 
-    def _parts(self, rows: Rows) -> Iterator[Rows]:
+    def _parts(self, rows: Rows) -> Iterator[tuple[int, list[pa.Array]]]:
         """As few as fit in a batch each, and about equal."""
         batch_bytes = self._context.batch_bytes
-        for first in range(0, len(rows), step := max(batch_bytes // MIN_ROW_BYTES, 1)):
+        for first in range(0, len(rows), step := max(batch_bytes // self._locating_bytes, 1)):
             window = rows[first : first + step]
-            sizes = [column.row_bytes(window) for column in self._stored]
-            totals = np.broadcast_to(sum(sizes), len(window))
+            located = [column.locate(window) for column in self._stored]
+            totals = np.broadcast_to(sum(each.row_bytes for each in located), len(window))
             total_bytes = int(totals.sum())
             part_bytes = 1.02 * total_bytes / (total_bytes // batch_bytes + 1)
             for start, stop in itertools.pairwise([0, *stops_by_size(totals, int(part_bytes))]):
                 if stop == start + 1:
-                    own = [int(np.broadcast_to(size, len(window))[start]) for size in sizes]
-                    admit_row(self._context, [c.field.name for c in self._columns], own)
-                part = window[start:stop]
-                yield part if isinstance(part, range) else simplified(part)
+                    sizes = [int(np.broadcast_to(e.row_bytes, len(window))[start]) for e in located]
+                    admit_row(self._context, [c.field.name for c in self._columns], sizes)
+                yield stop - start, [each.take(slice(start, stop)) for each in located]
 
     def _decoded(self, schema: pa.Schema, stored: list[pa.Array]) -> Iterator[pa.RecordBatch]:
         lazy = [stored[place] for place in self._encoded]

@@ -4,15 +4,17 @@ A budget counts live bytes, but freed ones stay resident until the allocator ret
 them at once would cost a page fault for every page reused, so it happens only near the limit.
 """
 
+from collections.abc import Callable
+
 import pyarrow as pa
 
 from spill_memory import system
 
 
 class HeapWatch:
-    def __init__(self, ceiling_bytes: int, margin_bytes: int) -> None:
+    def __init__(self, ceiling: Callable[[], int], margin_bytes: int) -> None:
         """`margin_bytes` is how far the process may grow between two calls of `tend`."""
-        self._trigger_bytes, self._margin_bytes = ceiling_bytes - margin_bytes, margin_bytes
+        self._ceiling, self._margin_bytes = ceiling, margin_bytes
         self._in_use_bytes = self.peak_bytes = 0
 
     def tend(self) -> None:
@@ -20,7 +22,7 @@ class HeapWatch:
         resident_bytes = system.resident_bytes()
         self.peak_bytes = max(self.peak_bytes, resident_bytes)
         self._in_use_bytes = min(self._in_use_bytes, resident_bytes)
-        is_near_limit = resident_bytes > self._trigger_bytes
+        is_near_limit = resident_bytes > self._ceiling() - self._margin_bytes
         # Just after a release, all that is resident is in use, and another would not help.
         if is_near_limit and resident_bytes > self._in_use_bytes + self._margin_bytes // 4:
             release_free_memory()

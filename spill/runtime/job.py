@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 
 import pyarrow as pa
 
+from spill.runtime.allowance import Allowance
 from spill.runtime.heap import HeapWatch, release_free_memory
 from spill.runtime.options import ProcessLimit, RunOptions
 from spill.runtime.parallel import Part, Pipeline
@@ -39,6 +40,7 @@ _LIBRARY_BYTES = 24_000_000
 _BATCH_BYTES_RANGE = 16_000, 8_000_000
 # A row larger than a batch travels alone, and is copied this many times on its way.
 _COPIES_OF_A_LARGE_ROW = 5
+_DRAINING_SECONDS = 1
 
 
 class Job:
@@ -56,20 +58,32 @@ class Job:
         # There is room for only one large row to be decoded at a time.
         self.large_row_turn = threading.Lock()
 
+        self._allowances: list[Allowance] = []
+
         load_kernels()
-        manager = self._open_manager()
+        self._manager = manager = self._open_manager()
+        outside_bytes = self._baseline_bytes + self.limit_bytes - manager.limit_bytes
+        if options.timeline is not None:
+            self._cleanup.enter_context(manager._record(options.timeline, outside_bytes))
         self._account = Account(manager, "this job", will_end=True)
         self._cleanup.callback(self._account.close)
         # A job that arrives while others hold most of the budget waits, rather than crawling.
-        self.share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 3)
+        share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 3)
+        self._share = share_bytes / max(manager.limit_bytes, 1)
         smallest, largest = _BATCH_BYTES_RANGE
-        batch_bytes = self.share_bytes // (64 + 32 * holding_operators)
+        batch_bytes = share_bytes // (64 + 32 * holding_operators)
         self.batch_bytes = min(max(batch_bytes, smallest), largest)
 
-        margin_bytes = min(self.share_bytes // 10, 256_000_000)
+        margin_bytes = min(share_bytes // 10, 256_000_000)
         self._account.request("allocator slack", margin_bytes)
         self._large_rows = self._account.request("large rows", 0)
-        self.heap = HeapWatch(self._baseline_bytes + self.limit_bytes, margin_bytes)
+        self.heap = HeapWatch(lambda: outside_bytes + manager.limit_bytes, margin_bytes)
+
+    @property
+    def share_bytes(self) -> int:
+        """What the job may plan with. It follows the limit."""
+        share_bytes = int(self._share * self._manager.limit_bytes)
+        return max(share_bytes - self._large_rows.minimum_bytes, 0)
 
     def _open_manager(self) -> MemoryManager:
         memory = self._options.memory
@@ -77,6 +91,8 @@ class Job:
         self._baseline_bytes = system.resident_bytes()
         if isinstance(memory, MemoryManager):
             self.limit_bytes = self._budget_bytes = memory.limit_bytes
+            # What its other consumers hold is resident already, and inside the limit.
+            self._baseline_bytes -= min(memory._budget.reserved_bytes, self._baseline_bytes)
             return memory
 
         outside_bytes = _LIBRARY_BYTES
@@ -116,7 +132,25 @@ class Job:
 
     def make_room(self, nbytes: int, purpose: str) -> None:
         """For something larger than any operator planned for. The room stays until the job ends."""
+        if nbytes <= self._large_rows.minimum_bytes:
+            return
+        # Pipelines free their spare memory only as the parts that are using it end.
+        deadline = time.monotonic() + _DRAINING_SECONDS
+        while self.secure(self._large_rows, nbytes, reclaim=True) < nbytes <= self._budget_bytes:
+            for allowance in self._allowances:
+                allowance.give_back()
+            if time.monotonic() > deadline or self._is_closed:
+                break
+            time.sleep(0.01)
         self.require(self._large_rows, nbytes, purpose)
+        release_free_memory()
+
+    def allowance(self, reservation: Reservation, pipeline: Pipeline[T], share: float) -> Allowance:
+        def cap() -> int:
+            return int(share * self.share_bytes)
+
+        self._allowances.append(Allowance(reservation, pipeline, self._account.secure, cap))
+        return self._allowances[-1]
 
     def scratch_file(self) -> SpillFile:
         return self._account.create_file()

@@ -26,6 +26,7 @@ class RunOptions:
     spill_codec: str = "auto"
     threads: int | None = None
     progress: Callable[[Progress], object] | None = None
+    timeline: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         check_choice("spill_codec", self.spill_codec, SPILL_CODECS)

@@ -39,7 +39,7 @@ class Pipeline(Generic[T]):
         self._lanes: collections.deque[_Lane[T]] = collections.deque()
         self._unstarted: collections.deque[_Lane[T]] = collections.deque()
         self._threads: list[threading.Thread] = []
-        self._used_bytes = 0
+        self.used_bytes = 0
         self._is_closed = False
 
     def run(self, parts: Iterator[Part[T]]) -> Iterator[T]:
@@ -91,7 +91,7 @@ class Pipeline(Generic[T]):
             self._changed.notify_all()
             if lane.ready:
                 result, size = lane.ready.popleft()
-                self._used_bytes -= size
+                self.used_bytes -= size
                 return [result]
             self._lanes.popleft()
         if lane.failure is not None:
@@ -105,7 +105,7 @@ class Pipeline(Generic[T]):
             except BaseException as failure:
                 lane.failure = failure
             with self._changed:
-                self._used_bytes -= lane.part.working_bytes
+                self.used_bytes -= lane.part.working_bytes
                 lane.part.results, lane.is_done = (), True
                 self._changed.notify_all()
 
@@ -120,7 +120,7 @@ class Pipeline(Generic[T]):
             self._changed.wait_for(can_start)
             if self._is_closed:
                 return None
-            self._used_bytes += self._unstarted[0].part.working_bytes
+            self.used_bytes += self._unstarted[0].part.working_bytes
             return self._unstarted.popleft()
 
     def _produce(self, lane: _Lane[T]) -> None:
@@ -136,9 +136,9 @@ class Pipeline(Generic[T]):
                 if self._is_closed:
                     return
                 lane.ready.append((result, size))
-                self._used_bytes += size
+                self.used_bytes += size
                 self._changed.notify_all()
             del result
 
     def _fits(self, nbytes: int) -> bool:
-        return self._used_bytes + nbytes <= self.memory_bytes
+        return self.used_bytes + nbytes <= self.memory_bytes

@@ -132,8 +132,7 @@ class _Folder:
         self._partition = -1
         with writing(destination.path):
             _remove_abandoned(self._staging)
-            self._staging.mkdir()
-            self._lock = os.open(self._staging, os.O_RDONLY)
+            self._lock = filesystem.current.create_folder(self._staging)
         with contextlib.suppress(OSError):  # Without locks, nobody removes anything.
             fcntl.flock(self._lock, fcntl.LOCK_EX)
 

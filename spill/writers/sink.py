@@ -38,6 +38,7 @@ class Sink:
         self._metadata_bytes = job.batch_bytes
         self._memory = job.reserve("output", self._needed_bytes(self._least_piece_bytes, 1))
         self._pipeline: Pipeline[Piece] = job.pipeline(1, lambda piece: piece.nbytes)
+        self._allowance = job.allowance(self._memory, self._pipeline, _SHARE_OF_MEMORY)
         # Decoded bytes for each byte that arrives, as last seen. The first guess is a safe one.
         self._expansion = 3.0
 
@@ -67,10 +68,10 @@ class Sink:
 
     def _piece_bytes(self) -> int:
         """As large as keeps every thread busy in the memory that can be had now."""
-        threads, job = self._job.threads, self._job
-        wanted_bytes = self._needed_bytes(self._wanted_piece_bytes, threads)
-        memory_bytes = job.secure(
-            self._memory, min(wanted_bytes, int(job.share_bytes * _SHARE_OF_MEMORY))
+        threads = self._job.threads
+        memory_bytes = self._allowance.obtain(
+            self._needed_bytes(self._least_piece_bytes, 1),
+            self._needed_bytes(self._wanted_piece_bytes, threads),
         )
         # A piece holds its rows even while it waits, so take on no more than can be worked on.
         while threads > 1 and self._needed_bytes(self._least_piece_bytes, threads) > memory_bytes:
@@ -82,7 +83,7 @@ class Sink:
         piece_bytes = min(
             max(int(fitting_bytes), self._least_piece_bytes), self._wanted_piece_bytes
         )
-        self._pipeline.memory_bytes = memory_bytes - 2 * piece_bytes - self._metadata_bytes
+        self._allowance.divide(memory_bytes, 2 * piece_bytes + self._metadata_bytes)
         return piece_bytes
 
     def _parts(self, batches: Iterator[tuple[int, pa.RecordBatch]]) -> Iterator[Part[Piece]]:

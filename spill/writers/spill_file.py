@@ -13,12 +13,9 @@ from spill.writers.base import Format, Piece
 from spill.writers.ipc import survives_ipc
 from spill.writers.staging import StagedFile
 from spill_compression import CODECS, Compressor
-from spill_rowformat.nodes import Kind, kind_and_width
 from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
 
-# A reader holds the offsets of a whole segment, and all of a compressed one.
-_MAX_OFFSETS = 500_000
 _INDEX_BYTES_PER_BLOCK = 40
 
 
@@ -30,24 +27,17 @@ class SpillFormat(Format):
         super().__init__(schema)
         check_choice("compression", codec := compression or "none", CODECS)
         self._check_storable("A .spill file", survives_ipc, needs_items=False)
+        # A reader holds all of a compressed segment.
         self.batches_per_piece = 8 if codec == "none" else 1
         self._streams = stream_schemas(schema)
         self._container = ContainerWriter(self._streams, RANGE_BYTES)
         self._compressors = [Compressor(codec)] * len(self._streams)
         self._statistics = Statistics(schema.plain)
-        binaries = sum(kind_and_width(s[0].type)[0] == Kind.BINARY for s in self._streams)
-        self._max_rows = max(_MAX_OFFSETS // max(binaries, 1), 1)
 
     def encode(self, batches: list[pa.RecordBatch], tend: Callable[[], None]) -> Iterator[Piece]:
         if not self.schema.forms:
             batches = [pa.record_batch([pa.nulls(batch.num_rows)], [""]) for batch in batches]
-        table = pa.Table.from_batches(batches)
-        count = -(-table.num_rows // self._max_rows)
-        for part in range(count):
-            start, stop = (table.num_rows * edge // count for edge in (part, part + 1))
-            own = table[start:stop].to_batches()
-            yield self._encode_segment(own[0] if len(own) == 1 else concat(own))
-            tend()
+        yield self._encode_segment(batches[0] if len(batches) == 1 else concat(batches))
 
     def open(self, file: StagedFile) -> "_SpillWriter":
         schemas = [self.schema.original, *self._streams]

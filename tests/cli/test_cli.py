@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks import workloads
-from benchmarks.measure import measure
 from spill.cli import demo
+from spill_stress.measure import measure
 from support.plans import workload
 
 SPILL = [sys.executable, "-m", "spill"]

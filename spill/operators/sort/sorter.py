@@ -56,7 +56,6 @@ class Sorter:
         self._rows = job.reserve(name, 4 * job.batch_bytes, self._spill)
         self._merging = job.reserve(f"{name} merge", 4 * job.batch_bytes + 64_000)
         self._output = job.reserve(f"{name} output", 4 * job.batch_bytes)
-        self._merge_share_bytes = job.share_bytes // (1 + job.holding_operators)
 
         # Guarded by `_rows`. Once emitting starts, the batches belong to `_newest`.
         self._runs: list[Run] = []
@@ -66,6 +65,10 @@ class Sorter:
         self._capacity_bytes = math.inf  # What was held when memory last ran out.
         self._held_bytes = self._held_rows = 0
         self._key_bytes_per_byte = 0.0
+
+    @property
+    def _merge_share_bytes(self) -> int:
+        return self._job.share_bytes // (1 + self._job.holding_operators)
 
     def sort_batch(self, batch: pa.RecordBatch) -> Iterator[SortedBatch]:
         """The first step for each batch, which any thread may take."""

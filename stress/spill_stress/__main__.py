@@ -1,0 +1,4 @@
+from spill_stress.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""From one seed to a whole case: schema, data, skew, plan, limit, options and output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from spill_stress import steps
+from spill_stress.steps import Relation, Step, row_count
+from spill_stress.values import (
+    KEY_KINDS,
+    NULL,
+    PAYLOAD_KINDS,
+    SKEWS,
+    Column,
+    Rng,
+    key_pool,
+    skewed_picks,
+)
+
+T = TypeVar("T")
+KEYS = "k0", "k1"
+FILE_FORMATS = "parquet", "arrow", "arrows", "spill"
+_JOINS = "inner", "inner", "left", "right", "full", "semi", "anti"
+_NUMBERS = 1000  # `n` is below this.
+_CHILD_SHARE = 0.06
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an input is handed to the plan."""
+
+    kind: str
+    """"table", "stream", or one of the file formats."""
+    batch_rows: int
+    files: int = 1
+    compression: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that it takes to run a case, once its inputs exist."""
+
+    layouts: Sequence[Layout]
+    steps: Sequence[Step]
+    limit_bytes: int
+    output: str
+    """"reader", or one of the file formats."""
+    options: dict[str, Any] = field(default_factory=dict)
+    output_options: dict[str, Any] = field(default_factory=dict)
+    is_late: bool = True
+    max_open_files: int | None = None
+    is_child: bool = False
+    """Whether it runs in a process of its own, all of which the limit then covers."""
+    operator: str | None = None
+    """A user's, which takes the place of the steps."""
+
+
+@dataclass(frozen=True)
+class Case:
+    job: Job
+    inputs: Sequence[Relation]
+    expected: Relation
+
+
+def choose(rng: Rng, choices: Sequence[T]) -> T:
+    return choices[int(rng.integers(len(choices)))]
+
+
+def some(rng: Rng, choices: Sequence[T], least: int, most: int) -> list[T]:
+    count = rng.integers(min(least, len(choices)), min(most, len(choices)) + 1)
+    return [choices[index] for index in rng.permutation(len(choices))[:count]]
+
+
+class Tables:
+    """Makes relations that share their keys."""
+
+    def __init__(self, rng: Rng, nbytes: int, payload_kinds: Sequence[str] | None = None) -> None:
+        self._rng, self._nbytes, self._payload_kinds = rng, nbytes, payload_kinds
+        self._keys: dict[str, Column] = {}
+
+    def make(self, prefix: str = "", share: float = 1, keys: Sequence[str] = KEYS) -> Relation:
+        rng = self._rng
+        kinds = self._payload_kinds or some(rng, list(PAYLOAD_KINDS), 0, 4)
+        if self._payload_kinds is None and rng.random() < 0.1:
+            kinds = [choose(rng, ["float", "date", "bool"]) for _ in range(20)]
+        pools = [PAYLOAD_KINDS[kind](rng) for kind in kinds]
+        count = int(share * self._nbytes / (100 + sum(p.nbytes / len(p) for p, _ in pools)))
+        for name in () if self._keys else KEYS:
+            distinct = choose(rng, [1, 40, count // 10 + 1, count + 1, count + 1])
+            self._keys[name] = key_pool(rng, choose(rng, list(KEY_KINDS)), distinct)
+
+        numbers = rng.integers(0, _NUMBERS, count)
+        relation = {
+            f"{prefix}id": Column.of_integers(np.arange(count)),
+            f"{prefix}n": Column.of_integers(numbers, rng.random(count) < 0.05),
+        }
+        for name in keys:
+            picks = skewed_picks(rng, choose(rng, SKEWS), len(self._keys[name].pool), count)
+            relation[name] = replace(self._keys[name], picks=picks)
+        for number, (pool, dress) in enumerate(pools):
+            picks = np.where(rng.random(count) < 0.05, NULL, rng.integers(0, len(pool), count))
+            relation[f"{prefix}v{number}"] = Column(pool, picks, None, dress)
+        return relation
+
+
+def make_case(seed: int, operator: str | None = None) -> Case:
+    rng = np.random.default_rng(seed)
+    is_child = rng.random() < _CHILD_SHARE
+    limit_bytes = int(rng.uniform(200e6, 300e6) if is_child else 2e6 * 2 ** rng.uniform(0.5, 4))
+    scale = rng.uniform(0.3, 1.2) if is_child else choose(rng, [0, 0.01, 0.5, 1, 1, 2, 2, 3])
+    tables = Tables(rng, int(limit_bytes * scale * rng.uniform(0.7, 1.3)))
+
+    inputs, plan = [relation := tables.make()], []
+    for _ in range(0 if operator else choose(rng, [0, 1, 1, 1, 2, 2, 3])):
+        plan.append(step := _random_step(rng, relation, tables, inputs))
+        relation = step.expect(relation, inputs)
+
+    layouts = [_random_layout(rng, each, is_child) for each in inputs]
+    output = choose(rng, [*FILE_FORMATS, *["reader", "reader"] * (not is_child)])
+    options = {
+        "spill_codec": choose(rng, ["auto", "auto", "none", "lz4", "zstd", "snappy"]),
+        "lazy": choose(rng, ["auto", "auto", "always", "never"]),
+        "threads": choose(rng, [1, 2, 2, 3, 8]),
+    }
+    output_options: dict[str, Any] = {"compression": choose(rng, [None, None, "zstd", "lz4"])}
+    if rng.random() < 0.25:
+        output_options["max_file_size"] = limit_bytes // choose(rng, [2, 10])
+    if rng.random() < 0.2 and "id" in relation:
+        output_options |= {"partition_by": "id", "partitions": choose(rng, [1, 3, 40])}
+    job = Job(
+        layouts,
+        plan,
+        limit_bytes,
+        output,
+        options,
+        {} if output == "reader" else output_options,
+        is_late=rng.random() < 0.85,
+        max_open_files=choose(rng, [None, None, 1, 5]),
+        is_child=is_child,
+    )
+    if operator:
+        stream = Layout("arrows" if is_child else "stream", choose(rng, [50, 200]))
+        job = Job([stream], [], limit_bytes // 2 if is_child else 4 * limit_bytes, "reader")
+        job = replace(job, is_child=is_child, operator=operator)
+    return Case(job, inputs, relation)
+
+
+def _random_layout(rng: Rng, relation: Relation, is_child: bool) -> Layout:
+    kind = choose(rng, [*FILE_FORMATS, "parquet", *["table", "stream", "stream"] * (not is_child)])
+    rows = row_count(relation) // choose(rng, [1, 7, 60]) + 1
+    # A compressed batch of Arrow's has to fit in memory, which is not what is being tested.
+    can_compress = kind in ("parquet", "spill") or rows * 50 < row_count(relation)
+    compression = choose(rng, [None, "zstd", "lz4"]) if can_compress else None
+    return Layout(kind, rows, choose(rng, [1, 1, 4]), compression)
+
+
+def _random_step(rng: Rng, relation: Relation, tables: Tables, inputs: list[Relation]) -> Step:
+    """Every step leaves `id`, `n` and the keys for the next."""
+    keys, count = some(rng, KEYS, 1, 2), row_count(relation)
+    payload = [name for name in relation if name not in ("id", "n", "rows", *KEYS)]
+
+    def order(least: int) -> steps.Order:
+        names = some(rng, [*KEYS, "n", "id"], least, 3)
+        return [(name, choose(rng, ["ascending", "descending"])) for name in names]
+
+    match choose(
+        rng, ["sort", "sort", "join", "join", "group", "distinct", "shuffle", "filter", "cut"]
+    ):
+        case "sort":
+            return steps.Sort(order(1))
+        case "shuffle":
+            return steps.Shuffle(int(rng.integers(2**63)))
+        case "distinct":
+            return steps.Distinct(keys, choose(rng, ["first", "last"]), order(0))
+        case "group":
+            listed = some(rng, payload, 0, 1) if _largest_group(relation, keys) < 300 else []
+            carried = [name for name in (*KEYS, *payload) if name not in (*keys, *listed)]
+            return steps.Group(keys, carried, listed)
+        case "filter" if rng.random() < 0.5:
+            return steps.Filter("id", int(rng.integers(count + 1)))
+        case "filter":
+            return steps.Filter("n", choose(rng, [0, 10, 500, _NUMBERS]))
+        case "cut" if rng.random() < 0.5:
+            return steps.Limit(choose(rng, [0, 10, count // 2]))
+        case "cut":
+            return steps.Select(some(rng, ["id", "n", *KEYS, *some(rng, payload, 0, 2)], 6, 6))
+    right = tables.make(f"r{len(inputs)}", choose(rng, [0.001, 0.5, 1]), keys)
+    join = steps.Join(len(inputs), keys, choose(rng, _JOINS))
+    inputs.append(right)
+    if join.match_counts(relation, right)[2].sum() > 2 * count + row_count(right):
+        # Skewed keys on both sides multiply, so keep just a row or two of each on the right.
+        ends = (steps.Distinct(keys, keep, []).expect(right, []) for keep in ("first", "last"))
+        rows = np.unique(np.concatenate([end[f"r{join.input}id"].integers for end in ends]))
+        inputs[-1] = {name: column.take(rows) for name, column in right.items()}
+    return join
+
+
+def _largest_group(relation: Relation, keys: Sequence[str]) -> int:
+    return int(steps.Group(keys, []).expect(relation, [])["rows"].integers.max(initial=0))

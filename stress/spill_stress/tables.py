@@ -1,0 +1,120 @@
+"""A case's inputs on their way in, and its output checked against what was expected."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import spill
+from spill_stress.cases import Job, Layout
+from spill_stress.steps import Relation, mix, row_count
+from spill_stress.values import bare, in_parts
+
+_COMPARED_ROWS = 20_000
+
+
+def as_table(relation: Relation, batch_rows: int) -> pa.Table:
+    """Each batch is a slice, and has dictionaries of its own."""
+    batches = []
+    for start, stop in in_parts(row_count(relation), batch_rows) or [(0, 0)]:
+        lead = min(start, 3)
+        columns = {name: c.dress(c.values(start - lead, stop)) for name, c in relation.items()}
+        batches.append(pa.record_batch(columns)[lead:])
+    return pa.Table.from_batches(batches)
+
+
+def write_input(table: pa.Table, layout: Layout, folder: Path) -> None:
+    folder.mkdir()
+    for number, (start, stop) in enumerate(
+        in_parts(len(table), len(table) // layout.files + 1) or [(0, 0)]
+    ):
+        part, path = table[start:stop], folder / f"{number}.{layout.kind}"
+        if layout.kind == "parquet":
+            pq.write_table(
+                part, path, layout.batch_rows, compression=layout.compression or "snappy"
+            )
+        elif layout.kind == "spill":
+            spill.scan(part).write(path, memory="64MB", compression=layout.compression)
+        else:
+            is_file = layout.kind == "arrow"
+            options = pa.ipc.IpcWriteOptions(
+                compression=layout.compression, unify_dictionaries=is_file
+            )
+            new_writer = pa.ipc.new_file if is_file else pa.ipc.new_stream
+            with new_writer(path, table.schema, options=options) as writer:
+                writer.write_table(part)
+
+
+def output_path(job: Job, folder: Path) -> Path:
+    return folder / "output" / f"result.{'arrows' if job.output == 'reader' else job.output}"
+
+
+def read_output(path: Path) -> Iterator[pa.RecordBatch]:
+    """With pyarrow, unless the format is spill's own."""
+    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+        if path.suffix == ".parquet":
+            with pq.ParquetFile(file) as parquet:
+                for group in range(parquet.num_row_groups):
+                    yield from parquet.read_row_group(group, use_threads=False).to_batches()
+        elif path.suffix == ".spill":
+            yield from spill.scan(file).to_reader(memory="1GB")
+        else:
+            with pa.OSFile(str(file)) as source:
+                is_file = path.suffix == ".arrow"
+                reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source)
+                yield from reader.read_all().to_batches()
+
+
+def partitioned(relation: Relation, partitions: int) -> Relation:
+    """In the order of the files, by the documented hash of `id`."""
+    column = relation["id"]
+    key = np.zeros((len(column.picks), 16), np.uint8)
+    key[:, 0] = np.where(column.picks < 0, 2, 1)
+    flipped = np.where(column.picks < 0, 0, column.integers ^ -(2**63))
+    key[:, 1:9] = flipped.astype(">i8").view(np.uint8).reshape(-1, 8)
+    first, second = key.view("<u8").T
+    numbers = (mix(mix(first) ^ second) & np.uint64(2**32 - 1)) * np.uint64(
+        partitions
+    ) >> np.uint64(32)
+    rows = np.argsort(numbers, kind="stable")
+    return {name: each.take(rows) for name, each in relation.items()}
+
+
+def difference(batches: Iterable[pa.RecordBatch], expected: Relation | pa.Table) -> str | None:
+    """The first, if there is one. It takes little memory, however long the expected table."""
+    is_table = isinstance(expected, pa.Table)
+    table: pa.Table = expected
+    names = table.column_names if is_table else list(expected)
+    total, done = len(expected) if is_table else row_count(expected), 0
+    for whole in batches:
+        whole.validate(full=True)
+        if whole.column_names != names:
+            return f"the columns are {whole.column_names}, not {names}"
+        if done + len(whole) > total:
+            return f"there are more than the {total:,} rows expected"
+        for start, stop in in_parts(len(whole), _COMPARED_ROWS):
+            for name in names:
+                if is_table:
+                    wanted = table[name][done + start : done + stop].combine_chunks()
+                else:
+                    wanted = expected[name].values(done + start, done + stop)
+                if (row := _first_unequal(whole[name][start:stop], wanted)) is not None:
+                    found, right = (
+                        str(each)[:80] for each in (whole[name][start + row], wanted[row])
+                    )
+                    return f"row {done + start + row:,} has {found} in {name!r}, not {right}"
+        done += len(whole)
+    return None if done == total else f"there are {done:,} rows, not {total:,}"
+
+
+def _first_unequal(one: pa.Array, other: pa.Array) -> int | None:
+    one, other = bare(one), bare(other)
+    if one.equals(other):
+        return None
+    low, high = 0, len(one)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if one[low:middle].equals(other[low:middle]) else (low, middle)
+    return low
