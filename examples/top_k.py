@@ -19,6 +19,10 @@ class TopK:
         self.candidates = spill.SpillBuffer(schema, memory=memory)
         self.held = memory.reserve("top-k", minimum="1MB", reclaim=self.reclaim)
 
+    def close(self) -> None:
+        self.held.close()
+        self.candidates.close()
+
     def add(self, batch: pa.RecordBatch) -> None:
         self.held.grow(cost(batch))  # Reserve first. This may call `reclaim`.
         with self.held.guard():

@@ -25,6 +25,10 @@ class Account:
         return self._budget.obtainable_bytes
 
     @property
+    def free_bytes(self) -> int:
+        return max(self._budget.limit_bytes - self._budget.reserved_bytes, 0)
+
+    @property
     def file_count(self) -> int:
         return len(self._files)
 

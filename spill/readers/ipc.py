@@ -79,7 +79,14 @@ class _IpcCursor(WindowCursor):
         self._index, self._batch = -1, None
         self._window_start, self._window_batch = 0, None
 
-        largest_bytes = max(_resident_bytes(m) if m.decompressed_bytes else 0 for m in messages)
+        # Asked for some columns, pyarrow copies them out of the mapping. That pays only if it
+        # spares decompressing the others.
+        is_choosy = len(columns) < len(file.schema) and all(m.decompressed_bytes for m in messages)
+        self._decompressed_fields = [column.position for column in columns] if is_choosy else []
+        largest_bytes = max(
+            _resident_bytes(m) + m.stored_bytes * is_choosy if m.decompressed_bytes else 0
+            for m in messages
+        )
         mapped_bytes = min(
             max(message.stored_bytes for message in messages),
             2 * context.batch_bytes + 4 * HUGE_PAGE_BYTES,
@@ -122,12 +129,14 @@ class _IpcCursor(WindowCursor):
             with self._file.file.open() as opened:
                 self._mapping = opened.map()
             self._source = pa.BufferReader(pa.py_buffer(self._mapping))
-            self._reader = self._file.open_reader(self._source, [c.position for c in self._columns])
+            self._reader = self._file.open_reader(self._source, self._decompressed_fields)
         while self._index < index:
             self._batch, self._index = None, self._index + 1 if self._file.is_sequential else index
             self._batch = batch = self._read(message := self._messages[self._index])
             if batch is None or batch.num_rows != message.rows:
                 raise ValueError("a batch differs from its header")
+            if not self._decompressed_fields:
+                self._batch = batch.select([column.position for column in self._columns])
             if message.decompressed_bytes:  # Its columns' share of the stored bytes is not shown.
                 share = min(batch.get_total_buffer_size() / message.decompressed_bytes, 1)
                 self._context.count(stored_bytes=message.stored_bytes * share, rows=message.rows)

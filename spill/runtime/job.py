@@ -85,6 +85,10 @@ class Job:
         share_bytes = int(self._share * self._manager.limit_bytes)
         return max(share_bytes - self._large_rows.minimum_bytes, 0)
 
+    @property
+    def free_bytes(self) -> int:
+        return self._account.free_bytes
+
     def _open_manager(self) -> MemoryManager:
         memory = self._options.memory
         self._owns_manager = not isinstance(memory, MemoryManager)

@@ -24,7 +24,7 @@ from spill.errors import DamagedFileError
 from spill.storage.block import HEADER, framed, read_block
 from spill.storage.body import write_body
 from spill.storage.checksums import GRAIN_BYTES, range_checksums
-from spill_compression import Compressor
+from spill_compression import NONE, Compressor
 from spill_rowformat.plain import PlainSchema
 
 MAGIC = b"\x89SPILL\r\n"
@@ -80,12 +80,14 @@ class ContainerWriter:
         segment = Segment([], [], 0)
         for batch, schema, compressor in zip(batches, self._schemas, compressors, strict=True):
             body = write_body(batch, schema)
-            block = framed(batch.num_columns, *compressor.compress(body))
+            body_bytes, (codec, frame) = sum(map(len, body)), compressor.compress(body)
+            if sum(map(len, frame)) >= body_bytes:  # The index tells them apart by their sizes.
+                codec, frame = NONE, body
+            block = framed(batch.num_columns, codec, frame)
             length = sum(map(len, block))
             block.append(memoryview(bytes(-length % GRAIN_BYTES)))
             checksums = range_checksums(block, self._range_bytes)
             digest = xxhash.xxh3_64_intdigest(checksums)
-            body_bytes = sum(map(len, body))
             segment.entries.append(
                 BlockEntry(batch.num_rows, segment.nbytes, length, body_bytes, digest)
             )

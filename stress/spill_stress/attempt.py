@@ -192,7 +192,10 @@ class Attempt:
         self._memory.set_limit(max(self._job.limit_bytes, 4_000_000))
         numbers = np.arange(self._memory.limit_bytes // 16)[::-1]
         plan = spill.scan(pa.table({"x": numbers})).sort("x")
-        found = plan.to_reader(memory=self._memory).read_all()["x"].to_numpy()
+        try:
+            found = plan.to_reader(memory=self._memory).read_all()["x"].to_numpy()
+        except Exception as error:
+            return [f"the manager's next job failed with {error!r}"]
         return [] if np.array_equal(found, numbers[::-1]) else ["the next job gave wrong rows"]
 
 

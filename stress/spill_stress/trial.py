@@ -94,7 +94,7 @@ class Trial:
             outcome = (attempt := Attempt(self.job, self._folder, fault)).run(self._tables)
             batches = attempt.batches if self.job.output == "reader" else None
 
-        problems = outcome.problems + self._judge_error(outcome, fault)
+        problems = self._judge_error(outcome, fault) + outcome.problems
         problems += self._judge_files(outcome, batches)
         under = f" (with {fault.kind} at {fault.at})" if fault else ""
         self.verdict.problems += [problem + under for problem in problems]

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,6 +18,7 @@ import pytest
 from benchmarks import workloads
 from spill.cli import demo
 from spill_stress.measure import measure
+from support.files import write_file
 from support.plans import workload
 
 SPILL = [sys.executable, "-m", "spill"]
@@ -141,6 +143,15 @@ def test_the_limit_holds_on_many_threads(large, tmp_path):
     options = ["--by", "key", "--memory", "256MB", "--threads", 64]
     run = measure([*SPILL, "sort", large, "-o", tmp_path / "out.parquet", *options])
     assert (run.exit_code, run.peak_bytes <= 256_000_000) == (0, True), run
+
+
+@pytest.mark.parametrize("columns", ["a", "a,b"])
+def test_one_huge_arrow_batch_is_never_resident(columns, tmp_path):
+    table = pa.table({name: np.zeros(20_000_000) for name in "ab"})
+    source = write_file(tmp_path / "in.arrow", table)
+    options = "--columns", columns, "--memory", "200MB"
+    run = measure([*SPILL, "copy", source, "-o", tmp_path / "out.spill", *options])
+    assert (run.exit_code, run.peak_bytes <= 200e6) == (0, True), run
 
 
 def test_a_job_in_python_adds_no_more_than_its_limit(large, tmp_path):

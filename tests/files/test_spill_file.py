@@ -131,3 +131,11 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
     path.write_bytes(data)
     with pytest.raises(spill.CorruptDataError, match=r"t.spill' has format version 7.*upgrade"):
         spill.scan(path)
+
+
+def test_a_block_that_a_codec_leaves_the_same_size(tmp_path):
+    """Somewhere in this range, the zeros that LZ4 saves just pay for its frame."""
+    noise = random.Random(0).randbytes(100)
+    table = pa.table({f"c{zeros}": [noise + bytes(zeros)] for zeros in range(80)})
+    spill.scan(table).write(tmp_path / "t.spill", compression="lz4")
+    assert collect(spill.scan(tmp_path / "t.spill")).equals(table)

@@ -62,7 +62,7 @@ class Sorter:
         self._batches: list[SortedBatch] = []
         self._newest = Backlog(job, self._format, self._rows, self._merging)
         self._unfinished: _UnfinishedRun | None = None
-        self._capacity_bytes = math.inf  # What was held when memory last ran out.
+        self._starts_early = False
         self._held_bytes = self._held_rows = 0
         self._key_bytes_per_byte = 0.0
 
@@ -95,7 +95,8 @@ class Sorter:
                 self._merge_in_memory(len(self._batches))
             elif self._ends_in_small_batches():
                 self._merge_in_memory(_SMALL_BATCHES)
-            if not self._unfinished and self._held_bytes > _EARLY_START * self._capacity_bytes:
+            is_due = self._held_bytes > _EARLY_START * self._capacity_bytes()
+            if self._starts_early and is_due and not self._unfinished:
                 self._start_run()
             self._continue_run(_EARLY_PACE * nbytes)
 
@@ -150,14 +151,16 @@ class Sorter:
     def _spill(self, wanted_bytes: int) -> None:
         """Write all that is in memory as one run: shorter runs would only mean more merging."""
         if self._unfinished:
-            self._capacity_bytes = self._held_bytes + self._unfinished.held_bytes
             self._continue_run(math.inf)
         elif self._batches:
-            self._capacity_bytes = self._held_bytes if self._job.threads > 1 else math.inf
+            self._starts_early = self._job.threads > 1
             self._start_run()
             self._continue_run(math.inf)
         else:
             self._newest.spill()
+
+    def _capacity_bytes(self) -> int:
+        return max(self._held_bytes, self._rows.minimum_bytes) + self._job.free_bytes
 
     def _start_run(self) -> None:
         rows = self._merge_batches(self._block_bytes())

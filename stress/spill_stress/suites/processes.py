@@ -163,7 +163,7 @@ def shared_spill_folders(bench: Bench) -> None:
     for number in range(2):
         bench.expect(bench.outputs / f"{number}.arrows", by_key(table))
     check(system.is_in_memory(Path("/dev/shm")), "/dev/shm is in RAM, as this case assumes")
-    words = f"sort {source} --by key --where 'id < 20000' --spill-dir /dev/shm"
-    run = measure(bench.command(words, "ram.arrows", LIMIT_BYTES // 3))
+    words = f"sort {source} --by key --where 'id < 60000' --spill-dir /dev/shm"
+    run = measure(bench.command(words, "ram.arrows", LIMIT_BYTES // 2))
     check(run.exit_code == 0 and "is in RAM" in run.output, f"there is a warning in: {run.output}")
-    bench.expect(bench.outputs / "ram.arrows", by_key(table[:20_000]))
+    bench.expect(bench.outputs / "ram.arrows", by_key(table[:60_000]))

@@ -25,6 +25,7 @@ def duckdb_pages(bench: Bench) -> None:
     """The same as DuckDB writes it, in pages of 100 MB."""
     duckdb = importlib.import_module("duckdb")
     table, path = _one_row_group(bench), bench.folder / "in.parquet"
+    duckdb.execute("SET enable_progress_bar = false")
     duckdb.from_arrow(table).write_parquet(str(path), row_group_size=len(table))
     bench.sorts(table, str(path))
 

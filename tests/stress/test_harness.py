@@ -1,0 +1,138 @@
+"""A slice of the stress run, and faults planted to show that the harness notices them."""
+
+import dataclasses
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from spill.operators.sort.merge import Merge
+from spill.writers.staging import StagedFile
+from spill_memory.account import Account
+from spill_memory.space import SpillSpace
+from spill_stress import sweep
+from spill_stress.cases import make_case
+from spill_stress.faults import Fault
+from spill_stress.seeded import run_seed
+from spill_stress.suites import HARD_CASES, run_hard_case
+from spill_stress.trial import Trial
+
+EXAMPLE = f"{Path(__file__).parents[2]}/examples/top_k_under_stress.py:TOP_THREE"
+CHILD_SEED = 29
+
+
+def stress(*arguments):
+    command = [sys.executable, "-m", "spill_stress", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def trial_of(name, folder, **changes):
+    case = sweep.JOBS[name]()
+    return Trial(dataclasses.replace(case, job=dataclasses.replace(case.job, **changes)), folder)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_seeded_cases(seed):
+    verdict = run_seed(seed)
+    assert (verdict.problems, verdict.counts["runs"] > 1) == ([], True)
+
+
+def test_a_seed_decides_the_whole_case():
+    one, other = make_case(7), make_case(7)
+    assert one.job == other.job != make_case(8).job
+    assert one.inputs[0]["k0"].values().equals(other.inputs[0]["k0"].values())
+
+
+@pytest.mark.parametrize(
+    ("job", "kind"),
+    [
+        ("sort", "io-error"),
+        ("join", "flipped-bit"),
+        ("group", "no-space"),
+        ("distinct", "truncation"),
+        ("shuffle", "too-many-files"),
+        ("partition", "short-writes"),
+    ],
+)
+def test_a_slice_of_the_sweep(job, kind):
+    verdict = sweep.sweep(job, kind, slice(1, 60, 13))
+    assert (verdict.problems, verdict.counts[f"fault: {kind}"] > 0) == ([], True)
+
+
+@pytest.mark.parametrize("kind", ["SIGTERM", "SIGKILL"])
+def test_a_signal_in_a_child(kind, tmp_path):
+    trial = trial_of("shuffle", tmp_path, is_child=True, limit_bytes=250_000_000)
+    assert trial.run(Fault(kind, 4)).error == "a signal"
+    assert trial.verdict.problems == []
+
+
+def test_it_reports_a_dropped_row(tmp_path, monkeypatch):
+    merged = Merge.__next__
+    monkeypatch.setattr(Merge, "__next__", lambda merge: (b := merged(merge))[int(len(b) > 9) :])
+    (trial := trial_of("sort", tmp_path)).run_clean()
+    assert trial.verdict.problems[0].startswith("wrong rows: row ")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "left"),
+    [
+        (Account, "close", "reserved bytes"),
+        (SpillSpace, "_release", "bytes of spill space"),
+        (StagedFile, "abandon", "descriptors"),
+    ],
+)
+def test_it_reports_a_leak(owner, method, left, tmp_path, monkeypatch):
+    monkeypatch.setattr(owner, method, lambda *arguments: None)
+    (trial := trial_of("sort", tmp_path)).run_clean()
+    assert any(problem.startswith(f"{left} were left") for problem in trial.verdict.problems)
+
+
+def test_it_reports_an_error_of_the_wrong_type(tmp_path, monkeypatch):
+    monkeypatch.setattr(Merge, "__next__", lambda *arguments: {}["oops"])
+    (trial := trial_of("sort", tmp_path)).run_clean()
+    assert trial.verdict.problems[0].startswith("it failed with KeyError")
+
+
+BAD_OPERATORS = """
+import os, numpy as np
+from spill_stress import Operator
+
+def hoard(batches, memory):
+    hoarded = np.ones(2 * memory.limit_bytes, np.uint8)
+    yield from batches
+
+def tiny(rng, nbytes):
+    import pyarrow as pa
+    return pa.table({"x": [1, 2, 3]})
+
+HOARDS = Operator(run=hoard, expected=lambda table: table, make_input=tiny)
+CRASHES = Operator(run=lambda *_: os.abort(), expected=lambda table: table, make_input=tiny)
+"""
+
+
+def test_it_reports_a_blown_limit_and_a_crash_with_commands_that_replay_them(tmp_path):
+    (path := tmp_path / "bad operators.py").write_text(BAD_OPERATORS)
+    assert make_case(CHILD_SEED, "any").job.is_child
+    for name, seed, finding in [
+        ("HOARDS", CHILD_SEED, "limit was blown"),
+        ("CRASHES", 0, "crashed"),
+    ]:
+        arguments = ["run", "--seed", str(seed), "--cases", "1", "--operator", f"{path}:{name}"]
+        result = stress(*arguments)
+        assert (result.returncode, finding in result.stdout) == (1, True), result
+        replay = result.stdout.partition("Replay it with: ")[2].splitlines()[0]
+        assert shlex.split(replay) == ["spill-stress", *arguments]
+
+
+def test_the_example_operator_passes():
+    result = stress("run", "--seed", 1, "--cases", 2, "--operator", EXAMPLE)
+    assert result.returncode == 0, result
+    assert "fault: " in result.stdout
+
+
+def test_a_hard_case_from_the_suite():
+    assert len(HARD_CASES) > 20
+    verdict = run_hard_case("shuffle-across-files")
+    assert (verdict.problems, verdict.counts["runs watched from outside"]) == ([], 1)
