@@ -7,7 +7,7 @@ demo: .venv/with-
 	$(BIN)/spill demo
 
 test: .venv/with-test
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/with-lint
 	$(BIN)/ruff check

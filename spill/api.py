@@ -1,8 +1,10 @@
 """All that `spill` exports, and so all that it promises to keep."""
 
 from spill.buffer import SpillBuffer
+from spill.cluster import partitioning as _partitioning  # noqa: F401  # It has a kernel.
 from spill.errors import (
     AggregateError,
+    ClusterError,
     InputError,
     InputNotFoundError,
     OutputError,
@@ -28,6 +30,7 @@ from spill_rowformat.rows import decode_rows, encode_rows, measure_rows
 
 __all__ = [
     "AggregateError",
+    "ClusterError",
     "CorruptDataError",
     "DiskSpaceError",
     "GroupBy",

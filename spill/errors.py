@@ -27,6 +27,10 @@ class OutputExistsError(OutputError, FileExistsError):
     """The output is already there, and overwriting was not asked for."""
 
 
+class ClusterError(OSError):
+    """A cluster has no workers, or keeps losing them."""
+
+
 class AggregateError(ValueError):
     """A group's values cannot be aggregated, such as vectors of different lengths."""
 

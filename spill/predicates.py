@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from spill.errors import PlanError
 from spill.expressions import Term, evaluate, parse
+from spill.text import no_such_column
 from spill_rowformat.jit import Int64s
 from spill_rowformat.parts import batch_of, empty_batch, schema_at
 from spill_rowformat.plain import plain_schema
@@ -27,6 +29,8 @@ class Predicate:
             result = self._evaluate(empty_batch(plain))
         except pa.ArrowException as error:
             reason = str(error).partition("\n")[0]
+            if missing := re.match(r"No match for FieldRef\.Name\((.*?)\) in ", reason):
+                reason = no_such_column(schema.names, missing[1])
             raise PlanError(f"the filter {expression} does not fit the columns: {reason}") from None
         if not (pa.types.is_boolean(result.type) or pa.types.is_null(result.type)):
             raise PlanError(f"the filter {expression} gives {result.type}, not true or false")

@@ -17,6 +17,7 @@ from spill.plan.scan import ScanNode
 from spill.predicates import Predicate
 from spill.readers.base import Meter
 from spill.readers.dataset import Dataset
+from spill.readers.paths import find_files
 from spill.readers.request import ROW_NUMBER
 from spill.readers.rows import RowChoice, checked_ranges, checked_selection
 from spill.runtime.options import RunOptions
@@ -41,6 +42,7 @@ class ReadMetrics:
 def open_reader(
     source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
+    filesystem: Any = None,
     memory: Size | MemoryManager | None = None,
     threads: int | None = None,
     late_materialization: bool = True,
@@ -52,7 +54,7 @@ def open_reader(
     """
     options = RunOptions(memory=memory, threads=threads, spill_dir=spill_dir)
     paths = [source] if isinstance(source, str | os.PathLike) else source
-    return Reader(Dataset(paths), options, late_materialization)
+    return Reader(Dataset(find_files(paths, filesystem)), options, late_materialization)
 
 
 class Reader:

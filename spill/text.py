@@ -1,4 +1,15 @@
-"""Text from files and users, made safe to show."""
+"""Names from files and users, as messages show them."""
+
+import difflib
+from collections.abc import Sequence
+
+
+def no_such_column(names: Sequence[str], name: str) -> str:
+    by_folded_name = {each.casefold(): each for each in names}
+    if close := difflib.get_close_matches(name.casefold(), by_folded_name, 1):
+        return f"there is no column {name!r}. Did you mean {by_folded_name[close[0]]!r}?"
+    listed = ", ".join(map(repr, names[:20])) + (", …" if len(names) > 20 else "")
+    return f"there is no column {name!r}. The columns are {listed}"
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,7 @@ import threading
 
 from spill_memory.manager import MemoryManager
 from spill_memory.reservation import Group, Reclaim, Reservation
-from spill_memory.space import SpillFile
+from spill_memory.space import SparseFile, SpillFile
 
 
 class Account:
@@ -18,6 +18,7 @@ class Account:
         self._requested: dict[Reservation, int] = {}
         self._admitted: list[Reservation] = []
         self._files: list[SpillFile] = []
+        self._sparse_files: list[SparseFile] = []
         self._lock = threading.Lock()
 
     @property
@@ -66,8 +67,16 @@ class Account:
             self._files.append(self._space.create())
             return self._files[-1]
 
+    def create_sparse_file(self, size: int) -> SparseFile:
+        with self._lock:
+            self._sparse_files = [file for file in self._sparse_files if not file.closed]
+            self._sparse_files.append(self._space.create_sparse(size))
+            return self._sparse_files[-1]
+
     def close(self) -> None:
         for reservation in self._admitted:
             reservation.close()
         for file in self._files:
             file.close()
+        for sparse_file in self._sparse_files:
+            sparse_file.close()

@@ -6,6 +6,7 @@ and never past a deadline, so no cycle of requests can hang.
 """
 
 import collections
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +15,8 @@ from typing import NamedTuple
 from spill_memory.errors import MemoryLimitError
 from spill_memory.reservation import Group, Reservation
 from spill_memory.units import format_size
+
+logger = logging.getLogger("spill.memory")
 
 _RECHECK_SECONDS = 0.05
 
@@ -211,6 +214,7 @@ class Budget:
         return freed_bytes
 
     def _tell(self, kind: str, consumer: str, started: float, nbytes: int) -> None:
+        logger.debug("%s: %r, %s", kind, consumer, format_size(nbytes))
         for listener in list(self.listeners):
             listener(Event(kind, consumer, started, nbytes))
 

@@ -1,7 +1,9 @@
 """The one seam for calls that open, read, write or map a file. Fault tests replace `current`."""
 
+import contextlib
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 from collections.abc import Sequence
@@ -50,6 +52,25 @@ class FileSystem:
         """May read less than it is asked for."""
         return os.pread(descriptor, size, offset)
 
+    def is_cached(self, descriptor: int, offset: int) -> bool:
+        """False if the system cannot tell."""
+        try:
+            return bool(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
+        except (OSError, AttributeError, NotImplementedError):
+            return False
+
+    def will_need(self, descriptor: int, offset: int, size: int) -> None:
+        with contextlib.suppress(OSError, AttributeError):
+            os.posix_fadvise(descriptor, offset, size or 1, os.POSIX_FADV_WILLNEED)
+
+    def try_lock(self, descriptor: int) -> bool:
+        """The lock lasts until the descriptor is closed."""
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+        return True
+
     def give_name(self, descriptor: int, path: Path) -> None:
         """Link an unnamed file into its folder. Fails if the name is taken."""
         # Any folder descriptor makes Python call linkat, which alone follows this link.
@@ -60,6 +81,8 @@ class FileSystem:
 
     def write(self, descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
         """May write less than it is given."""
+        if not hasattr(os, "pwritev"):
+            return os.pwrite(descriptor, buffers[0], offset)
         return os.pwritev(descriptor, buffers, offset)
 
     def size(self, descriptor: int) -> int:

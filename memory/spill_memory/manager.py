@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -60,6 +61,8 @@ class MemoryManager:
         self._budget = Budget(limit_bytes, wait_seconds)
         self._space = SpillSpace(spill_dir, quota_bytes, max_open_files)
         self._closed = False
+        # The least that was resident outside the budget when any job began.
+        self._outside_bytes = sys.maxsize
 
     @property
     def limit_bytes(self) -> int:

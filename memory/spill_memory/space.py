@@ -63,15 +63,29 @@ class SpillSpace:
 
     def create(self) -> "SpillFile":
         with self._lock, self._explained():
-            if not self.peak_bytes and not self._files and system.is_in_memory(self.folder):
-                message = f"the spill folder {str(self.folder)!r} is in RAM: choose one on a disk"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._warn_if_in_memory()
             if len(self._real_files) < self._max_open_files:
                 self._real_files.append(_RealFile(self._open()))
             real = min(self._real_files, key=lambda each: each.users)
             real.users += 1
             self._files.add(file := SpillFile(self, real))
             return file
+
+    def create_sparse(self, size: int) -> "SparseFile":
+        with self._lock, self._explained():
+            self._warn_if_in_memory()
+            file = SparseFile(self, _RealFile(self._open()))
+            try:
+                os.ftruncate(file.descriptor, size)
+            except OSError:
+                file.close()
+                raise
+            return file
+
+    def _warn_if_in_memory(self) -> None:
+        if not self.peak_bytes and not self._files and system.is_in_memory(self.folder):
+            message = f"the spill folder {str(self.folder)!r} is in RAM: choose one on a disk"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def close(self) -> None:
         with self._lock:
@@ -213,6 +227,28 @@ class SpillFile:
     def _check_open(self) -> None:
         if self.closed:
             raise ValueError("the spill file is closed")
+
+
+class SparseFile:
+    """A temporary file with a descriptor of its own, written anywhere, each part at most once."""
+
+    def __init__(self, space: SpillSpace, real: _RealFile) -> None:
+        self._space, self._real, self.descriptor = space, real, real.descriptor
+        self.closed = False
+
+    def write(self, offset: int, data: bytes) -> None:
+        self._space._claim(self._real, whole_pages(len(data)))
+        with self._space._explained():
+            filesystem.write_all(self.descriptor, filesystem.as_bytes([data]), offset)
+
+    def close(self) -> None:
+        with self._space._lock:
+            if self.closed:
+                return
+            self.closed = True
+            self._space.used_bytes -= self._real.used_bytes
+        with contextlib.suppress(OSError):
+            filesystem.current.close(self.descriptor)
 
 
 def _joined(extents: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -57,6 +57,12 @@ def _cgroup_headroom() -> Iterator[int]:
                 yield max(int(limit) - max(used, 0), 0)
 
 
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def is_in_memory(folder: Path) -> bool:
     """Whether files in this folder live in RAM."""
     device = folder.stat().st_dev

@@ -64,6 +64,13 @@ class Keys(Record):
         self.data, self.offsets = data.address, offsets.ctypes.data
         self.buffers = data, offsets
 
+    def bytes_at(self, row: int) -> bytes:
+        data, offsets = self.buffers
+        start, stop = (
+            (row * self.width, (row + 1) * self.width) if self.width else offsets[row : row + 2]
+        )
+        return bytes(data[start:stop])
+
     @property
     def nbytes(self) -> int:
         data, offsets = self.buffers

@@ -30,10 +30,10 @@ def notices(quiet: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore" if quiet else None))
         warnings.showwarning = _notice  # type: ignore[assignment]
-        if not quiet:
-            logger.setLevel(logging.INFO)
-            logger.addHandler(handler := _Notices())
-            stack.callback(logger.removeHandler, handler)
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR if quiet else logging.INFO)
+        logger.addHandler(handler := _Notices())
+        stack.callback(logger.removeHandler, handler)
         yield
 
 
@@ -80,6 +80,8 @@ def summary(stats: Stats) -> str:
         ),
         "Spilled": format_size(stats.spilled_bytes) if stats.spilled_bytes else "nothing",
     }
+    if stats.exchanged_bytes:
+        lines["Exchanged"] = format_size(stats.exchanged_bytes)
     return "\n".join(
         f"{click.style(f'{name:<12}', bold=True)} {value}" for name, value in lines.items()
     )

@@ -2,10 +2,10 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import spill
+from spill.locations import locate
 from spill.readers.base import DataFile
 from spill.readers.files import InputFile, reading
 from spill.readers.formats import open_file
@@ -28,14 +28,13 @@ class _Block(NamedTuple):
 
 
 def inspect(path: str, *, list_blocks: bool, verify: bool) -> Iterator[str]:
-    if Path(path).is_dir():
-        raise spill.InputError(f"{path!r} is a folder: inspect one of its files")
-    file = open_file(InputFile.at(Path(path)))
+    volume, located = locate(path)
+    file = open_file(InputFile.at(located, volume))
     with reading(file.file):
         blocks = list(_blocks(file))
     version = f" version {file.container.version}" if isinstance(file, SpillTableFile) else ""
     yield printable(
-        f"{path}: {file.format}{version}, {format_size(file.file.size)}, "
+        f"{located.name}: {file.format}{version}, {format_size(file.file.size)}, "
         f"{file.row_count:,} rows in {len(file.group_starts) - 1:,} groups"
     )
     yield ""
@@ -112,6 +111,9 @@ def _verified(file: DataFile) -> str:
     if isinstance(file, SpillTableFile):
         with reading(file.file):
             file.verify()
-    rows = sum(batch.num_rows for batch in spill.scan(file.file.path).to_reader())
+    rows = sum(
+        batch.num_rows
+        for batch in spill.scan(file.file.path, filesystem=file.file.volume.remote).to_reader()
+    )
     checked = "" if isinstance(file, IpcFile) else "every checksum holds, and "
     return f"Verified: {checked}all {rows:,} rows decode."

@@ -110,6 +110,11 @@ _COMMON = [
         "--threads", type=click.IntRange(min=1), metavar="N", help="[default: one for each core]"
     ),
     click.option(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="Run on this Dask cluster; --memory is each worker's.",
+    ),
+    click.option(
         "--explain", is_flag=True, help="Show the plan and each column's fate, and do not run it."
     ),
     click.option(

@@ -1,8 +1,10 @@
 """Runs a command's plan under a limit on the whole process, and reports on it."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +45,7 @@ def run(
     explain: bool = False,
     stats: str | None = None,
     quiet: bool = False,
+    scheduler: str | None = None,
     **options: Any,
 ) -> None:
     from spill.cli.display import display, summary
@@ -62,13 +65,26 @@ def run(
         if os.path.realpath(stats) == os.path.realpath(output):
             raise OSError("the stats and the output cannot be the same file")
     system.keep_free_heap()
-    with display(quiet) as progress:
+    with display(quiet) as progress, _connected(scheduler) as client:
         options |= {"memory": ProcessLimit(memory), "ordered": not unordered, "progress": progress}
-        result = plan.write(output, **options)
+        result = plan.write(output, client=client, **options)
     if stats is not None:
         _write_stats(result, stats)
     if not quiet:
         click.echo(summary(result), err=True)
+
+
+def _connected(scheduler: str | None) -> contextlib.AbstractContextManager[Any]:
+    if scheduler is None:
+        return contextlib.nullcontext()
+    try:
+        import distributed
+    except ImportError:
+        raise click.UsageError("--scheduler needs Dask: pip install 'lazyspill[dask]'") from None
+    # This process does without pandas, which Dask would report as a mismatch with its workers.
+    warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
+    client: contextlib.AbstractContextManager[Any] = distributed.Client(scheduler)
+    return client
 
 
 def _write_stats(result: "Stats", path: str) -> None:

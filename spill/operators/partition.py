@@ -13,15 +13,19 @@ from spill.runtime.job import Job
 _SEED = 0
 
 
+def hashed_types(schema: pa.Schema, columns: Sequence[int]) -> list[pa.DataType]:
+    """Integers of any width hash alike, so that tables partitioned apart can still be joined."""
+    types = (schema.field(column).type for column in columns)
+    return [pa.int64() if pa.types.is_integer(t) and t != pa.uint64() else t for t in types]
+
+
 class Partition(Operator):
     holds_rows = True
 
     def __init__(self, source: Operator, columns: Sequence[int], partitions: int) -> None:
         super().__init__(source.schema, source)
-        # Integers of any width hash alike, so that tables partitioned apart can still be joined.
-        types = (source.schema.field(column).type for column in columns)
-        widened = [pa.int64() if pa.types.is_integer(t) and t != pa.uint64() else t for t in types]
-        self._hasher, self._partitions = Hasher(source.schema, columns, widened), partitions
+        self._hasher = Hasher(source.schema, columns, hashed_types(source.schema, columns))
+        self._partitions = partitions
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import keep_rows
-from spill.batches.sizing import with_column
+from spill.batches.sizing import compact, with_column
 from spill.operators.base import Operator, Transform
 from spill.operators.hashing import mix
 from spill.predicates import Predicate
@@ -21,8 +21,8 @@ _RANK = pa.field("rank", pa.uint64())
 class Numbering:
     """Gives each row a last column that counts up from batch to batch."""
 
-    def __init__(self) -> None:
-        self._next = 0
+    def __init__(self, first: int = 0) -> None:
+        self._next = first
 
     def next_positions(self, count: int) -> Int64s:
         self._next += count
@@ -44,28 +44,43 @@ class Filter(Transform):
             yield keep_rows(self._table, batch, rows)
 
 
-class Limit(Operator):
-    def __init__(self, source: Operator, count: int) -> None:
+class Slice(Operator):
+    def __init__(self, source: Operator, rows: range) -> None:
         super().__init__(source.schema, source)
-        self._count = count
+        self._rows = rows
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        rows_left = self._count
-        for batch in self.inputs[0].batches() if rows_left else ():
-            yield batch.slice(0, min(rows_left, batch.num_rows))
-            if (rows_left := rows_left - batch.num_rows) <= 0:
+        left, start, table = self._rows, 0, NodeTable(self.schema)
+        for batch in self.inputs[0].batches() if left else ():
+            stop = start + batch.num_rows
+            own = range(left.start - start, min(left.stop, stop) - start, left.step)
+            if own and own.step == 1:
+                yield compact(batch[own.start : own.stop])
+            elif own:
+                yield keep_rows(table, batch, np.arange(own.start, own.stop, own.step))
+            if not (left := left[len(own) :]):
                 return
+            start = stop
+
+
+class Number(Operator):
+    def __init__(self, source: Operator, first: int) -> None:
+        super().__init__(source.schema.append(POSITION), source)
+        self._first = first
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return map(Numbering(self._first).number, self.inputs[0].batches())
 
 
 class ShuffleRanks(Operator):
     """Adds a last column that looks random and has no ties. Sorting by it shuffles the rows."""
 
-    def __init__(self, source: Operator, seed: int) -> None:
+    def __init__(self, source: Operator, seed: int, first: int = 0) -> None:
         super().__init__(source.schema.append(_RANK), source)
-        self._seed = (seed + 2**63) % 2**64 - 2**63
+        self._seed, self._first = (seed + 2**63) % 2**64 - 2**63, first
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        numbering = Numbering()
+        numbering = Numbering(self._first)
         for batch in self.inputs[0].batches():
             _rank(ranks := numbering.next_positions(batch.num_rows), len(ranks), self._seed)
             yield with_column(batch, _RANK, ranks.view(np.uint64))

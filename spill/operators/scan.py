@@ -20,15 +20,22 @@ _SHARE_OF_MEMORY = 0.35
 class Scan(Operator):
     def __init__(self, source: Source, request: Request) -> None:
         super().__init__(request.schema)
-        self.source, self._request = source, request
+        self.source, self.request = source, request
+
+    @property
+    def row_count(self) -> int | None:
+        """How many it will look at."""
+        count = self.source.row_count
+        rows = None if count is None else self.request.rows.stretch(count)
+        return None if rows is None else len(rows)
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
         self._memory = job.reserve("scan", 0)
-        context = Context(job, self._memory, self._request.meter)
+        context = Context(job, self._memory, self.request.meter)
         # With the hardest read among the minimums, a limit that is too small is refused at once.
-        hardest = self.source.hardest_read(self._request, context)
-        reads = self.source.reads(self._request, context)
+        hardest = self.source.hardest_read(self.request, context)
+        reads = self.source.reads(self.request, context)
         self._reads = itertools.chain(first := list(itertools.islice(reads, 1)), reads)
         if read := max(filter(None, [*first, hardest]), key=self._needed_bytes, default=None):
             is_notable = read.working_bytes > job.share_bytes // 4

@@ -43,11 +43,16 @@ class Page(NamedTuple):
         return self.encoding in _DICTIONARY_ENCODINGS
 
 
+def first_page_offset(chunk: pq.ColumnChunkMetaData) -> int:
+    is_first = (
+        chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < chunk.data_page_offset
+    )
+    return int(chunk.dictionary_page_offset if is_first else chunk.data_page_offset)
+
+
 def pages_of(file: Readable, chunk: pq.ColumnChunkMetaData) -> Iterator[Page]:
     """Raises ValueError if a header is damaged."""
-    at = chunk.data_page_offset
-    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < at:
-        at = chunk.dictionary_page_offset
+    at = first_page_offset(chunk)
     values_left = chunk.num_values
     while values_left > 0:
         header, length = _read_header(file, at)

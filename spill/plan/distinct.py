@@ -18,22 +18,22 @@ class DistinctNode(Node):
         if keep not in ("first", "last"):
             raise PlanError(f"keep must be first or last, not {keep!r}")
         super().__init__(source.schema, source)
-        self._keys, self._order, self._keep = keys, order, keep
+        self.keys, self.order, self.keep = keys, order, keep
 
     @property
     def unique_columns(self) -> set[int]:
-        return set(self._keys)
+        return set(self.keys)
 
     def describe(self) -> str:
-        order = f" by {describe_keys(self.schema, self._order)}" if self._order else ""
-        return f"distinct on {listed(self.schema, self._keys)}, keeping the {self._keep}{order}"
+        order = f" by {describe_keys(self.schema, self.order)}" if self.order else ""
+        return f"distinct on {listed(self.schema, self.keys)}, keeping the {self.keep}{order}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
-        read = [*self._keys, *(key.column for key in self._order)]
+        read = [*self.keys, *(key.column for key in self.order)]
         flow = self.inputs[0].lower_in_order(lowering, {**uses, **dict.fromkeys(read, self)})
         flow.pack_carried(uses, read, lowering.lazy, "distinct")
-        columns, key_count = flow.read(read, "distinct"), len(self._keys)
-        order = list(zip(columns[key_count:], (key.descending for key in self._order), strict=True))
-        flow.operator = Distinct(flow.operator, columns[:key_count], order, self._keep == "last")
+        columns, key_count = flow.read(read, "distinct"), len(self.keys)
+        order = list(zip(columns[key_count:], (key.descending for key in self.order), strict=True))
+        flow.operator = Distinct(flow.operator, columns[:key_count], order, self.keep == "last")
         flow.keep(uses)
         return flow

@@ -23,7 +23,7 @@ LAZY_MODES = "auto", "always", "never"
 # For each column that is needed, by position: anything that identifies its next reader.
 Uses: TypeAlias = Mapping[int, Hashable]
 # The last reader of a plan's columns: an output that takes arrays, or one that stores lazy rows.
-OUTPUT, STORAGE = "the output", "the .spill output"
+OUTPUT, STORAGE = "the output", "storage"
 
 _NEVER = "not packed, as lazy is never"
 
@@ -114,10 +114,10 @@ class Flow:
             if packed := [column for column in columns if not reasons[column]]:
                 self.pack(packed)
 
-    def arrange_for_storage(self, positions: Sequence[int]) -> None:
-        """Have each nested column as lazy rows of its own, and the others as arrays."""
+    def arrange_output(self, positions: Sequence[int], stored_lazily: Collection[int]) -> None:
+        """Have some columns each as lazy rows of its own, and the others as arrays."""
         columns = [self.columns[position] for position in positions]
-        lazy = [column for column in columns if is_stored_lazily(column.form)]
+        lazy = [self.columns[position] for position in stored_lazily]
         alone = {bundle.contents[0] for bundle in self._bundles() if len(bundle.contents) == 1}
         unready = [p for p, c in zip(positions, columns, strict=True) if c not in alone & {*lazy}]
         self.read(unready, OUTPUT)

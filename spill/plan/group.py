@@ -1,6 +1,6 @@
 """Grouping."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -28,11 +28,12 @@ class GroupNode(Node):
         super().__init__(
             pa.schema([*key_schema, *(c.result for c in calls)], source.schema.metadata), source
         )
-        self._keys, self._calls = keys, dict(enumerate(calls, len(keys)))
+        self.keys, self._calls = keys, dict(enumerate(calls, len(keys)))
+        self.aggregates = dict(aggregates)
 
     @property
     def unique_columns(self) -> set[int]:
-        return set(range(len(self._keys)))
+        return set(range(len(self.keys)))
 
     def describe(self) -> str:
         source = self.inputs[0].schema
@@ -40,19 +41,21 @@ class GroupNode(Node):
             f"{c.result.name} = {c.function}({'' if c.column is None else source.names[c.column]})"
             for c in self._calls.values()
         )
-        return f"group by {listed(source, self._keys)}: {', '.join(calls)}"
+        return f"group by {listed(source, self.keys)}: {', '.join(calls)}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
         calls = {position: call for position, call in self._calls.items() if position in uses}
         inputs = [(call.column, call) for call in calls.values() if call.column is not None]
-        read = [*self._keys, *(column for column, call in inputs if not call.only_carries)]
+        read = [*self.keys, *(column for column, call in inputs if not call.only_carries)]
         # Each is aggregated by itself, so each gets lazy rows of its own.
         carried = {column: (self, column) for column, _ in inputs if column not in read}
         below = {**carried, **dict.fromkeys(read, self)}
-        flow = self.inputs[0].lower_in_order(lowering, below, ordered or self._shows_order(inputs))
+        flow = self.inputs[0].lower_in_order(
+            lowering, below, ordered or self.shows_order(calls.values())
+        )
         flow.pack_carried(carried, read, lowering.lazy, "group")
         flow.read(read, "group")
-        keys = [flow.columns[key] for key in self._keys]
+        keys = [flow.columns[key] for key in self.keys]
 
         marks = {}
         for column in {column for column, call in inputs if call.function == "count_distinct"}:
@@ -96,10 +99,12 @@ class GroupNode(Node):
         aggregate = call.aggregate(index, field, column.form.plain_type, column.was_packed)
         return aggregate, column, Bundle([column], [column]) if column.was_packed else column
 
-    def _shows_order(self, inputs: list[tuple[int, Call]]) -> bool:
+    def shows_order(self, calls: Iterable[Call] | None = None) -> bool:
         """Besides first, last and list: which of two equal zeros or NaNs stands for both."""
+        calls = self._calls.values() if calls is None else calls
+        inputs = [(call.column, call) for call in calls if call.column is not None]
         chosen = [
-            *self._keys,
+            *self.keys,
             *(column for column, call in inputs if call.function in ("min", "max")),
         ]
         forms = (form for index in chosen for form in form_of(self.inputs[0].schema[index]).walk())

@@ -32,18 +32,18 @@ class JoinNode(Node):
             raise PlanError(f"how must be one of {', '.join(JOIN_TYPES)}, not {how!r}")
         if not left_keys or len(left_keys) != len(right_keys):
             raise PlanError("join needs at least one key, and as many on each side")
-        self._keys, self._how = (left_keys, right_keys), how
+        self.keys, self.how, self.suffix = (left_keys, right_keys), how, suffix
         self._pairs = [
             (left.schema[i], right.schema[j]) for i, j in zip(left_keys, right_keys, strict=True)
         ]
-        self._key_types = [_key_type(*pair) for pair in self._pairs]
+        self.key_types = [_key_type(*pair) for pair in self._pairs]
         self._merges_keys = how in ("right", "full")
         others = [index for index in range(len(right.schema)) if index not in right_keys]
         self._right_columns = [] if how in ("semi", "anti") else others
 
         fields = [field.with_nullable(field.nullable or self._merges_keys) for field in left.schema]
         for index, (one, other), key_type in zip(
-            left_keys, self._pairs, self._key_types, strict=True
+            left_keys, self._pairs, self.key_types, strict=True
         ):
             if self._merges_keys:
                 merged = one if one.type == other.type else one.with_type(key_type)
@@ -57,7 +57,7 @@ class JoinNode(Node):
 
     def describe(self) -> str:
         names = (a.name if a.name == b.name else f"{a.name} = {b.name}" for a, b in self._pairs)
-        return f"{self._how} join on {', '.join(names)}"
+        return f"{self.how} join on {', '.join(names)}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
         left_count = len(self.inputs[0].schema)
@@ -66,10 +66,10 @@ class JoinNode(Node):
             {position: reader for position, reader in uses.items() if position < left_count},
             {below: uses[position] for position, below in right_positions.items()},
         )
-        shows_order = ordered, ordered and self._how not in ("semi", "anti")
+        shows_order = ordered, ordered and self.how not in ("semi", "anti")
         flows, keys = [], []
         for node, own_keys, own_uses, in_order in zip(
-            self.inputs, self._keys, carried, shows_order, strict=True
+            self.inputs, self.keys, carried, shows_order, strict=True
         ):
             flow = node.lower_in_order(
                 lowering, {**own_uses, **dict.fromkeys(own_keys, self)}, in_order
@@ -83,14 +83,14 @@ class JoinNode(Node):
         join = Join(
             (left.operator, right.operator),
             (keys[0], keys[1]),
-            self._key_types,
-            self._how,
+            self.key_types,
+            self.how,
             ordered,
             sizes,
         )
-        slots = left.slots + ([] if self._how in ("semi", "anti") else right.slots)
+        slots = left.slots + ([] if self.how in ("semi", "anti") else right.slots)
         columns = left.columns | {p: right.columns[below] for p, below in right_positions.items()}
-        for left_key, right_key in zip(*self._keys, strict=True) if self._merges_keys else ():
+        for left_key, right_key in zip(*self.keys, strict=True) if self._merges_keys else ():
             columns[left_key] = self._merged(
                 left_key, left.columns[left_key], right.columns[right_key]
             )

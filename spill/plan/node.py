@@ -1,6 +1,5 @@
 """A step of a plan. Making one checks its names and types; lowering it chooses its operators."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +8,7 @@ import pyarrow as pa
 from spill.errors import PlanError
 from spill.plan.flow import Column, Flow, Uses
 from spill.predicates import Predicate
+from spill.text import no_such_column
 from spill_rowformat.plain import Form, form_of
 
 
@@ -48,6 +48,10 @@ class Node:
         """This node giving only its first rows, if it can do that by itself."""
         return None
 
+    def sliced(self, rows: range) -> "Node | None":
+        """This node giving only these consecutive rows, if it need not make the others."""
+        return None
+
     def filtered(self, predicate: Predicate, columns: Sequence[int]) -> "Node | None":
         """This node giving only the rows that meet a predicate on these columns, if it can."""
         return None
@@ -78,11 +82,7 @@ def column_index(schema: pa.Schema, name: str) -> int:
         raise PlanError(f"{len(matches)} columns are named {name!r}")
     if matches:
         return matches[0]
-    by_folded_name = {each.casefold(): each for each in schema.names}
-    if close := difflib.get_close_matches(name.casefold(), by_folded_name, 1):
-        raise PlanError(f"there is no column {name!r}. Did you mean {by_folded_name[close[0]]!r}?")
-    listed = ", ".join(map(repr, schema.names[:20])) + (", …" if len(schema) > 20 else "")
-    raise PlanError(f"there is no column {name!r}. The columns are {listed}")
+    raise PlanError(no_such_column(schema.names, name))
 
 
 def column_indices(schema: pa.Schema, names: str | Sequence[str]) -> list[int]:

@@ -17,20 +17,20 @@ class PartitionNode(Node):
         if not 1 <= partitions <= _MAX_PARTITIONS:
             raise PlanError(f"partitions must be from 1 to {_MAX_PARTITIONS:,}, not {partitions}")
         super().__init__(source.schema, source)
-        self._keys, self._partitions = keys, partitions
+        self.keys, self.partitions = keys, partitions
 
     @property
     def row_count(self) -> int | None:
         return self.inputs[0].row_count
 
     def describe(self) -> str:
-        return f"partition by {listed(self.schema, self._keys)} into {self._partitions:,}"
+        return f"partition by {listed(self.schema, self.keys)} into {self.partitions:,}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
         flow = self.inputs[0].lower_in_order(
-            lowering, {**uses, **dict.fromkeys(self._keys, self)}, ordered
+            lowering, {**uses, **dict.fromkeys(self.keys, self)}, ordered
         )
-        flow.pack_carried(uses, self._keys, lowering.lazy, "partition")
-        keys = flow.read(self._keys, "partition")
-        flow.operator = Partition(flow.operator, keys, self._partitions)
+        flow.pack_carried(uses, self.keys, lowering.lazy, "partition")
+        keys = flow.read(self.keys, "partition")
+        flow.operator = Partition(flow.operator, keys, self.partitions)
         return flow

@@ -2,23 +2,26 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from spill.errors import PlanError
+from spill.locations import locate
 from spill.plan import execution
 from spill.plan.distinct import DistinctNode
 from spill.plan.explain import explanation
 from spill.plan.group import GroupNode
 from spill.plan.join import JoinNode
 from spill.plan.node import Node, column_indices
+from spill.plan.output_reader import PlanReader
 from spill.plan.partition import PartitionNode
-from spill.plan.rows import FilterNode, LimitNode, ProjectNode, renamed
+from spill.plan.rows import FilterNode, ProjectNode, renamed
 from spill.plan.scan import ScanNode
+from spill.plan.slices import sharded, sliced
 from spill.plan.sort import OrderSpec, ShuffleNode, SortNode, sort_key, sort_keys
 from spill.predicates import Predicate
 from spill.readers.sources import open_source
@@ -31,14 +34,17 @@ from spill_memory import MemoryManager, Size, parse_size
 Lazy = Literal["auto", "always", "never"]
 
 
-def scan(source: Any, *, late_materialization: bool = True) -> "Plan":
-    """Start a plan from a path, a glob, a list of them, or any Arrow table or stream.
+def scan(source: Any, *, filesystem: Any = None, late_materialization: bool = True) -> "Plan":
+    """Start a plan from a path, a URI, a glob, a list of them, or any Arrow table or stream.
 
+    Paths are on `filesystem`, one of pyarrow's or fsspec's, if that is given.
     Files are recognised by their content. Only their metadata is read until the plan runs.
     A filter that follows reads its own columns first, and the others only where it matches;
     without `late_materialization`, every column is read and decoded before it.
     """
-    return Plan(ScanNode(open_source(source), late_materialization))
+    if isinstance(source, Plan):
+        return source
+    return Plan(ScanNode(open_source(source, filesystem), late_materialization))
 
 
 class Plan:
@@ -75,7 +81,7 @@ class Plan:
         """Keep the first rows. After a sort or a shuffle, only that many are ever held."""
         if (count := operator.index(count)) < 0:
             raise PlanError(f"a limit cannot be negative: {count}")
-        return Plan(self._node.limited(count) or LimitNode(self._node, count))
+        return Plan(sliced(self._node, range(min(count, sys.maxsize))))
 
     def shuffle(self, *, seed: int | None = None) -> "Plan":
         """A uniform permutation, fixed by the seed. Without one, a seed is drawn now."""
@@ -113,7 +119,7 @@ class Plan:
         """
         if (on is None) == (left_on is None) or (on is None) == (right_on is None):
             raise PlanError("join needs either on=, or both left_on= and right_on=")
-        right = (other if isinstance(other, Plan) else scan(other))._node
+        right = scan(other)._node
         left_keys = column_indices(self.schema, on or left_on or [])
         right_keys = column_indices(right.schema, on or right_on or [])
         return Plan(JoinNode(self._node, right, left_keys, right_keys, how, suffix))
@@ -128,7 +134,7 @@ class Plan:
 
     def explain(self, *, lazy: Lazy = "auto", ordered: bool = True, format: str = "parquet") -> str:
         """The steps, which columns stay lazy, and why the others do not."""
-        program = execution.lower(self._node, lazy, ordered, output_format(format))
+        program = execution.lower_for(self._node, lazy, ordered, output_format(format))
         return explanation(self._node, program.lowering)
 
     def write(
@@ -136,6 +142,8 @@ class Plan:
         path: str | os.PathLike[str],
         *,
         memory: Size | MemoryManager | None = None,
+        client: Any = None,
+        filesystem: Any = None,
         format: str | None = None,
         compression: str | None = None,
         max_file_size: Size | None = None,
@@ -157,6 +165,9 @@ class Plan:
             path: A file; or a folder, if it ends with "/" or the output is split.
             memory: The most that the job may add to this process, or a manager to share. By
                 default, half of the free memory.
+            client: A `distributed.Client`, to run on its cluster. `memory`, `spill_dir`, `max_disk`
+                and `threads` are then each worker's.
+            filesystem: One of pyarrow's or fsspec's, on which `path` is.
             format: "parquet", "arrow", "arrow-stream" or "spill". By default, by the extension.
             compression: Of the output. By default Snappy for Parquet, and otherwise none.
             max_file_size: Split the output into files whose name order is row order.
@@ -171,12 +182,17 @@ class Plan:
             timeline: A JSON file in which to record memory over time, for `spill-stress draw`.
         """
         max_file_bytes = None if max_file_size is None else max(parse_size(max_file_size), 1)
-        is_folder = os.fspath(path).endswith(os.sep) or (max_file_bytes, partitions) != (None, None)
         node = self._node
         if partition_by is not None or partitions is not None:
             node = PartitionNode(node, column_indices(self.schema, partition_by or []), partitions)
-        target = Path(os.path.realpath(os.path.expanduser(path)))
-        destination = Destination(target, is_folder, overwrite, max_file_bytes, partitions)
+        volume, given = locate(path, filesystem)
+        ends_in_slash = (
+            os.fspath(path).partition("?")[0] if volume.remote else os.fspath(path)
+        ).endswith("/")
+        is_folder = ends_in_slash or (max_file_bytes, partitions) != (None, None)
+        destination = Destination(
+            volume, volume.real(given), is_folder, overwrite, max_file_bytes, partitions
+        )
         options = RunOptions(
             memory=memory,
             spill_dir=spill_dir,
@@ -186,14 +202,23 @@ class Plan:
             progress=progress,
             timeline=timeline,
         )
-        output = output_format(format or format_name(Path(path), is_folder))
-        program = execution.lower(node, lazy, ordered, output)
+        output = output_format(format or format_name(given, is_folder))
+        if client is not None:
+            from spill.cluster import driver
+
+            return driver.write(
+                client, node, destination, (output, compression), lazy, ordered, options
+            )
+        program = execution.lower_for(node, lazy, ordered, output)
         return execution.write(program, destination, output(program.schema, compression), options)
 
     def to_reader(
         self,
         *,
         memory: Size | MemoryManager | None = None,
+        batch_rows: int | None = None,
+        shard: tuple[int, int] | None = None,
+        skip_rows: int = 0,
         spill_dir: str | os.PathLike[str] | None = None,
         max_disk: Size | None = None,
         spill_codec: str = "auto",
@@ -205,8 +230,17 @@ class Plan:
     ) -> pa.RecordBatchReader:
         """Run the plan as its batches are read, with the options of `write`.
 
-        The batches are yours: they stay valid, and no longer count against the limit.
+        The batches are yours: they stay valid, and no longer count against the limit. Closing the
+        reader, or dropping it, stops the job.
+
+        Args:
+            batch_rows: Every batch but the last has exactly this many.
+            shard: `(rank, world)`. The shards of one plan are disjoint, have all its rows between
+                them, and differ in size by at most one.
+            skip_rows: Leave out this many of the shard's first rows, to resume.
         """
+        if batch_rows is not None and operator.index(batch_rows) < 1:
+            raise PlanError(f"batch_rows must be at least 1, not {batch_rows}")
         options = RunOptions(
             memory=memory,
             spill_dir=spill_dir,
@@ -216,8 +250,12 @@ class Plan:
             progress=progress,
             timeline=timeline,
         )
-        batches = execution.stream(execution.lower(self._node, lazy, ordered), options)
-        return pa.RecordBatchReader.from_batches(self.schema, batches)
+        program = execution.lower(sharded(self._node, shard, skip_rows), lazy, ordered)
+        return PlanReader(self.schema, execution.stream(program, options, batch_rows))
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Lets other engines read the plan. Each call runs it afresh, with the default options."""
+        return self.to_reader().__arrow_c_stream__(requested_schema)
 
     def __repr__(self) -> str:
         return f"<Plan: {self._node.describe()}>"

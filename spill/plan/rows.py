@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from spill.errors import PlanError
-from spill.operators.rows import Filter, Limit
+from spill.operators.rows import Filter
 from spill.plan.flow import Flow, Uses
 from spill.plan.node import Lowering, Node, column_index
 from spill.predicates import Predicate
@@ -17,7 +17,7 @@ class ProjectNode(Node):
             source.schema.field(i).with_name(name) for i, name in zip(columns, names, strict=True)
         ]
         super().__init__(pa.schema(fields, source.schema.metadata), source)
-        self._columns = list(columns)
+        self.columns = list(columns)
 
     @property
     def row_count(self) -> int | None:
@@ -27,29 +27,31 @@ class ProjectNode(Node):
     def unique_columns(self) -> set[int] | None:
         unique = self.inputs[0].unique_columns
         return (
-            set(map(self._columns.index, unique))
-            if unique and unique <= set(self._columns)
-            else None
+            set(map(self.columns.index, unique)) if unique and unique <= set(self.columns) else None
         )
 
     def limited(self, count: int) -> Node | None:
         source = self.inputs[0].limited(count)
-        return source and ProjectNode(source, self._columns, self.schema.names)
+        return source and ProjectNode(source, self.columns, self.schema.names)
+
+    def sliced(self, rows: range) -> Node | None:
+        source = self.inputs[0].sliced(rows)
+        return source and ProjectNode(source, self.columns, self.schema.names)
 
     def filtered(self, predicate: Predicate, columns: Sequence[int]) -> Node | None:
-        source = self.inputs[0].filtered(predicate, [self._columns[index] for index in columns])
-        return source and ProjectNode(source, self._columns, self.schema.names)
+        source = self.inputs[0].filtered(predicate, [self.columns[index] for index in columns])
+        return source and ProjectNode(source, self.columns, self.schema.names)
 
     def describe(self) -> str:
         pairs = zip(
-            (self.inputs[0].schema.names[i] for i in self._columns), self.schema.names, strict=True
+            (self.inputs[0].schema.names[i] for i in self.columns), self.schema.names, strict=True
         )
         return "select " + ", ".join(old if old == new else f"{old} as {new}" for old, new in pairs)
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
-        below = {self._columns[position]: reader for position, reader in uses.items()}
+        below = {self.columns[position]: reader for position, reader in uses.items()}
         flow = self.inputs[0].lower(lowering, below, ordered)
-        flow.columns = {position: flow.columns[self._columns[position]] for position in uses}
+        flow.columns = {position: flow.columns[self.columns[position]] for position in uses}
         return flow
 
 
@@ -65,38 +67,19 @@ def renamed(source: Node, new_names: Mapping[str, str]) -> ProjectNode:
 class FilterNode(Node):
     def __init__(self, source: Node, predicate: Predicate) -> None:
         super().__init__(source.schema, source)
-        self._predicate = predicate
+        self.predicate = predicate
 
     @property
     def unique_columns(self) -> set[int] | None:
         return self.inputs[0].unique_columns
 
     def describe(self) -> str:
-        return f"filter {self._predicate.expression}"
+        return f"filter {self.predicate.expression}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
-        read = self._predicate.columns
+        read = self.predicate.columns
         flow = self.inputs[0].lower(lowering, {**uses, **dict.fromkeys(read, self)}, ordered)
         columns = flow.read(read, "filter")
-        flow.operator = Filter(flow.operator, self._predicate, columns)
+        flow.operator = Filter(flow.operator, self.predicate, columns)
         flow.keep(uses)
-        return flow
-
-
-class LimitNode(Node):
-    def __init__(self, source: Node, count: int) -> None:
-        super().__init__(source.schema, source)
-        self._count = count
-
-    @property
-    def row_count(self) -> int | None:
-        count = self.inputs[0].row_count
-        return None if count is None else min(count, self._count)
-
-    def describe(self) -> str:
-        return f"limit {self._count:,}"
-
-    def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
-        flow = self.inputs[0].lower_in_order(lowering, uses)
-        flow.operator = Limit(flow.operator, self._count)
         return flow

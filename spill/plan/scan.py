@@ -1,6 +1,7 @@
 """The leaves of a plan."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 
 from spill.operators.scan import Scan
@@ -28,11 +29,35 @@ class ScanNode(Node):
 
     @property
     def row_count(self) -> int | None:
-        return None if self._conditions or self._rows is not EVERY_ROW else self.source.row_count
+        return None if self._conditions or (rows := self._stretch) is None else len(rows)
+
+    @property
+    def _stretch(self) -> range | None:
+        count = self.source.row_count
+        return None if count is None else self._rows.stretch(count)
 
     @property
     def expected_bytes(self) -> int | None:
         return self.source.stored_bytes
+
+    def within(self, rows: range) -> "ScanNode":
+        """Reading only these rows of its source."""
+        node = copy.copy(self)
+        node._rows = self._rows.clipped(rows)
+        return node
+
+    def split(self, count: int) -> list[range]:
+        """Up to this many stretches of its source that can be read apart, if it can be split."""
+        if not self.source.can_filter or not (rows := self._stretch):
+            return []
+        cuts = {self.source.group_start_near(rows[len(rows) * i // count]) for i in range(1, count)}
+        edges = sorted({rows.start, *(cut for cut in cuts if cut in rows), rows.stop})
+        return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+    def sliced(self, rows: range) -> Node | None:
+        if not self.source.can_filter or self._conditions or (own := self._stretch) is None:
+            return None
+        return self.within(own[rows.start : rows.stop])
 
     def filtered(self, predicate: Predicate, columns: Sequence[int]) -> Node | None:
         if not self.source.can_filter:
@@ -43,6 +68,8 @@ class ScanNode(Node):
 
     def describe(self) -> str:
         rows = "" if self.source.row_count is None else f" ({self.source.row_count:,} rows)"
+        if self._rows is not EVERY_ROW and (own := self._stretch) is not None:
+            rows = f" (rows {own.start:,} to {own.stop:,} of {self.source.row_count:,})"
         conditions = "".join(f", where {each.predicate.expression}" for each in self._conditions)
         return f"scan {self.source.description}{rows}{conditions}"
 

@@ -67,20 +67,20 @@ class _Reordering(Node):
 
     def __init__(self, source: Node) -> None:
         super().__init__(source.schema, source)
-        self._limit: int | None = None
+        self.limit: int | None = None
 
     @property
     def row_count(self) -> int | None:
         count = self.inputs[0].row_count
-        return count if count is None or self._limit is None else min(count, self._limit)
+        return count if count is None or self.limit is None else min(count, self.limit)
 
     def limited(self, count: int) -> Node:
         node = copy.copy(self)
-        node._limit = count if self._limit is None else min(count, self._limit)
+        node.limit = count if self.limit is None else min(count, self.limit)
         return node
 
     def _describe_limit(self) -> str:
-        return "" if self._limit is None else f", keeping the first {self._limit:,}"
+        return "" if self.limit is None else f", keeping the first {self.limit:,}"
 
 
 class SortNode(_Reordering):
@@ -88,23 +88,23 @@ class SortNode(_Reordering):
         if not keys:
             raise PlanError("sort needs at least one key")
         super().__init__(source)
-        self._keys = keys
+        self.keys = keys
 
     def describe(self) -> str:
-        return f"sort by {describe_keys(self.schema, self._keys)}{self._describe_limit()}"
+        return f"sort by {describe_keys(self.schema, self.keys)}{self._describe_limit()}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
-        read, unique = [key.column for key in self._keys], self.inputs[0].unique_columns
+        read, unique = [key.column for key in self.keys], self.inputs[0].unique_columns
         # The input's order shows only in ties.
-        shows_ties = (ordered or self._limit is not None) and not (unique and unique <= set(read))
+        shows_ties = (ordered or self.limit is not None) and not (unique and unique <= set(read))
         flow = self.inputs[0].lower(lowering, {**uses, **dict.fromkeys(read, self)}, shows_ties)
         flow.pack_carried(uses, read, lowering.lazy, "sort")
         keys = list(
-            zip(flow.read(read, "sort"), (key.descending for key in self._keys), strict=True)
+            zip(flow.read(read, "sort"), (key.descending for key in self.keys), strict=True)
         )
         if flow.position is not None:  # Breaking ties by it saves a sort of its own.
             keys.append((flow.index(flow.position), False))
-        flow.operator, flow.position = Sort(flow.operator, keys, self._limit), None
+        flow.operator, flow.position = Sort(flow.operator, keys, self.limit), None
         flow.keep(uses)
         return flow
 
@@ -112,16 +112,17 @@ class SortNode(_Reordering):
 class ShuffleNode(_Reordering):
     def __init__(self, source: Node, seed: int | None) -> None:
         super().__init__(source)
-        self._seed = secrets.randbits(63) if seed is None else operator.index(seed)
+        self.has_own_seed = seed is not None
+        self.seed = secrets.randbits(63) if seed is None else operator.index(seed)
 
     def describe(self) -> str:
-        return f"shuffle with seed {self._seed}{self._describe_limit()}"
+        return f"shuffle with seed {self.seed}{self._describe_limit()}"
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
         flow = self.inputs[0].lower_in_order(lowering, uses)
         flow.pack_carried(uses, [], lowering.lazy, "shuffle")
-        ranked = ShuffleRanks(flow.operator, self._seed)
-        flow.operator = Sort(ranked, [(len(flow.slots), False)], self._limit, "shuffle")
+        ranked = ShuffleRanks(flow.operator, self.seed)
+        flow.operator = Sort(ranked, [(len(flow.slots), False)], self.limit, "shuffle")
         flow.slots.append(helper_column(ranked.schema[-1]))
         flow.keep(uses)
         return flow

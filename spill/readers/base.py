@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from spill.readers.files import InputFile
+from spill.readers.files import InputFile, OpenFile
 from spill.readers.rows import Rows
 from spill.runtime.job import Job
 from spill_memory import Reservation
@@ -72,6 +72,9 @@ class Context:
     def batch_bytes(self) -> int:
         """An assembled batch has rows of both phases, and must not be much larger than either."""
         return self.job.batch_bytes // (2 if self.phase == "probe" else 1)
+
+    def open(self, file: InputFile) -> OpenFile:
+        return file.open(self.job.sparse_file)
 
     def count(self, *, stored_bytes: int = 0, rows: int = 0) -> None:
         self.meter.add(f"{self.phase}_bytes", stored_bytes)

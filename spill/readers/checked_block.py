@@ -65,6 +65,9 @@ class CheckedBlock:
 
     def read_spans(self, base: int, starts: Int64s, stops: Int64s, size: int) -> pa.Buffer:
         """Ascending spans, counted from `base`, end to end. `size` is the sum of their lengths."""
+        self._reader.file.fetch(
+            starts, stops, self.entry.offset + base, margin=self.container.range_bytes
+        )
         if len(starts) > 1:
             self._reader.file.will_need(starts, stops, self.entry.offset + base)
         data = allocate(size)

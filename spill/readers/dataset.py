@@ -1,19 +1,18 @@
 """Files as one table, whose rows are numbered from the first file's to the last's."""
 
 import functools
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from spill.errors import InputError
 from spill.readers.base import Context, DataFile
 from spill.readers.files import InputFile, reading
 from spill.readers.formats import open_file
 from spill.readers.late import GroupRead
 from spill.readers.partitions import partition_columns
-from spill.readers.paths import find_files
+from spill.readers.paths import Listing
 from spill.readers.pruning import Flags, may_match
 from spill.readers.request import Read, Request, Source
 from spill.readers.shard import Shard
@@ -26,25 +25,26 @@ class Dataset(Source):
 
     can_filter = True
 
-    def __init__(self, given: Sequence[str | os.PathLike[str]]) -> None:
-        if not given:
-            raise InputError("scan was given no files")
-        self.listing = listing = find_files(given)
+    def __init__(self, listing: Listing, constants: Mapping[str, pa.Array] | None = None) -> None:
+        """`constants` have a value for each file, and take the place of its folders' keys."""
+        self.listing = listing
         self._files: list[InputFile] = []
         self._latest: DataFile | None = None
         self._heaviest = -1, 0, 0  # Its size, its file and its group.
-        counts, partitions = [], []
-        for file, partition in zip(listing.files, listing.partitions, strict=True):
+        counts, kept = [], []
+        for index, file in enumerate(listing.files):
             # Writers often give a file without rows no true types, so it has no say in them.
             if (opened := self._open(file)).row_count:
                 self._add(opened)
                 counts.append(opened.row_count)
-                partitions.append(partition)
-        if not self._files:
-            self.schema, partitions = self._open(listing.files[0]).schema, listing.partitions[:1]
+                kept.append(index)
+        if not kept:
+            self.schema, kept = self._open(listing.files[0]).schema, [0]
 
-        names = list(map(str, self._files or listing.files[:1]))
+        names = [str(listing.files[index]) for index in kept]
+        partitions = [listing.partitions[index] for index in kept]
         self._constants = partition_columns(partitions, names, self.schema.names)
+        self._constants |= {name: values.take(kept) for name, values in (constants or {}).items()}
         for name, values in self._constants.items():
             self.schema = self.schema.append(pa.field(name, values.type))
         self._file_starts = running_totals(np.array(counts, np.int64))
@@ -52,6 +52,16 @@ class Dataset(Source):
         self.stored_bytes = sum(file.size for file in self._files)
         more = f" and {len(listing.files) - 1} more" if len(listing.files) > 1 else ""
         self.description = repr(listing.files[0].path.name) + more
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}
+
+    def group_start_near(self, row: int) -> int:
+        index = int(self._file_starts.searchsorted(row, "right")) - 1
+        if index == len(self._files):
+            return int(self._file_starts[-1])
+        starts = self._file_starts[index] + self._open(self._files[index]).group_starts
+        return int(starts[np.abs(starts - row).argmin()])
 
     def _add(self, file: DataFile) -> None:
         before = self.schema if self._files else file.schema

@@ -1,5 +1,6 @@
 """Arrow IPC files and streams. A batch of any size is mapped, and copied out a slice at a time."""
 
+import functools
 import itertools
 import mmap
 from collections.abc import Iterator, Sequence
@@ -9,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from spill.readers.base import Context, Cursor, DataFile, Wanted
-from spill.readers.files import InputFile
+from spill.readers.files import InputFile, OpenFile
 from spill.readers.ipc_layout import Message, list_messages
 from spill.readers.plain import WindowCursor
 from spill.readers.rows import Rows
 from spill_memory import format_size
 from spill_memory.window import HUGE_PAGE_BYTES
+from spill_rowformat.jit import Int64s
 from spill_rowformat.plain.form import running_totals
 from spill_rowformat.raw import POOL
 from spill_rowformat.validation import validate_slice
@@ -30,6 +32,7 @@ class IpcFile(DataFile):
         self.format = "Arrow IPC stream" if is_stream else "Arrow IPC file"
         with file.open() as opened:
             messages = list_messages(opened, is_stream)
+            opened.native.seek(0)
             self.schema = self.open_reader(opened.native, []).schema
         self.batches = [message for message in messages if not message.is_dictionary]
         self.dictionaries = [message for message in messages if message.is_dictionary]
@@ -46,6 +49,12 @@ class IpcFile(DataFile):
 
     def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
         return _IpcCursor(self, self.batches_of(group), columns, context)
+
+    @functools.cached_property
+    def spans_between_batches(self) -> tuple[Int64s, Int64s]:
+        starts = np.array([0, *(each.offset + each.stored_bytes for each in self.batches)])
+        stops = np.array([*(each.offset for each in self.batches), self.file.size])
+        return starts[starts < stops], stops[starts < stops]
 
     def batches_of(self, group: int) -> range:
         return range(self._first_batches[group], self._first_batches[group + 1])
@@ -74,6 +83,7 @@ class _IpcCursor(WindowCursor):
         self._messages = messages = file.batches[batches.start : batches.stop]
         self._starts = list(itertools.accumulate((each.rows for each in messages), initial=0))
         self._mapping: mmap.mmap | None = None
+        self._opened: OpenFile | None = None
         self._source: Any = None
         self._reader: Any = None
         self._index, self._batch = -1, None
@@ -109,6 +119,8 @@ class _IpcCursor(WindowCursor):
 
     def close(self) -> None:
         self._mapping = self._source = self._reader = self._batch = self._window_batch = None
+        if self._opened is not None:
+            self._opened.close()
 
     def _window(self, row: int) -> tuple[int, pa.RecordBatch]:
         if self._window_batch is None or row >= self._window_start + len(self._window_batch):
@@ -126,8 +138,10 @@ class _IpcCursor(WindowCursor):
 
     def _whole_batch(self, index: int) -> pa.RecordBatch:
         if self._mapping is None:
-            with self._file.file.open() as opened:
-                self._mapping = opened.map()
+            self._opened = opened = self._context.open(self._file.file)
+            # The schema, the dictionaries and the footer are all that is not a batch.
+            opened.fetch(*self._file.spans_between_batches)
+            self._mapping = opened.map()
             self._source = pa.BufferReader(pa.py_buffer(self._mapping))
             self._reader = self._file.open_reader(self._source, self._decompressed_fields)
         while self._index < index:
@@ -144,6 +158,8 @@ class _IpcCursor(WindowCursor):
         return self._batch
 
     def _read(self, message: Message) -> pa.RecordBatch | None:
+        assert self._opened is not None
+        self._opened.fetch(np.array([0]), np.array([message.stored_bytes]), message.offset)
         if not self._file.is_stream:
             return self._reader.get_batch(self._first_batch + self._index)
         if not self._file.is_sequential:

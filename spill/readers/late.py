@@ -13,7 +13,7 @@ import pyarrow as pa
 from spill.batches.gather import keep_rows
 from spill.batches.sizing import compact
 from spill.readers.base import Context, DataFile, schema_of
-from spill.readers.files import reading
+from spill.readers.files import REQUEST_BYTES, reading
 from spill.readers.request import Request
 from spill.readers.rows import Rows, as_array, picked, shifted
 from spill_rowformat.nodes import NodeTable
@@ -42,6 +42,7 @@ class GroupRead:
         self._places = {position: place for place, position in enumerate(read)}
 
         self.working_bytes = sum(cursor.working_bytes for cursor in self._cursors)
+        self.working_bytes += 2 * REQUEST_BYTES * file.file.is_remote
         self.decoded_bytes = sum(cursor.decoded_bytes for cursor in self._cursors)
         self.purpose = max(self._cursors, key=lambda cursor: cursor.working_bytes).purpose
 

@@ -16,6 +16,7 @@ from spill.batches.sizing import least_row_bytes, side_by_side
 from spill.parquet import footer
 from spill.parquet.inflating import InflatedChunks
 from spill.parquet.leaves import leaves_by_field
+from spill.parquet.pages import first_page_offset
 from spill.parquet.profile import ChunkPages, Profiler
 from spill.parquet.thrift import Struct
 from spill.readers.base import Bounds, Context, Cursor, DataFile, Wanted, forms_of, schema_of
@@ -41,6 +42,7 @@ from spill_rowformat.raw import POOL
 _COPIES_OF_A_BATCH = 3
 _PAGES_SHARE_OF_MEMORY = 0.25
 _LEAST_PAGES_BYTES = 24_000_000
+_USUAL_PAGES_BYTES = 3_500_000
 
 
 class ParquetFile(DataFile):
@@ -84,15 +86,42 @@ class _ParquetCursor(WindowCursor):
         self, file: ParquetFile, group: int, columns: Sequence[Wanted], context: Context
     ) -> None:
         super().__init__([_as_plain(column) for column in columns], context, copies=False)
-        self._file, self._group = file, group
-        with file.file.open() as opened:
-            read = functools.partial(ChunkPages.read, opened, file.metadata, group)
-            pages = [ColumnChunks(c, list(map(read, file.leaves[c.position]))) for c in columns]
-        allowance_bytes = int(context.job.share_bytes * _PAGES_SHARE_OF_MEMORY)
-        self._strands = strands_of(pages, max(allowance_bytes, _LEAST_PAGES_BYTES))
+        self._file, self._group, self._wanted = file, group, columns
         self._batches = self._read()
         self._start, self._batch = 0, None
+        allowance_bytes = int(context.job.share_bytes * _PAGES_SHARE_OF_MEMORY)
+        self._allowance_bytes = max(allowance_bytes, _LEAST_PAGES_BYTES)
+        if not file.file.is_remote:
+            with file.file.open() as opened:
+                self._weigh(opened)
+            return
+        # Each page header would be a request, so until the chunks are here, this is a guess.
+        sizes = [chunk.total_uncompressed_size for chunk in self._chunks()]
+        self.decoded_bytes = sum(sizes)
+        self.working_bytes = min(
+            sum(min(2 * size, _USUAL_PAGES_BYTES) for size in sizes), self._allowance_bytes
+        )
+        self.working_bytes += int(_COPIES_OF_A_BATCH * BATCH_SLACK * context.batch_bytes)
 
+    def _chunks(self) -> list[pq.ColumnChunkMetaData]:
+        leaves = (leaf for column in self._wanted for leaf in self._file.leaves[column.position])
+        return list(map(self._file.metadata.row_group(self._group).column, leaves))
+
+    def _fetch(self, opened: OpenFile) -> None:
+        spans = np.array([(first_page_offset(c), c.total_compressed_size) for c in self._chunks()])
+        opened.fetch(spans[:, 0], np.minimum(spans.sum(axis=1), opened.size), margin=BUFFER_BYTES)
+        guessed_bytes = self.working_bytes
+        self._weigh(opened)
+        if self.working_bytes > guessed_bytes:
+            self._context.job.make_room(
+                self._context.job.threads * (self.working_bytes - guessed_bytes), self.purpose
+            )
+
+    def _weigh(self, opened: OpenFile) -> None:
+        file, group, context = self._file, self._group, self._context
+        read = functools.partial(ChunkPages.read, opened, file.metadata, group)
+        pages = [ColumnChunks(c, list(map(read, file.leaves[c.position]))) for c in self._wanted]
+        self._strands = strands_of(pages, self._allowance_bytes)
         self.decoded_bytes = sum(c.likely_decoded_bytes for each in pages for c in each.chunks)
         row_bytes = self.decoded_bytes // file.group_rows(group)
         self._planned_bytes = max(int(BATCH_SLACK * context.batch_bytes), row_bytes)
@@ -118,7 +147,9 @@ class _ParquetCursor(WindowCursor):
 
     def _read(self) -> Generator[pa.RecordBatch, None, None]:
         context, job = self._context, self._context.job
-        with self._file.file.open() as opened, contextlib.ExitStack() as cleanup:
+        with context.open(self._file.file) as opened, contextlib.ExitStack() as cleanup:
+            if self._file.file.is_remote:
+                self._fetch(opened)
             first_rows, page_bytes = self._plan(opened)
             strands: list[Iterator[pa.RecordBatch]] = []
             for strand in self._strands:

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -17,8 +16,8 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
 
-def partition_of(folders: PurePath) -> dict[str, str | None]:
-    pairs = (name.partition("=") for name in folders.parts)
+def partition_of(folders: Sequence[str]) -> dict[str, str | None]:
+    pairs = (name.partition("=") for name in folders)
     return {
         unquote(key): None if value == _NULL else unquote(value)
         for key, equals, value in pairs

@@ -73,6 +73,10 @@ class Source:
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
         raise NotImplementedError
 
+    def group_start_near(self, row: int) -> int:
+        """For one that `can_filter`: a row from which it is cheap to start reading."""
+        return row
+
     def hardest_read(self, request: Request, context: Context) -> Read | None:
         """The one likely to need most memory, only to be weighed."""
         return None

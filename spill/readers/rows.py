@@ -56,6 +56,16 @@ class RowChoice:
         starts, stops = np.array(merged, np.int64).reshape(-1, 2).T
         return cls(starts, stops, selection)
 
+    def clipped(self, rows: range) -> Self:
+        pairs = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        return self.of(((max(a, rows.start), min(b, rows.stop)) for a, b in pairs), self.selection)
+
+    def stretch(self, row_count: int) -> range | None:
+        """If it is just one."""
+        if self.selection is not None or len(self.starts) > 1:
+            return None
+        return range(row_count)[self.starts[0] : self.stops[0]] if len(self.starts) else range(0)
+
     def within(self, start: int, stop: int) -> Iterator[Rows]:
         """The chosen rows from `start` to `stop`, counted from `start`."""
         first, last = self.stops.searchsorted(start, "right"), self.starts.searchsorted(stop)

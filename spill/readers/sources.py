@@ -1,30 +1,56 @@
 """What `scan` reads: files, a table, or a stream."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, NoReturn
 
 import pyarrow as pa
 
 from spill.errors import InputError
+from spill.readers import foreign
 from spill.readers.base import Context
 from spill.readers.dataset import Dataset
+from spill.readers.paths import find_files
 from spill.readers.plain import PlainRows
 from spill.readers.request import Read, Request, Source
 
+# By id, since some engines give == another meaning.
+_spent_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-def open_source(data: Any) -> Source:
-    if isinstance(data, str | os.PathLike):
-        return Dataset([data])
-    if isinstance(data, list | tuple) and all(isinstance(p, str | os.PathLike) for p in data):
-        return Dataset(data)
-    if isinstance(data, pa.RecordBatch):
-        return TableSource(pa.Table.from_batches([data]))
+
+def open_source(data: Any, filesystem: Any = None) -> Source:
+    paths = data if isinstance(data, list | tuple) else [data]
+    if all(isinstance(path, str | os.PathLike) for path in paths):
+        return Dataset(find_files(paths, filesystem))
+    if filesystem is not None:
+        raise TypeError(f"a filesystem goes with paths, not with {type(data).__name__}")
     if isinstance(data, pa.Table):
         return TableSource(data)
+    if isinstance(data, pa.RecordBatch):
+        return TableSource(pa.Table.from_batches([data]))
+    if (datasets := sys.modules.get("pyarrow.dataset")) and isinstance(data, datasets.Dataset):
+        export = functools.partial(foreign.as_stream, data)
+        return foreign.as_files(data) or StreamSource(data, export, is_reusable=True)
     if hasattr(data, "__arrow_c_stream__"):
-        return StreamSource(data)
-    raise TypeError(f"scan takes paths, or an Arrow table or stream, not {type(data).__name__}")
+        # What knows its length holds its rows, or can make them again.
+        return StreamSource(data, functools.partial(_export, data), isinstance(data, Sized))
+    if hasattr(data, "__arrow_c_array__"):
+        return TableSource(pa.Table.from_batches([pa.record_batch(data)]))
+    hint = ": pass its collect_batches()" if hasattr(data, "collect_batches") else ""
+    raise TypeError(
+        f"scan takes paths, or an Arrow table or stream, not {type(data).__name__}{hint}"
+    )
+
+
+def _export(data: Any) -> pa.RecordBatchReader:
+    """Errors keep their types only if they need not cross Arrow's C interface."""
+    if isinstance(data, pa.RecordBatchReader):
+        return data
+    return pa.RecordBatchReader.from_stream(data)
 
 
 class TableSource(Source):
@@ -46,21 +72,44 @@ class StreamSource(Source):
 
     is_parallel = False
 
-    def __init__(self, data: Any) -> None:
-        is_reader = isinstance(data, pa.RecordBatchReader)
-        self._reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
-        self.schema, self.description = self._reader.schema, "a stream"
+    def __init__(
+        self, data: Any, export: Callable[[], pa.RecordBatchReader], is_reusable: bool
+    ) -> None:
+        self._data, self._export, self._is_reusable = data, export, is_reusable
+        self._check_unspent()
+        reader = export()
+        self.schema, self.description = reader.schema, "a stream"
+        # An engine may let go of a stream at its next query, so it is asked again for each run.
+        self._reader = None if is_reusable else reader
 
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
         yield Read(_plain(self._batches(), request, context), 0, 0, 0, "reading a stream")
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a plan that reads a stream cannot be pickled: scan files or a pyarrow Table"
+        )
+
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        reader, self._reader = self._reader, None
-        if reader is None:
+        if self._is_reusable:
+            if (reader := self._export()).schema != self.schema:
+                raise InputError("the columns of a stream have changed since it was scanned")
+        else:
+            reader, self._reader = self._reader, None
+            self._check_unspent(is_spent=reader is None)
+            with contextlib.suppress(TypeError):
+                _spent_streams[id(self._data)] = self._data
+        yield from reader
+
+    def _check_unspent(self, is_spent: bool = False) -> None:
+        if (
+            is_spent
+            or getattr(self._data, "_has_ended", None) is True
+            or id(self._data) in _spent_streams
+        ):
             raise InputError(
                 "this stream has been read already: scan a table or a file to reuse it"
             )
-        yield from reader
 
 
 def _plain(

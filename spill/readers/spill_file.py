@@ -107,7 +107,7 @@ class _SpillCursor(Cursor):
             self._reader.file.close()
 
     def _open(self) -> BlockReader:
-        self._reader = BlockReader(self._file.file.open(), self._file.container)
+        self._reader = BlockReader(self._context.open(self._file.file), self._file.container)
         for column, (entry, layout) in zip(self._columns, self._blocks, strict=True):
             self._file.footer.teach_orders(column.position, column.form)
             self._stored.append(layout.open(CheckedBlock(self._reader, entry)))

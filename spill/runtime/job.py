@@ -2,10 +2,10 @@
 
 import collections
 import contextlib
-import os
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self, TypeVar
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from spill.runtime.allowance import Allowance
 from spill.runtime.heap import HeapWatch, release_free_memory
 from spill.runtime.options import ProcessLimit, RunOptions
 from spill.runtime.parallel import Part, Pipeline
-from spill.runtime.stats import Progress, Stats
+from spill.runtime.stats import PhaseClock, Stats
 from spill.storage.runs import RunFormat
 from spill_memory import (
     MemoryLimitError,
@@ -28,15 +28,17 @@ from spill_memory import (
 from spill_memory.account import Account
 from spill_memory.manager import default_limit_bytes
 from spill_memory.reservation import Reclaim
+from spill_memory.space import SparseFile
 from spill_rowformat.jit import load_kernels
 
 T = TypeVar("T")
+logger = logging.getLogger("spill.job")
 
 # pyarrow's first array imports pandas, if it is installed. That must not happen inside a limit.
 pa.array([])
 
 # Pages of Arrow's code that a job touches for the first time, thread stacks and Python's objects.
-_LIBRARY_BYTES = 24_000_000
+LIBRARY_BYTES = 24_000_000
 _BATCH_BYTES_RANGE = 16_000, 8_000_000
 # A row larger than a batch travels alone, and is copied this many times on its way.
 _COPIES_OF_A_LARGE_ROW = 5
@@ -52,15 +54,16 @@ class Job:
         self._cleanup = contextlib.ExitStack()
         self._counters: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
-        self.threads = options.threads or _usable_cores()
+        self.threads = options.threads or system.usable_cores()
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
-        self._is_closed = False
+        self._is_closed, self._clock = False, PhaseClock()
         # There is room for only one large row to be decoded at a time.
         self.large_row_turn = threading.Lock()
 
         self._allowances: list[Allowance] = []
 
         load_kernels()
+        self._cleanup.callback(release_free_memory)
         self._manager = manager = self._open_manager()
         outside_bytes = self._baseline_bytes + self.limit_bytes - manager.limit_bytes
         if options.timeline is not None:
@@ -69,6 +72,8 @@ class Job:
         self._cleanup.callback(self._account.close)
         # A job that arrives while others hold most of the budget waits, rather than crawling.
         share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 3)
+        if options.share is not None:
+            share_bytes = int(options.share * manager.limit_bytes)
         self._share = share_bytes / max(manager.limit_bytes, 1)
         smallest, largest = _BATCH_BYTES_RANGE
         batch_bytes = share_bytes // (64 + 32 * holding_operators)
@@ -97,9 +102,13 @@ class Job:
             self.limit_bytes = self._budget_bytes = memory.limit_bytes
             # What its other consumers hold is resident already, and inside the limit.
             self._baseline_bytes -= min(memory._budget.reserved_bytes, self._baseline_bytes)
+            # So is what earlier jobs freed, but the allocator has kept.
+            memory._outside_bytes = self._baseline_bytes = min(
+                memory._outside_bytes, self._baseline_bytes
+            )
             return memory
 
-        outside_bytes = _LIBRARY_BYTES
+        outside_bytes = LIBRARY_BYTES
         if isinstance(memory, ProcessLimit):
             outside_bytes += self._baseline_bytes
             memory, self._baseline_bytes = memory.limit, 0
@@ -107,7 +116,6 @@ class Job:
         self._budget_bytes = self.limit_bytes - outside_bytes
         disk = self._options.spill_dir, self._options.max_disk
         manager = MemoryManager(max(self._budget_bytes, 0), spill_dir=disk[0], max_disk=disk[1])
-        self._cleanup.callback(release_free_memory)
         return self._cleanup.enter_context(manager)
 
     def reserve(self, name: str, minimum_bytes: int, reclaim: Reclaim | None = None) -> Reservation:
@@ -119,6 +127,10 @@ class Job:
 
     def admit(self) -> None:
         self._account.admit()
+        logger.debug(
+            "starting with %s, on %d threads, in batches of %s",
+            *(format_size(self.share_bytes), self.threads, format_size(self.batch_bytes)),
+        )
 
     def secure(self, reservation: Reservation, wanted_bytes: int, *, reclaim: bool = False) -> int:
         """Raise a minimum towards `wanted_bytes`, as far as memory allows. Returns it."""
@@ -159,6 +171,9 @@ class Job:
     def scratch_file(self) -> SpillFile:
         return self._account.create_file()
 
+    def sparse_file(self, size: int) -> SparseFile:
+        return self._account.create_sparse_file(size)
+
     def run_format(self, schema: pa.Schema) -> RunFormat:
         return RunFormat(schema, self._account, self._options.spill_codec)
 
@@ -178,7 +193,7 @@ class Job:
     def checked(self, batches: Iterable[T]) -> Iterator[T]:
         """Every long loop goes through this, to mind the heap and to stop with the job."""
         for batch in batches:
-            if self._is_closed:
+            if self._is_closed or Pipeline.has_been_closed():
                 raise InterruptedError("the job has been stopped")
             self._account.check_open()
             self.heap.tend()
@@ -193,9 +208,9 @@ class Job:
         """Call this on the thread that runs the plan, where the user expects their callback."""
         if self._options.progress is not None:
             rows, total_rows = self._counters[phase], self.expected_rows[phase]
-            self._options.progress(Progress(phase=phase, rows=rows, total_rows=total_rows))
+            self._options.progress(self._clock.progress(phase, rows, total_rows))
 
-    def stats(self, files: list[str], output_bytes: int) -> Stats:
+    def stats(self, files: Sequence[str] = (), output_bytes: int = 0) -> Stats:
         is_whole_process = isinstance(self._options.memory, ProcessLimit)
         peak_bytes = system.peak_resident_bytes() if is_whole_process else self.heap.peak_bytes
         return Stats(
@@ -206,6 +221,7 @@ class Job:
             memory_limit_bytes=self.limit_bytes,
             peak_memory_bytes=max(peak_bytes - self._baseline_bytes, 0),
             spilled_bytes=self._account.spilled_bytes,
+            exchanged_bytes=self._counters["exchanged_bytes"],
             output_bytes=output_bytes,
             files=tuple(files),
             runs=self._account.file_count,
@@ -220,6 +236,8 @@ class Job:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._is_closed = True
         self._cleanup.close()
+        seconds, spilled = time.perf_counter() - self._started, self._account.spilled_bytes
+        logger.debug("ended after %.2f s, having spilled %s", seconds, format_size(spilled))
         if isinstance(error, MemoryLimitError) and error.missing_bytes and self._owns_manager:
             raise self._with_advice(error) from None
 
@@ -235,9 +253,3 @@ class Job:
             f"A limit of {enough_megabytes}MB would do for this",
             missing_bytes=missing_bytes,
         )
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -27,6 +27,8 @@ class RunOptions:
     threads: int | None = None
     progress: Callable[[Progress], object] | None = None
     timeline: str | os.PathLike[str] | None = None
+    share: float | None = None
+    """Of a manager's budget, the part to plan with. By default, what can be had at the start."""
 
     def __post_init__(self) -> None:
         check_choice("spill_codec", self.spill_codec, SPILL_CODECS)

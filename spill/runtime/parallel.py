@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+_this_thread = threading.local()
 
 
 @dataclass
@@ -41,6 +42,11 @@ class Pipeline(Generic[T]):
         self._threads: list[threading.Thread] = []
         self.used_bytes = 0
         self._is_closed = False
+
+    @staticmethod
+    def has_been_closed() -> bool:
+        """Whether this thread works for a pipeline that is waiting for it to stop."""
+        return bool((pipeline := getattr(_this_thread, "pipeline", None)) and pipeline._is_closed)
 
     def run(self, parts: Iterator[Part[T]]) -> Iterator[T]:
         try:
@@ -99,6 +105,7 @@ class Pipeline(Generic[T]):
         return []
 
     def _work(self) -> None:
+        _this_thread.pipeline = self
         while lane := self._claim():
             try:
                 self._produce(lane)

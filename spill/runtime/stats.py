@@ -1,5 +1,6 @@
 """What a job reports while it runs, and when it has ended."""
 
+import time
 from dataclasses import dataclass
 
 
@@ -10,6 +11,20 @@ class Progress:
     rows: int
     total_rows: int | None
     """None where it cannot be known in advance."""
+    seconds_left: float | None
+    """In this phase, at its pace so far."""
+
+
+class PhaseClock:
+    def __init__(self) -> None:
+        self._firsts: dict[str, tuple[float, int]] = {}
+
+    def progress(self, phase: str, rows: int, total_rows: int | None) -> Progress:
+        started, first_rows = self._firsts.setdefault(phase, (now := time.monotonic(), rows))
+        left = None
+        if total_rows is not None and rows > first_rows:
+            left = max(total_rows - rows, 0) * (now - started) / (rows - first_rows)
+        return Progress(phase=phase, rows=rows, total_rows=total_rows, seconds_left=left)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +39,8 @@ class Stats:
     peak_memory_bytes: int
     """Resident memory, counted as the limit is: all of the CLI's, or what a job added."""
     spilled_bytes: int
+    exchanged_bytes: int
+    """On a cluster, the blocks that passed between tasks."""
     output_bytes: int
     files: tuple[str, ...]
     runs: int

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 import pyarrow as pa
 
-from spill.writers.staging import StagedFile
+from spill.writers.staging import OutputFile
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
 
@@ -63,5 +63,5 @@ class Format:
         """Takes batches of plain types. Any thread may call this. Long work calls `tend` often."""
         raise NotImplementedError
 
-    def open(self, file: StagedFile) -> FileWriter:
+    def open(self, file: OutputFile) -> FileWriter:
         raise NotImplementedError

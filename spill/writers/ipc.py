@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from spill.runtime.options import check_choice
 from spill.writers.base import Format, Piece
-from spill.writers.staging import StagedFile
+from spill.writers.staging import OutputFile
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
 
@@ -36,14 +36,14 @@ class IpcStreamFormat(Format):
             size = pa.ipc.get_record_batch_size(batch) * (1 if self.schema.is_plain else 3)
             yield Piece(batch.num_rows, size + _FOOTER_BYTES_PER_BATCH, batch)
 
-    def open(self, file: StagedFile) -> "_IpcWriter":
+    def open(self, file: OutputFile) -> "_IpcWriter":
         return _IpcWriter(pa.ipc.new_stream, file, self.schema, self.options)
 
 
 class IpcFileFormat(IpcStreamFormat):
     extension = ".arrow"
 
-    def open(self, file: StagedFile) -> "_IpcWriter":
+    def open(self, file: OutputFile) -> "_IpcWriter":
         # A file cannot replace a dictionary, only add to it.
         return _IpcWriter(
             pa.ipc.new_file, file, self.schema.with_growing_dictionaries(), self.options
@@ -56,7 +56,7 @@ def survives_ipc(field: pa.Field) -> bool:
 
 
 class _Appender(io.RawIOBase):
-    def __init__(self, file: StagedFile) -> None:
+    def __init__(self, file: OutputFile) -> None:
         self._file = file
 
     def writable(self) -> bool:
@@ -69,7 +69,7 @@ class _Appender(io.RawIOBase):
 
 class _IpcWriter:
     def __init__(
-        self, new_writer: Any, file: StagedFile, schema: PlainSchema, options: Any
+        self, new_writer: Any, file: OutputFile, schema: PlainSchema, options: Any
     ) -> None:
         self._schema = schema
         self._writer = new_writer(_Appender(file), schema.original, options=options)

@@ -14,7 +14,7 @@ from spill.parquet.leaves import leaf_types, leaves_by_field
 from spill.parquet.thrift import Struct
 from spill.runtime.options import check_choice
 from spill.writers.base import Format, Piece
-from spill.writers.staging import StagedFile
+from spill.writers.staging import OutputFile
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.parts import empty_batch
 from spill_rowformat.plain import PlainSchema
@@ -80,7 +80,7 @@ class ParquetFormat(Format):
         else:
             yield self._encode_group(batches, others, tend)
 
-    def open(self, file: StagedFile) -> "_ParquetWriter":
+    def open(self, file: OutputFile) -> "_ParquetWriter":
         return _ParquetWriter(file, self._template, self._template_bytes)
 
     def _encode_group(
@@ -121,7 +121,7 @@ class ParquetFormat(Format):
 
 
 class _ParquetWriter:
-    def __init__(self, file: StagedFile, template: Struct, template_bytes: int) -> None:
+    def __init__(self, file: OutputFile, template: Struct, template_bytes: int) -> None:
         self._file, self._template = file, template
         self._groups: list[bytes] = []
         self._rows = 0

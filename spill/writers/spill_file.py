@@ -11,7 +11,7 @@ from spill.storage.statistics import Statistics
 from spill.storage.table import RANGE_BYTES, stream_schemas, table_sections
 from spill.writers.base import Format, Piece
 from spill.writers.ipc import survives_ipc
-from spill.writers.staging import StagedFile
+from spill.writers.staging import OutputFile
 from spill_compression import CODECS, Compressor
 from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
@@ -39,7 +39,7 @@ class SpillFormat(Format):
             batches = [pa.record_batch([pa.nulls(batch.num_rows)], [""]) for batch in batches]
         yield self._encode_segment(batches[0] if len(batches) == 1 else concat(batches))
 
-    def open(self, file: StagedFile) -> "_SpillWriter":
+    def open(self, file: OutputFile) -> "_SpillWriter":
         schemas = [self.schema.original, *self._streams]
         footer_bytes = sum(len(each.serialize()) + 32 for each in schemas) + 512
         return _SpillWriter(self._container.start(file), self.schema, footer_bytes)

@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from spill.errors import OutputError, OutputExistsError
 from spill_memory import DiskSpaceError, filesystem
@@ -33,6 +34,16 @@ def already_exists(path: Path) -> OutputExistsError:
 
 def hidden_sibling(path: Path) -> Path:
     return path.with_name(f".{path.name[:40]}.spill-{secrets.token_hex(8)}")
+
+
+class OutputFile(Protocol):
+    size: int
+
+    def append(self, buffers: Sequence[object]) -> None: ...
+
+    def publish(self, overwrite: bool) -> None: ...
+
+    def abandon(self) -> None: ...
 
 
 class StagedFile:

@@ -170,7 +170,7 @@ def test_copy_to_spill_and_inspect():
 
     shown = output("inspect t.spill --blocks --verify")
     assert re.match(r"t.spill: spill version 1, \S+, 3 rows in 1 groups", shown)
-    assert re.search(r"a\\x1b\[2J +1 +none .* list<element: int64>, as lazy rows", shown)
+    assert re.search(r"a\\x1b\[2J +1 +(zstd|none) .* list<element: int64>, as lazy rows", shown)
     assert re.search(r"\n0 +0 +quantity +(zstd|none)", shown)
     assert shown.endswith("every checksum holds, and all 3 rows decode.\n")
     assert re.search(r"Parquet.*\nuser +1 +snappy", output("inspect orders.parquet"), re.DOTALL)

@@ -109,7 +109,7 @@ def _machine_code(kernels: dict[str, Kernel], path: VarintPath) -> list[bytes]:
 def _compile_in_child(kernels: dict[str, Kernel], path: VarintPath) -> dict[str, bytes]:
     if not kernels:
         return {}
-    logger.info("Compiling kernels for this machine, once. It takes about half a minute.")
+    logger.warning("Compiling kernels for this machine, once. It takes about half a minute.")
     request = {name: (k.function.__module__, k.function.__name__) for name, k in kernels.items()}
     # The user's numba settings (no JIT, bounds checks, debugging) are meant for their own code.
     environment = {

@@ -1,0 +1,1 @@
+"""Plans on a Dask cluster. Only `driver` and `worker` import Dask."""

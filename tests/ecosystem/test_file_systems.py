@@ -1,0 +1,171 @@
+"""Inputs and outputs on an S3 server of our own, through pyarrow and through fsspec."""
+
+import itertools
+import logging
+import pickle
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+import s3fs
+from moto.server import ThreadedMotoServer
+from pyarrow import fs
+
+import spill
+from spill.readers import files
+from spill.writers import places
+from support.files import write_file
+from support.plans import collect, workload
+
+TABLE = workload("nested", 6)
+BUCKETS = (f"bucket-{number}" for number in itertools.count())
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    with pytest.MonkeyPatch.context() as patch:
+        # Nothing may go looking for credentials, or a region, anywhere else.
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            patch.setenv(name, "test")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+        yield f"127.0.0.1:{server.get_host_and_port()[1]}"
+        server.stop()
+
+
+@pytest.fixture
+def s3(endpoint):
+    return fs.S3FileSystem(
+        endpoint_override=endpoint, scheme="http", region="us-east-1", allow_bucket_creation=True
+    )
+
+
+@pytest.fixture(params=["pyarrow", "fsspec"])
+def store(request, s3, endpoint):
+    return (
+        s3 if request.param == "pyarrow" else s3fs.S3FileSystem(endpoint_url=f"http://{endpoint}")
+    )
+
+
+@pytest.fixture
+def bucket(s3):
+    s3.create_dir(name := next(BUCKETS))
+    return name
+
+
+def upload(s3, path, key):
+    with s3.open_output_stream(key) as stream:
+        stream.write(path.read_bytes())
+    return key
+
+
+def keys_in(s3, bucket):
+    found = s3.get_file_info(fs.FileSelector(bucket, recursive=True))
+    return sorted(info.path.partition("/")[2] for info in found if info.is_file)
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".arrows", ".spill"])
+def test_in_and_out(suffix, store, s3, bucket, tmp_path):
+    key = upload(s3, write_file(tmp_path / f"t{suffix}", TABLE, 1500), f"{bucket}/in{suffix}")
+    plan = spill.scan(f"s3://{key}", filesystem=store).filter(some := pc.field("score") < 0.9)
+    stats = pickle.loads(pickle.dumps(plan.sort("key"))).write(
+        output := f"{bucket}/out{suffix}", filesystem=store, memory="200MB"
+    )
+    assert (stats.files, stats.output_bytes) == ((output,), s3.get_file_info(output).size)
+    assert keys_in(s3, bucket) == [f"in{suffix}", f"out{suffix}"]
+    found = collect(spill.scan(output, filesystem=store))
+    assert found.equals(TABLE.filter(some).sort_by("key"))
+
+
+def test_folders_globs_partitions_and_overwriting(store, s3, bucket):
+    table = pa.table({"id": range(30), "day": [1, 2, 10] * 10})
+    pq.write_to_dataset(table, f"{bucket}/in", ["day"], filesystem=s3)
+    s3.open_output_stream(f"{bucket}/in/_SUCCESS").close()
+    plan = spill.scan(f"{bucket}/in", filesystem=store).sort("id")
+    assert collect(plan).equals(table)
+    assert len(collect(spill.scan(f"{bucket}/in/day=1*/*.parquet", filesystem=store))) == 20
+
+    options = {"filesystem": store, "partition_by": "id"}
+    plan.write(output := f"{bucket}/out", partitions=3, **options)
+    with pytest.raises(spill.OutputExistsError):
+        plan.write(output, partitions=2, **options)
+    plan.write(output, partitions=2, overwrite=True, **options)
+    assert keys_in(s3, bucket)[4:] == ["out/part-00000.parquet", "out/part-00001.parquet"]
+    assert pq.read_table(output, filesystem=s3).sort_by("id").equals(table)
+    with pytest.raises(spill.OutputError, match="inside the input"):
+        plan.write(f"{bucket}/in/more.parquet", filesystem=store)
+    with pytest.raises(spill.InputNotFoundError, match="nowhere"):
+        spill.scan(f"{bucket}/nowhere/*.parquet", filesystem=store)
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "out/"])
+def test_a_failure_leaves_nothing(output, store, s3, bucket):
+    def fail(progress):
+        if progress.phase == "write" and progress.rows > len(TABLE) / 2:
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        spill.scan(TABLE).write(
+            f"{bucket}/{output}", filesystem=store, memory="120MB", progress=fail
+        )
+    assert keys_in(s3, bucket) == []
+
+
+def test_a_move_that_fails_brings_the_old_folder_back(s3, bucket, monkeypatch):
+    options = {"filesystem": s3, "partition_by": "id", "partitions": 2, "overwrite": True}
+    spill.scan(TABLE[:9]).write(f"{bucket}/out", **options)
+    move, calls = places._Remote.publish_file, itertools.count()
+
+    def flaky(*arguments):
+        if next(calls) == 3:
+            raise OSError("the connection was reset")
+        move(*arguments)
+
+    monkeypatch.setattr(places._Remote, "publish_file", flaky)
+    with pytest.raises(spill.OutputError, match="was reset"):
+        spill.scan(TABLE[:50]).write(f"{bucket}/out", **options)
+    assert len(keys_in(s3, bucket)) == 2
+    assert len(pq.read_table(f"{bucket}/out", filesystem=s3)) == 9
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".spill"])
+def test_only_what_is_needed_is_fetched(suffix, s3, bucket, tmp_path, monkeypatch):
+    table = workload("embeddings", 24)
+    key = upload(s3, write_file(tmp_path / f"t{suffix}", table, 400), f"{bucket}/t{suffix}")
+    fetched, read = [], files._RemoteFile._read_some
+    monkeypatch.setattr(
+        files._RemoteFile, "_read_some", lambda f, at, n: fetched.append(n) or read(f, at, n)
+    )
+    with spill.open_reader(key, filesystem=s3) as reader:
+        reader.set_read_schema(selection=[5000, 5001])
+        assert pa.Table.from_batches(reader).equals(table[5000:5002])
+    assert sum(fetched) < table.nbytes / 3
+
+
+def test_the_command_takes_uris(s3, bucket, endpoint, tmp_path):
+    upload(s3, write_file(tmp_path / "t.parquet", TABLE[:100]), f"{bucket}/in/t.parquet")
+    query = f"?endpoint_override={endpoint}&scheme=http&region=us-east-1"
+    arguments = f"s3://{bucket}/in{query}", "-o", f"s3://{bucket}/out/{query}", "--by", "key"
+    subprocess.run([sys.executable, "-m", "spill", "sort", *arguments], check=True)
+    assert pq.read_table(f"{bucket}/out/part-00000.parquet", filesystem=s3).equals(
+        TABLE[:100].sort_by("key")
+    )
+
+
+def test_other_kinds_of_path(tmp_path):
+    spill.scan(TABLE[:9]).write("memory://folder/t.spill")
+    assert collect(spill.scan("memory://folder/*.spill")).equals(TABLE[:9])
+    spill.scan(TABLE[:9]).write(
+        "t.arrow", filesystem=fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    )
+    assert collect(spill.scan(f"file://{tmp_path}/t.arrow")).equals(TABLE[:9])
+    with pytest.raises(ValueError, match="cannot use a nosuch:// path") as refusal:
+        spill.scan("nosuch://user:secret@place/t.parquet")
+    assert "secret" not in str(refusal.value)

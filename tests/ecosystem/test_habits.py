@@ -1,0 +1,81 @@
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pyarrow.compute as pc
+import pytest
+
+import spill
+from spill.cli import commands
+from spill.runtime.job import Job
+from spill.runtime.options import RunOptions
+from spill.runtime.parallel import Part
+from spill_memory import filesystem, system
+from spill_stress import cli
+from support.files import write_file
+from support.plans import collect, workload
+
+
+@pytest.mark.parametrize("package", ["spill", "spill_stress"])
+@pytest.mark.parametrize("argument", ["--help", "--version"])
+def test_help_and_version_import_nothing_heavy(package, argument):
+    command = [sys.executable, "-X", "importtime", "-m", package, argument]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"numba", "llvmlite", "pyarrow", "numpy"}
+
+
+@pytest.mark.parametrize("group", [commands.spill, cli.stress])
+def test_each_command_has_an_example(group):
+    for name, command in group.commands.items():
+        assert f" {name} " in command.help.partition("Example:")[2]
+
+
+def test_did_you_mean():
+    plan = spill.scan(workload("flat", 1))
+    for mistake in (lambda: plan.sort("Scor"), lambda: plan.filter(pc.field("scoer") > 1)):
+        with pytest.raises(spill.PlanError, match="Did you mean 'score'"):
+            mistake()
+
+
+def test_progress_has_an_estimate_and_the_log_has_the_spills(manager, caplog):
+    seen, table = [], workload("embeddings", 20)
+    with caplog.at_level(logging.DEBUG, "spill"):
+        collect(spill.scan(table).sort("key"), manager("8MB"), progress=seen.append)
+    for phase in ("read", "write"):
+        own = [each for each in seen if each.phase == phase]
+        assert (own[0].seconds_left, own[-1].seconds_left) == (None, 0)
+        assert own[-1].rows == own[-1].total_rows == len(table)
+        assert any(each.seconds_left for each in own)
+    assert {"spill.job", "spill.memory"} <= {record.name for record in caplog.records}
+    assert "spill: 'sort'" in caplog.text
+
+
+def test_an_interrupt_stops_a_thread_that_has_found_nothing_to_hand_on():
+    def endless():
+        for _ in job.checked(iter(int, 1)):
+            time.sleep(0.001)
+        yield
+
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt), Job(RunOptions(memory="64MB"), 0) as job:
+        list(job.pipeline(1, len).run(iter([Part(endless(), 0)])))
+
+
+def test_without_linuxs_special_calls(monkeypatch, tmp_path, manager):
+    for name in ("O_TMPFILE", "posix_fadvise", "RWF_NOWAIT", "pwritev", "sched_getaffinity"):
+        monkeypatch.delattr(os, name)
+    monkeypatch.setattr(system, "PROC", tmp_path / "no-proc")
+    monkeypatch.setattr(system, "libc", object())
+    monkeypatch.setattr(filesystem.FileSystem, "discard", lambda *arguments: False)
+    table, some = workload("embeddings", 20), pc.field("score") < 0.9
+    plan = spill.scan(write_file(tmp_path / "t.spill", table, 500)).filter(some).sort("key")
+    assert plan.write(f"{tmp_path}/out/", memory=manager("10MB")).spilled_bytes
+    assert collect(spill.scan(tmp_path / "out"), memory=None).equals(
+        table.filter(some).sort_by("key")
+    )
