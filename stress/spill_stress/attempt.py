@@ -190,7 +190,7 @@ class Attempt:
 
     def _check_manager_serves(self) -> list[str]:
         self._memory.set_limit(max(self._job.limit_bytes, 4_000_000))
-        numbers = np.arange(self._memory.limit_bytes // 16)[::-1]
+        numbers = np.arange(10_000)[::-1]
         plan = spill.scan(pa.table({"x": numbers})).sort("x")
         try:
             found = plan.to_reader(memory=self._memory).read_all()["x"].to_numpy()

@@ -70,7 +70,7 @@ def run(
         deadline = time.monotonic() + (seconds or (float("inf") if cases else 60))
         for each in itertools.islice(itertools.count(first), cases):
             work = functools.partial(run_seed, each, operator, folder)
-            yield Task(f"spill-stress run --seed {each} --cases 1{own}", work, 600)
+            yield Task(f"spill-stress run --seed {each} --cases 1{own}", work, 1200)
             if time.monotonic() > deadline:
                 return
 

@@ -1,6 +1,7 @@
 """Runs tasks in worker processes, so that a crash or a hang is a finding rather than the end."""
 
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import signal
@@ -80,6 +81,7 @@ def _serve(connection: Any) -> None:
 
     signal.signal(signal.SIGINT, lambda *_: None)  # To ignore it would make its children do so.
     faulthandler.enable()
+    gc.freeze()  # Every attempt ends with a collection, which need not visit the libraries.
     while True:
         try:
             task = connection.recv()

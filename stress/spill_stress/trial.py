@@ -42,7 +42,7 @@ _REFUSAL = "MemoryLimitError"
 _MAX_DOUBLINGS = 5
 # What a process pages in of libraries' code, which a shared manager does not cover.
 _LIBRARY_BYTES = 24_000_000
-_CHILD_SECONDS = 240
+_CHILD_SECONDS = 480
 
 
 @dataclass

@@ -40,7 +40,11 @@ OTHER = pa.table(
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "silence_logs": logging.CRITICAL,
+    }
     with (
         dask.config.set({"distributed.comm.timeouts.connect": "2s"}),
         distributed.LocalCluster(2, threads_per_worker=1, memory_limit=0, **options) as cluster,
@@ -147,7 +151,9 @@ def test_payload_is_packed_once_and_stays_lazy(client, inputs, tmp_path):
 def leftovers(dask_worker):
     links = (os.path.realpath(f"/dev/fd/{name}") for name in os.listdir("/dev/fd"))
     names = [*dask_worker.plugins, *dask_worker.handlers]
-    return [link for link in links if "(deleted)" in link] + [n for n in names if "spill" in n]
+    return [link for link in links if link.startswith(f"{dask_worker.local_directory}/")] + [
+        n for n in names if "spill" in n
+    ]
 
 
 def assert_workers_are_clean(client):

@@ -62,7 +62,8 @@ def test_an_interrupt_stops_a_thread_that_has_found_nothing_to_hand_on():
             time.sleep(0.001)
         yield
 
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)  # SIGINT may be being ignored.
     with pytest.raises(KeyboardInterrupt), Job(RunOptions(memory="64MB"), 0) as job:
         list(job.pipeline(1, len).run(iter([Part(endless(), 0)])))
 

@@ -20,6 +20,8 @@ from spill_rowformat.nodes import NodeTable
 from spill_rowformat.parts import schema_at
 
 _SMALL_BATCHES = 16
+# Below this, the cost of each block outweighs that of another pass.
+_LEAST_BLOCK_BYTES = 32_000
 # Narrow rows are put in order while they are in the cache. Wide ones gain nothing from that copy.
 _WIDE_ROW_BYTES = 256
 # Once a sort has had to spill, it starts each later run when memory is this full, and writes it
@@ -183,7 +185,8 @@ class Sorter:
     def _block_bytes(self) -> int:
         """A merge holds one block of every run, so blocks shrink as runs multiply."""
         fair_bytes = self._merge_share_bytes // (4 * (len(self._runs) + 8))
-        return min(max(fair_bytes, self._job.batch_bytes // 16), self._job.batch_bytes)
+        least_bytes = max(self._job.batch_bytes // 16, _LEAST_BLOCK_BYTES)
+        return min(max(fair_bytes, least_bytes), self._job.batch_bytes)
 
     def _write(self, merge: Merge) -> Run:
         return self._format.write(self._job.checked(merge))
