@@ -56,23 +56,30 @@ def survives_ipc(field: pa.Field) -> bool:
 
 
 class _Appender(io.RawIOBase):
+    """pyarrow writes each buffer and its padding apart. They go to the file a batch at a time."""
+
     def __init__(self, file: OutputFile) -> None:
         self._file = file
+        self._pending: list[Any] = []
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        self._file.append([data])
+        self._pending.append(data)
         return len(data)
+
+    def hand_on(self) -> None:
+        pending, self._pending = self._pending, []
+        self._file.append(pending)
 
 
 class _IpcWriter:
     def __init__(
         self, new_writer: Any, file: OutputFile, schema: PlainSchema, options: Any
     ) -> None:
-        self._schema = schema
-        self._writer = new_writer(_Appender(file), schema.original, options=options)
+        self._schema, self._appender = schema, _Appender(file)
+        self._writer = new_writer(self._appender, schema.original, options=options)
         self._footer_bytes = 2 * len(schema.original.serialize()) + 256
 
     @property
@@ -89,7 +96,9 @@ class _IpcWriter:
                     f"an Arrow file cannot hold these dictionaries, "
                     f"but a stream (.arrows) can: {error}"
                 ) from None
+            self._appender.hand_on()
             self._footer_bytes += _FOOTER_BYTES_PER_BATCH * (1 + len(self._schema.dictionaries))
 
     def finish(self) -> None:
         self._writer.close()
+        self._appender.hand_on()

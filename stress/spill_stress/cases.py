@@ -51,6 +51,8 @@ class Job:
     output_options: dict[str, Any] = field(default_factory=dict)
     is_late: bool = True
     max_open_files: int | None = None
+    is_harassed: bool = False
+    """Whether everything is made to spill at each batch, so that a small job takes every path."""
     is_child: bool = False
     """Whether it runs in a process of its own, all of which the limit then covers."""
     operator: str | None = None

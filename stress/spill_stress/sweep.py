@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +16,27 @@ from spill_stress.trial import Trial, Verdict
 from spill_stress.values import Column
 
 KINDS = *FILE_FAULTS, "source-raises", "consumer-leaves"
-_LIMIT_BYTES = 2_500_000
+_LIMIT_BYTES = 30_000_000
+# With few keys a join or a group has few partitions, and so not thousands of calls.
+_KEYS = 8
 
 
-def _table(prefix: str = "", nbytes: int = 2_400_000) -> Relation:
+def _table(prefix: str, nbytes: int) -> Relation:
     rng = np.random.default_rng(len(prefix))
     relation = Tables(rng, nbytes, ["embedding", "events"]).make(prefix, keys=[])
-    count = steps.row_count(relation)
-    keys = Column.of_integers(np.arange(4000))
-    return relation | {"k0": keys.take(rng.integers(0, 4000, count))}
+    keys = Column.of_integers(np.arange(_KEYS))  # The sides of a join must share their pool.
+    return relation | {"k0": keys.take(rng.integers(0, _KEYS, steps.row_count(relation)))}
 
 
 def _case(
     step: Step, kinds: list[str], output: str, files: int | None = None, **output_options: Any
 ) -> Case:
-    inputs = [_table(), _table("r")][: len(kinds)]
-    layouts = [Layout(kind, 60 if kind == "parquet" else 150, 2) for kind in kinds]
+    inputs = [_table("", 900_000), _table("r", 12_000)][: len(kinds)]
+    layouts = [Layout(kind, 200, 2) for kind in kinds]
     # One thread and a named codec make the same calls in the same order every time, or nearly.
     options = {"threads": 1, "spill_codec": "none"}
     job = Job(layouts, [step], _LIMIT_BYTES, output, options, output_options, max_open_files=files)
-    return Case(job, inputs, step.expect(inputs[0], inputs))
+    return Case(replace(job, is_harassed=True), inputs, step.expect(inputs[0], inputs))
 
 
 JOBS: dict[str, Callable[[], Case]] = {
@@ -42,7 +44,7 @@ JOBS: dict[str, Callable[[], Case]] = {
     "join": lambda: _case(steps.Join(1, ["k0"], "inner"), ["stream", "arrow"], "reader", files=2),
     "group": lambda: _case(steps.Group(["k0"], ["v0"], ["v1"]), ["stream"], "spill"),
     "distinct": lambda: _case(steps.Distinct(["k0"], "last", []), ["spill"], "arrow"),
-    "shuffle": lambda: _case(steps.Shuffle(1), ["arrows"], "parquet", max_file_size="600KB"),
+    "shuffle": lambda: _case(steps.Shuffle(1), ["arrows"], "parquet", max_file_size="400KB"),
     "partition": lambda: _case(
         steps.Filter("n", 900), ["table"], "arrows", partition_by="id", partitions=3
     ),

@@ -57,14 +57,14 @@ def test_a_seed_decides_the_whole_case():
     ],
 )
 def test_a_slice_of_the_sweep(job, kind):
-    verdict = sweep.sweep(job, kind, slice(1, 60, 13))
+    verdict = sweep.sweep(job, kind, slice(1, 60, 7))
     assert (verdict.problems, verdict.counts[f"fault: {kind}"] > 0) == ([], True)
 
 
 @pytest.mark.parametrize("kind", ["SIGTERM", "SIGKILL"])
 def test_a_signal_in_a_child(kind, tmp_path):
     trial = trial_of("shuffle", tmp_path, is_child=True, limit_bytes=250_000_000)
-    assert trial.run(Fault(kind, 4)).error == "a signal"
+    assert trial.run(Fault(kind, 2)).error == "a signal"
     assert trial.verdict.problems == []
 
 
