@@ -22,6 +22,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.selectivity
 	$(BIN)/python -m benchmarks.jobs
+	$(BIN)/python -m benchmarks.cluster
 
 .PRECIOUS: .venv/with-%
 .venv/with-: pyproject.toml | $(BIN)/pip

@@ -46,3 +46,4 @@ def _compiled_kernels():
     """So that no test pays for compiling, or measures it by accident."""
     assert spill.scan
     jit.load_kernels()
+    gc.freeze()  # Collections need not visit all the libraries that the tests import.

@@ -1,5 +1,6 @@
 """The manual's examples are run, and its bytes checked."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
+from spill_stress.scenario import load_scenario
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -46,7 +48,25 @@ def sample_files(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("sample_files")
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_python_examples_run(code):
-    exec(code, {})
+    if "__main__" in code:  # It starts processes, which import it.
+        Path("example.py").write_text(code)
+        subprocess.run([sys.executable, "example.py"], check=True)
+    else:
+        exec(code, {})
+
+
+def test_the_training_loop_learns():
+    command = [sys.executable, ROOT / "examples/training_loop.py"]
+    environment = os.environ | {"RANK": "1", "WORLD_SIZE": "2"}
+    printed = subprocess.check_output(command, env=environment, text=True)
+    first, _, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert last < first / 100
+
+
+def test_the_example_scenario_loads(tmp_path):
+    text = re.search(r"```toml\n(.*?)```", PAGES["stress.md"], re.DOTALL)[1]
+    (path := tmp_path / "example.toml").write_text(text)
+    assert load_scenario(str(path)).jobs[0].hot_share == 0.2
 
 
 @pytest.mark.usefixtures("sample_files")

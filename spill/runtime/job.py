@@ -178,7 +178,7 @@ class Job:
         return RunFormat(schema, self._account, self._options.spill_codec)
 
     def pipeline(self, queued_parts: int, size_of: Callable[[T], int]) -> Pipeline[T]:
-        pipeline = Pipeline(self.threads, queued_parts, size_of)
+        pipeline = Pipeline(self.threads, queued_parts, size_of, self._stop)
         self._cleanup.callback(pipeline.close)
         return pipeline
 
@@ -193,7 +193,7 @@ class Job:
     def checked(self, batches: Iterable[T]) -> Iterator[T]:
         """Every long loop goes through this, to mind the heap and to stop with the job."""
         for batch in batches:
-            if self._is_closed or Pipeline.has_been_closed():
+            if self._is_closed:
                 raise InterruptedError("the job has been stopped")
             self._account.check_open()
             self.heap.tend()
@@ -230,11 +230,14 @@ class Job:
             values_decoded=self._counters["values_decoded"],
         )
 
+    def _stop(self) -> None:
+        self._is_closed = True
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._is_closed = True
+        self._stop()
         self._cleanup.close()
         seconds, spilled = time.perf_counter() - self._started, self._account.spilled_bytes
         logger.debug("ended after %.2f s, having spilled %s", seconds, format_size(spilled))

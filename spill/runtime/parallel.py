@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-_this_thread = threading.local()
 
 
 @dataclass
@@ -33,8 +32,11 @@ class Pipeline(Generic[T]):
     on the consumer's thread, and their source may set `memory_bytes` and `workers` as it goes.
     """
 
-    def __init__(self, workers: int, queued_parts: int, size_of: Callable[[T], int]) -> None:
-        self.memory_bytes = 0
+    def __init__(
+        self, workers: int, queued_parts: int, size_of: Callable[[T], int], stop: Callable[[], None]
+    ) -> None:
+        """After a failure or an interrupt, `stop` is called to cut the running parts short."""
+        self.memory_bytes, self._stop = 0, stop
         self.workers, self._queued_parts, self._size_of = workers, queued_parts, size_of
         self._changed = threading.Condition()
         self._lanes: collections.deque[_Lane[T]] = collections.deque()
@@ -42,11 +44,6 @@ class Pipeline(Generic[T]):
         self._threads: list[threading.Thread] = []
         self.used_bytes = 0
         self._is_closed = False
-
-    @staticmethod
-    def has_been_closed() -> bool:
-        """Whether this thread works for a pipeline that is waiting for it to stop."""
-        return bool((pipeline := getattr(_this_thread, "pipeline", None)) and pipeline._is_closed)
 
     def run(self, parts: Iterator[Part[T]]) -> Iterator[T]:
         try:
@@ -57,6 +54,11 @@ class Pipeline(Generic[T]):
                     if not self._lanes:
                         return
                 yield from self._take()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._stop()
+            raise
         finally:
             self.close()
 
@@ -105,7 +107,6 @@ class Pipeline(Generic[T]):
         return []
 
     def _work(self) -> None:
-        _this_thread.pipeline = self
         while lane := self._claim():
             try:
                 self._produce(lane)

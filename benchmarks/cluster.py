@@ -1,0 +1,105 @@
+"""The `nested` sort on one local cluster, in spill and in dask.dataframe.
+
+Workers are restarted before each run. Their peaks, and the bytes that cross the loopback interface,
+are read from the kernel.
+"""
+
+import argparse
+import logging
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import distributed
+import numpy as np
+import pyarrow.parquet as pq
+
+import spill
+from benchmarks.jobs import table_path
+from benchmarks.report import print_header, print_row, print_setting
+from spill.runtime.options import ProcessLimit
+from spill_memory import parse_size
+from spill_rowformat.jit import load_kernels
+
+
+def sort_with_spill(client, source: Path, output: Path, limit_bytes: int) -> None:
+    spill.scan(source).sort("key").write(
+        f"{output}/", client=client, memory=ProcessLimit(limit_bytes)
+    )
+
+
+def sort_with_dask(client, source: Path, output: Path, limit_bytes: int) -> None:
+    """Arrow-backed columns spare it Python objects, and a partition for each row group memory."""
+    import dask.dataframe as dd
+
+    frame = dd.read_parquet(source, dtype_backend="pyarrow", split_row_groups=True)
+    options = {"schema": pq.read_schema(source), "write_index": False, "compression": "snappy"}
+    frame.sort_values("key").to_parquet(
+        output, name_function="part-{:05}.parquet".format, **options
+    )
+
+
+ENGINES = {"spill": sort_with_spill, "dask.dataframe": sort_with_dask}
+
+
+def loopback_bytes() -> int:
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
+
+
+def peak_bytes(process: int) -> int:
+    status = Path(f"/proc/{process}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def check(source: Path, output: Path) -> None:
+    """The keys and ids in full, and every column of the first rows."""
+    expected = pq.read_table(source, columns=["id", "key"]).sort_by("key")
+    assert pq.read_table(output, columns=["id", "key"]).cast(expected.schema).equals(expected)
+    first = next(pq.ParquetFile(min(output.iterdir())).iter_batches(2000))
+    rows = pq.read_table(source, filters=[("id", "in", np.asarray(first["id"]))]).sort_by("key")
+    assert rows.to_pylist() == first.to_pylist()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gigabytes", type=float, default=2)
+    parser.add_argument("--memory", type=parse_size, default="512MB", help="for each spill worker")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"))
+    options = parser.parse_args()
+    source = table_path(options.data, "nested", options.gigabytes)
+    load_kernels()
+    print_setting(["lazyspill", "pyarrow", "dask", "pandas"])
+
+    # Dask gets no memory limit, since it would kill a worker that went over.
+    settings = {"memory_limit": 0, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    cluster = distributed.LocalCluster(
+        options.workers, threads_per_worker=1, silence_logs=logging.ERROR, **settings
+    )
+    runs: dict[str, list[tuple[float, int, int]]] = {name: [] for name in ENGINES}
+    with cluster, distributed.Client(cluster) as client:
+        for round_number in range(options.rounds):
+            for name, sort in ENGINES.items():
+                client.restart()
+                os.sync()
+                with tempfile.TemporaryDirectory(dir=options.data) as scratch:
+                    bytes_before, started = loopback_bytes(), time.perf_counter()
+                    sort(client, source, output := Path(scratch, "sorted"), options.memory)
+                    seconds, sent = time.perf_counter() - started, loopback_bytes() - bytes_before
+                    peak = max(map(peak_bytes, client.run(os.getpid).values()))
+                    runs[name].append((seconds, peak, sent))
+                    if not round_number:
+                        check(source, output)
+    print_header(["Engine", "Time", "Largest worker's peak", "Bytes between processes"])
+    for name, measured in runs.items():
+        seconds, peaks, sent = zip(*measured, strict=True)
+        megabytes = (f"{value / 1e6:,.0f} MB" for value in (max(peaks), statistics.median(sent)))
+        print_row(name, f"{statistics.median(seconds):.1f} s", *megabytes)
+
+
+if __name__ == "__main__":
+    main()
