@@ -17,6 +17,7 @@ SETTINGS = {
     "polars": ["streaming"],
     "datafusion": ["all-partitions", "one-partition"],
 }
+PEERS = "duckdb", "polars", "datafusion"
 # With their default of over 100,000 rows, one row group of wide rows is larger than the limit.
 _WIDE_ROW_GROUP = 8192
 

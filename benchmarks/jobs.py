@@ -1,6 +1,7 @@
 """Whole jobs, Parquet to Parquet, in spill and in its peers under the same memory limit."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -10,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import spill
-from benchmarks import workloads
+from benchmarks import targets, workloads
 from benchmarks.catalog import JOBS, Job
-from benchmarks.engines import SETTINGS
+from benchmarks.engines import PEERS, SETTINGS
 from benchmarks.report import print_header, print_row, print_setting
-from benchmarks.verify import Expected
+from benchmarks.verify import Expected, default_parquet_bytes
 from spill_memory import parse_size
 from spill_rowformat.jit import load_kernels
 from spill_stress.measure import Measurement, measure
@@ -29,6 +30,8 @@ class Entry:
     runs: list[Measurement] = field(default_factory=list)
     failure: str | None = None
     stats: dict[str, int] = field(default_factory=dict)
+    size_ratio: float | None = None
+    """Of its output to pyarrow's default for the same rows."""
 
     @property
     def seconds(self) -> float:
@@ -61,7 +64,7 @@ def run_once(
     entry: Entry, job: Job, inputs: list[Path], expected: Expected, options: argparse.Namespace
 ) -> None:
     with tempfile.TemporaryDirectory(dir=options.data) as scratch:
-        output = Path(scratch, "output.parquet")
+        output = Path(scratch, f"output{job.suffix}")
         arguments = entry.engine, entry.setting, job.name, options.memory, output, *inputs
         os.sync()  # Nobody pays for the writes of the run before.
         run = measure(
@@ -75,15 +78,18 @@ def run_once(
             entry.failure = f"output {problem}"
         elif (stats := Path(f"{output}.json")).exists():
             entry.stats = json.loads(stats.read_text())
+            if not entry.runs and job.has_peers and entry.engine == "spill":
+                entry.size_ratio = output.stat().st_size / default_parquet_bytes(output)
         entry.runs.append(run)
 
 
 def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
     """Engines take turns. The first round tries every setting, and later rounds repeat the best."""
-    inputs = [table_path(options.data, name, options.gigabytes) for name in job.tables]
+    inputs = [table_path(options.data, name, options.gigabytes, job.suffix) for name in job.tables]
     expected = Expected(job, inputs)
     best = {}
-    for engine in options.engines:
+    ours = ["spill", "spill-never"][: 1 + (job.operation == "pipeline")]
+    for engine in options.engines if job.has_peers else ours:
         entries = [Entry(engine, setting) for setting in SETTINGS[engine]]
         for entry in entries:
             run_once(entry, job, inputs, expected, options)
@@ -98,7 +104,7 @@ def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--engines", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--engines", nargs="+", choices=SETTINGS, default=["spill", *PEERS])
     parser.add_argument("--gigabytes", type=float, default=2)
     parser.add_argument("--memory", type=parse_size, default="512MB")
     parser.add_argument("--rounds", type=int, default=3)
@@ -108,20 +114,20 @@ def main() -> None:
 
     assert spill.scan  # This declares every kernel, so that no run has to compile.
     load_kernels()
-    peers = [engine for engine in options.engines if not engine.startswith("spill")]
+    peers = [engine for engine in options.engines if engine in PEERS]
     print_setting(["lazyspill", "pyarrow", *peers])
-    print_header(["Job", *options.engines, "Against the fastest peer", "Encoded / decoded values"])
+    print_header(["Job", *options.engines, "Encoded / decoded values"])
+    results = {}
     for name in options.jobs:
-        entries = compare(JOBS[name], options)
-        fastest = min((entries[peer].seconds for peer in peers), default=float("inf"))
-        ours = entries.get("spill")
-        ratio = counts = ""
-        if ours and not ours.failure:
-            ratio = (
-                f"{fastest / ours.seconds:.2f}×" if fastest < float("inf") else "no peer finishes"
-            )
-            counts = f"{ours.stats['values_encoded']:,} / {ours.stats['values_decoded']:,}"
-        print_row(name, *(entry.cell(options.memory) for entry in entries.values()), ratio, counts)
+        results[name] = entries = compare(JOBS[name], options)
+        stats = entries["spill"].stats if "spill" in entries else {}
+        counts = stats and f"{stats['values_encoded']:,} / {stats['values_decoded']:,}"
+        cells = (entries[e].cell(options.memory) if e in entries else "" for e in options.engines)
+        print_row(name, *cells, counts or "")
+    print()
+    print_header(["Measure", "Result", "Target", ""])
+    for row in itertools.chain(targets.of_jobs(results), targets.of_starting(options.data)):
+        print_row(*row)
 
 
 if __name__ == "__main__":

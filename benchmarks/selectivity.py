@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.engines import PEERS
+
 SELECTIVITIES = 0.001, 0.01, 0.1, 0.5, 1
-PEERS = "duckdb", "polars", "datafusion"
 _MEMORY_BYTES = 512_000_000
 
 # Takes a column and a bound, and returns the batches of the rows below the bound.

@@ -6,15 +6,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import spill
 from benchmarks.catalog import Job
 
 _ROWS_PER_COMPARISON = 50_000
 
 
+def read(path: Path) -> pa.Table:
+    if path.suffix == ".spill":
+        return spill.scan(path).to_reader().read_all()
+    return pa.ipc.open_file(path).read_all() if path.suffix == ".arrow" else pq.read_table(path)
+
+
+def default_parquet_bytes(path: Path) -> int:
+    """The size of the same rows as pyarrow would write them."""
+    pq.write_table(read(path), counter := pa.MockOutputStream())
+    return counter.size()
+
+
 class Expected:
     def __init__(self, job: Job, inputs: list[Path]) -> None:
         self._operation = job.operation
-        table, *others = (pq.read_table(path).combine_chunks() for path in inputs)
+        table, *others = (read(path).combine_chunks() for path in inputs)
         if job.operation == "pipeline":
             # Every table's ids are 0..n-1, so the join pairs rows by position.
             count = min(len(table), len(others[0]))
@@ -29,7 +42,7 @@ class Expected:
         self._table = table
 
     def problem_with(self, output: Path) -> str | None:
-        actual, expected = pq.read_table(output), self._table
+        actual, expected = read(output), self._table
         if len(actual) != len(expected) or actual.column_names != expected.column_names:
             return "has the wrong shape"
         if self._operation in ("sort", "pipeline"):
