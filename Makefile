@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGES := spill rowformat memory compression stress benchmarks
 
 .PHONY: demo test lint fuzz bench
 
@@ -7,7 +8,8 @@ demo: .venv/with-
 	$(BIN)/spill demo
 
 test: .venv/with-test
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/python -m compileall -q $(PACKAGES)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(OPTIONS)
 
 lint: .venv/with-lint
 	$(BIN)/ruff check

@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import os
 import threading
 from pathlib import Path
@@ -7,6 +9,21 @@ import pytest
 
 import spill
 from spill_rowformat import jit
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        counters = collections.defaultdict(itertools.count)
+        items[:] = [
+            item
+            for item in items
+            if not (mark := item.get_closest_marker("sampled"))
+            or next(counters[item.function]) % mark.args[0] == 0
+        ]
 
 
 @pytest.fixture(params=["pdep", "portable"])

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from spill.errors import InputError
+from spill_rowformat.errors import UnsupportedTypeError
 
 
 class PlanReader(pa.ipc.RecordBatchStreamReader):  # type: ignore[misc]
@@ -15,7 +16,10 @@ class PlanReader(pa.ipc.RecordBatchStreamReader):  # type: ignore[misc]
 
     def __init__(self, schema: pa.Schema, batches: Generator[pa.RecordBatch, None, None]) -> None:
         self._schema, self._batches = schema, _Batches(batches)
-        super().__init__(_AsIpcStream(schema, self._batches))
+        try:
+            super().__init__(_AsIpcStream(schema, self._batches))
+        except pa.ArrowException:  # IPC cannot carry a dictionary of an extension type.
+            super().__init__(_AsIpcStream(pa.schema([]), iter(_refuse, None)))
 
     @property
     def schema(self) -> pa.Schema:
@@ -40,6 +44,12 @@ class PlanReader(pa.ipc.RecordBatchStreamReader):  # type: ignore[misc]
             raise InputError("this reader has been read already: call to_reader again")
         reader = pa.RecordBatchReader.from_batches(self._schema, self._batches)
         return reader.__arrow_c_stream__(requested_schema)
+
+
+def _refuse() -> pa.RecordBatch:
+    raise UnsupportedTypeError(
+        "these types can be read only from Python: use pyarrow.RecordBatchReader.from_stream(plan)"
+    )
 
 
 class _Batches:

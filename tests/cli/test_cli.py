@@ -114,6 +114,7 @@ def test_the_limit_that_an_error_suggests_works_and_holds(large, tmp_path):
 
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.sampled(2)
 def test_the_limit_holds_as_seen_from_outside(name, tmp_path):
     pq.write_table(table := workload(name, 300), tmp_path / "in.parquet")
     output, stats = tmp_path / "out.parquet", tmp_path / "stats.json"

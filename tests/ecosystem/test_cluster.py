@@ -95,6 +95,7 @@ PLANS = {
 
 
 @pytest.mark.parametrize("name", PLANS)
+@pytest.mark.sampled(2)
 def test_the_rows_and_their_order_are_the_local_runs(name, client, inputs, tmp_path):
     plan = PLANS[name](*inputs)
     stats = plan.write(f"{tmp_path}/out/", format="arrow-stream", client=client, memory="200MB")
@@ -107,6 +108,7 @@ def test_the_rows_and_their_order_are_the_local_runs(name, client, inputs, tmp_p
 
 
 @pytest.mark.parametrize("seed", [1, 2, 5, 8, 13, 21])
+@pytest.mark.sampled(3)
 def test_the_stress_harnesss_plans(seed, client, tmp_path):
     case = next(
         c
@@ -191,6 +193,7 @@ def test_the_command_keeps_each_worker_inside_its_limit(client, tmp_path):
 
 
 @pytest.mark.parametrize("tries", [4, 1])
+@pytest.mark.sampled(2)
 def test_a_worker_killed_in_mid_exchange(tries, client, inputs, tmp_path, monkeypatch):
     """It dies holding blocks, once all have been mapped and before the others have fetched them."""
     client.wait_for_workers(2)

@@ -72,6 +72,7 @@ def keys_in(s3, bucket):
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".arrows", ".spill"])
+@pytest.mark.sampled(3)
 def test_in_and_out(suffix, store, s3, bucket, tmp_path):
     key = upload(s3, write_file(tmp_path / f"t{suffix}", TABLE, 1500), f"{bucket}/in{suffix}")
     plan = spill.scan(f"s3://{key}", filesystem=store).filter(some := pc.field("score") < 0.9)

@@ -29,6 +29,7 @@ PLANS = {
 
 @each_format
 @pytest.mark.parametrize("name", PLANS)
+@pytest.mark.sampled(5)
 def test_shards_batches_and_resumption(name, suffix, tmp_path, manager):
     plan = PLANS[name](spill.scan(write_file(tmp_path / f"t{suffix}", TABLE.combine_chunks(), 500)))
     whole, memory = collect(plan).to_pylist(), manager("12MB")
@@ -98,3 +99,11 @@ def test_the_reader_serves_pyarrows_compiled_code_too(tmp_path):
     assert plan.to_reader(batch_rows=999).cast(TABLE.schema).read_all().to_pylist() == expected
     ds.write_dataset(plan.to_reader(), tmp_path / "out", format="parquet", preserve_order=True)
     assert ds.dataset(tmp_path / "out").to_table().to_pylist() == expected
+
+
+def test_a_reader_of_types_that_ipc_cannot_carry():
+    values = pa.array(['"a"', "[]"], pa.json_())
+    table = pa.table({"column": pa.DictionaryArray.from_arrays([1, 0, 1], values)})
+    assert spill.scan(table).to_reader().read_all().to_pylist() == table.to_pylist()
+    with pytest.raises(TypeError, match="only from Python"):
+        pa.RecordBatchReader.read_all(spill.scan(table).to_reader())

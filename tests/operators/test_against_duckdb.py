@@ -52,6 +52,7 @@ def check(plan, query, memory, **tables):
         ("anti", "uniform", "zipf"),
     ],
 )
+@pytest.mark.sampled(5)
 def test_join(how, left_skew, right_skew, limit, manager):
     a, b = make_table(1, 40_000, left_skew, "a"), make_table(2, 50_000, right_skew, "b")
     order = "a_row" if how in ("semi", "anti") else "a_row NULLS LAST, b_row"
@@ -63,6 +64,7 @@ def test_join(how, left_skew, right_skew, limit, manager):
 
 @each_limit
 @each_skew
+@pytest.mark.sampled(5)
 def test_group(skew, limit, manager):
     a = make_table(3, 60_000, skew, "a")
     a = a.set_column(

@@ -24,6 +24,7 @@ def test_a_hot_key_on_either_side(swapped, manager):
 
 
 @pytest.mark.parametrize("how", ["inner", "full", "semi", "anti"])
+@pytest.mark.sampled(3)
 def test_a_key_too_hot_for_memory_on_both_sides_goes_in_chunks(how, manager, monkeypatch):
     chunk_counts, chunks = [], Join._chunks
 

@@ -29,6 +29,7 @@ def random_table(rng, rows):
 
 
 @pytest.mark.parametrize("seed", range(150))
+@pytest.mark.sampled(4)
 def test_random_keys_and_payloads_match_the_reference(seed, manager):
     rng = random.Random(seed)
     table = random_table(rng, rng.choice([0, 30, 300]))
@@ -89,6 +90,7 @@ def test_one_batch_of_keys_with_long_shared_prefixes(count, alphabet):
 
 @pytest.mark.parametrize("codec", ["auto", "none", "lz4", "zstd", "snappy"])
 @pytest.mark.parametrize("name", ["embeddings", "nested", "flat"])
+@pytest.mark.sampled(4)
 def test_the_workloads_match_pyarrow(name, codec, manager):
     table, memory = workload(name, 16), manager("6MB")
     keys = (
@@ -109,6 +111,7 @@ def test_nothing_touches_the_disk_when_the_data_fits(tmp_path):
 
 
 @pytest.mark.parametrize("tenths", range(5, 41))
+@pytest.mark.sampled(5)
 def test_every_size_around_the_limit(tenths, manager):
     keys = np.random.default_rng(tenths).integers(0, 1000, tenths * 200_000 // 16)
     table = pa.table({"key": keys, "id": np.arange(len(keys))})

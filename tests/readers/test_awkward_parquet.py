@@ -84,6 +84,7 @@ def test_null_vectors_take_room_that_the_file_does_not(tmp_path, manager, decode
 
 @pytest.mark.parametrize("codec", ["snappy", "zstd", "gzip", "brotli", "none"])
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.sampled(3)
 def test_pages_larger_than_the_limit(codec, version, tmp_path, manager):
     vectors = lists_of([500] * 12_000, lambda count: np.arange(count) % 1009)
     table = pa.table({"id": np.arange(12_000), "v": vectors, "w": np.arange(12_000)})
@@ -106,6 +107,7 @@ def test_pages_larger_than_the_limit(codec, version, tmp_path, manager):
 
 @pytest.mark.parametrize("writer", ["duckdb", "duckdb-v2", "polars"])
 @pytest.mark.parametrize("name", ["embeddings", "nested"])
+@pytest.mark.sampled(2)
 def test_other_writers_large_groups(name, writer, tmp_path, manager):
     source, path = workload(name, 48), tmp_path / "t.parquet"
     if writer == "polars":

@@ -34,6 +34,7 @@ def trial_of(name, folder, **changes):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled(3)
 def test_seeded_cases(seed):
     verdict = run_seed(seed)
     assert (verdict.problems, verdict.counts["runs"] > 1) == ([], True)
@@ -56,6 +57,7 @@ def test_a_seed_decides_the_whole_case():
         ("partition", "short-writes"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_slice_of_the_sweep(job, kind):
     verdict = sweep.sweep(job, kind, slice(1, 60, 7))
     assert (verdict.problems, verdict.counts[f"fault: {kind}"] > 0) == ([], True)

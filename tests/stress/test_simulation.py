@@ -82,6 +82,7 @@ def test_a_sweep_of_limits(stress, tmp_path):
 
 
 @pytest.mark.parametrize("name", scenario_names())
+@pytest.mark.sampled(3)
 def test_named_scenarios_at_a_small_size(name):
     scenario = load_scenario(name)
     jobs = [dataclasses.replace(j, size=j.size // 40, start=j.start / 40) for j in scenario.jobs]
