@@ -235,6 +235,10 @@ class Budget:
         stalled_threads = {threading.get_ident(), requester._group.thread, *self._waiting}
         stalled_groups = {requester._group, *self._waiting.values()}
         candidates = self._candidates(requester, spent)
+        idle_threads = {threading.get_ident(), *self._waiting}
+        # However far the others are over the limit, its own spill leaves it room in its minimum.
+        if requester in candidates and requester._guarded_by not in idle_threads:
+            return True
         coming_bytes = 0
         for each in self._reservations:
             group = each._group
@@ -244,10 +248,7 @@ class Budget:
                 and group.thread not in stalled_threads
             ):
                 coming_bytes += each._charged_bytes
-            elif each in candidates and each._guarded_by not in {
-                threading.get_ident(),
-                *self._waiting,
-            }:
+            elif each in candidates and each._guarded_by not in idle_threads:
                 coming_bytes += each._held_bytes
         return coming_bytes >= nbytes
 

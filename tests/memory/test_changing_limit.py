@@ -1,5 +1,6 @@
 import json
 import threading
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -75,3 +76,23 @@ def test_a_long_timeline_stays_small_and_keeps_its_peak(manager, tmp_path, monke
         has_enough.wait()
     samples = json.loads((tmp_path / "timeline.json").read_text())["samples"]
     assert (len(samples) <= 12, max(s["resident_bytes"] for s in samples)) == (True, 77)
+
+
+def test_a_consumer_that_is_being_spilled_waits_for_its_own_minimum(manager):
+    memory, is_spilling = manager(1000), threading.Event()
+
+    def reclaim(wanted_bytes):
+        is_spilling.set()
+        time.sleep(0.2)
+        spiller.shrink(spiller.held_bytes)
+
+    with (
+        memory.reserve("holder", minimum=800),
+        memory.reserve("spiller", minimum=100, reclaim=reclaim) as spiller,
+    ):
+        spiller.grow(150)
+        (lowering := threading.Thread(target=memory.set_limit, args=[500])).start()
+        is_spilling.wait()
+        spiller.grow(10)
+        lowering.join()
+        assert spiller.held_bytes == 10
