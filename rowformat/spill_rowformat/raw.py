@@ -59,9 +59,15 @@ def low_bits(count: int) -> int:
 
 
 @inline
-def has_zero_byte(word: int) -> bool:
+def zero_bytes(word: int) -> int:
+    """The high bit of each."""
     nonzero = ((word & ~HIGH_BIT_OF_EACH_BYTE) + LOW_BIT_OF_EACH_BYTE * 0x7F) | word
-    return nonzero & HIGH_BIT_OF_EACH_BYTE != HIGH_BIT_OF_EACH_BYTE
+    return ~nonzero & HIGH_BIT_OF_EACH_BYTE
+
+
+@inline
+def has_zero_byte(word: int) -> bool:
+    return zero_bytes(word) != 0
 
 
 @inline

@@ -14,6 +14,7 @@ from spill_rowformat.jit.intrinsics import (
     copy_bytes,
     fill_bytes,
     load64,
+    prefetch,
     record_at,
     step,
     store64,
@@ -24,6 +25,7 @@ from spill_rowformat.raw import allocate, copy_padded, get_bit, put_bit, store_o
 
 ROW_BITS = 40
 _ROW_MASK = (1 << ROW_BITS) - 1
+_PREFETCH_PICKS = 24
 
 
 class _Picks(Record):
@@ -201,12 +203,24 @@ def _gather_bools(like: Node, index: int, picks: _Picks, out: Address) -> None:
 
 
 @inline
+def _value_address(like: Node, index: int, picks: _Picks, position: int, width: int) -> Address:
+    pick = load64(picks.starts + 8 * position)
+    return _source(like, index, picks, pick >> ROW_BITS).values + (pick & _ROW_MASK) * width
+
+
+@inline
+def _ahead(picks: _Picks, position: int) -> int:
+    """Picks are scattered, so the processor cannot tell by itself what to fetch."""
+    return min(position + _PREFETCH_PICKS, picks.count - 1)
+
+
+@inline
 def _copy_singles(like: Node, index: int, picks: _Picks, out: Address, width: int) -> None:
-    starts = picks.starts
     for position in range(picks.count):
-        pick = load64(starts + 8 * position)
-        values = _source(like, index, picks, pick >> ROW_BITS).values
-        copy_bytes(out + position * width, values + (pick & _ROW_MASK) * width, width)
+        prefetch(_value_address(like, index, picks, _ahead(picks, position), width))
+        copy_bytes(
+            out + position * width, _value_address(like, index, picks, position, width), width
+        )
 
 
 @kernel
@@ -234,6 +248,7 @@ def _gather_offsets(like: Node, index: int, picks: _Picks, out: Address, items: 
     for position in range(picks.count):
         node = _picked_node(like, index, picks, position)
         start, stop = _picked_range(picks, position)
+        prefetch(_value_address(like, index, picks, _ahead(picks, position), width))
         first, last = item_range(node, start, stop) if start < stop else (0, 0)
         for value in range(start, stop if width != 0 else start):
             done += 1
@@ -250,5 +265,7 @@ def _gather_bytes(like: Node, index: int, picks: _Picks, out: Address) -> None:
     for position in range(picks.count):
         node = _picked_node(like, index, picks, position)
         start, stop = _picked_range(picks, position)
+        ahead = _ahead(picks, position)
+        prefetch(_picked_node(like, index, picks, ahead).data + _picked_range(picks, ahead)[0])
         copy_padded(out, node.data + start, stop - start, node.data + node.data_length)
         out += stop - start

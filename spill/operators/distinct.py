@@ -1,7 +1,8 @@
 """One row for each key, in input order.
 
-Only keys and positions are grouped. The rows wait in a spool, which is read once to pick out the
-winners, so payload is written at most once however the keys are spread.
+Only keys and positions are grouped. The winners are then picked out of a second pass over the rows,
+which are read again if they are in files, and otherwise wait in a spool. So payload is written at
+most once, however the keys are spread.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from spill.operators.group.choosing import First, Least
 from spill.operators.group.operator import Trial
 from spill.operators.group.reduction import Reducer
 from spill.operators.packing import Select
-from spill.operators.rows import POSITION, Numbering
+from spill.operators.rows import POSITION, Number, Numbering
 from spill.operators.sort import Sort
 from spill.runtime.job import Job
 from spill.storage.spool import Spool
@@ -28,26 +29,23 @@ from spill_rowformat.parts import schema_at
 _MARK = pa.field("mark", pa.bool_())
 
 
-class _Contenders(Operator):
-    """Spools whole rows, and passes on their keys, ordering columns and positions."""
+def _winner(
+    contenders: pa.Schema, key_count: int, order: Sequence[tuple[int, bool]], keeps_last: bool
+) -> Least:
+    """Contenders have keys, ordering columns and a position."""
+    descending = [each != keeps_last for _, each in order] + [keeps_last]
+    return Least(range(key_count, len(contenders)), contenders.types[key_count:], descending)
+
+
+class _Spooling(Operator):
+    """Spools whole rows, and passes on some of their columns, with positions."""
 
     holds_rows = True
 
-    def __init__(
-        self,
-        source: Operator,
-        keys: Sequence[int],
-        order: Sequence[tuple[int, bool]],
-        keeps_last: bool,
-        may_drop: bool,
-    ) -> None:
-        self._columns = [*keys, *(column for column, _ in order)]
-        super().__init__(schema_at(source.schema, self._columns).append(POSITION), source)
-        self.keys, ranked = range(len(keys)), range(len(keys), len(self.schema))
-        descending = [each != keeps_last for _, each in order] + [keeps_last]
-        self.winner = Least(ranked, self.schema.types[len(keys) :], descending)
-        self._local = Reducer([First(self.keys, self.schema.types[: len(keys)]), self.winner], str)
-        self._trial = Trial() if may_drop else None
+    def __init__(self, source: Operator, columns: Sequence[int], local: Reducer | None) -> None:
+        """Rows that lose within their own batch, by `local`, are dropped at once."""
+        super().__init__(schema_at(source.schema, columns).append(POSITION), source)
+        self._columns, self._local, self._trial = list(columns), local, Trial()
         self.table = NodeTable(source.schema)
 
     def prepare(self, job: Job) -> None:
@@ -68,7 +66,7 @@ class _Contenders(Operator):
             yield numbering.number(batch.select(self._columns))
 
     def _without_local_losers(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        if self._trial and self._trial.is_due() and batch.num_rows:
+        if self._local and self._trial.is_due() and batch.num_rows:
             contenders = self._local.initial(Numbering().number(batch.select(self._columns)))
             winners = self._local.reduce([self._local.hasher.hash(contenders, 0)], 2**62).batches
             rows = np.sort(next(winners).columns[-1].to_numpy())
@@ -85,24 +83,34 @@ class Distinct(Operator):
         order: Sequence[tuple[int, bool]] = (),
         keeps_last: bool = False,
         marks: bool = False,
+        rows: Operator | None = None,
     ) -> None:
-        """If it `marks`, every row is kept, with a last column that is true for the winners."""
-        self._contenders = contenders = _Contenders(
-            source, keys, order, keeps_last, may_drop=not marks
-        )
-        groups = Group(
-            contenders, contenders.keys, [contenders.winner], False, lambda _: "a key", "distinct"
-        )
+        """If it `marks`, every row is kept, with a last column that is true for the winners.
+
+        Given `rows`, which must be the source's own with any columns, the output comes from those.
+        """
+        columns, key_places = [*keys, *(column for column, _ in order)], range(len(keys))
+        schema = schema_at(source.schema, columns).append(POSITION)
+        winner = _winner(schema, len(keys), order, keeps_last)
+        if rows is None:
+            local = Reducer([First(key_places, schema.types[: len(keys)]), winner], str)
+            contenders: Operator = _Spooling(source, columns, None if marks else local)
+        else:
+            contenders = Number(Select(source, columns), 0)
+        groups = Group(contenders, key_places, [winner], False, lambda _: "a key", "distinct")
         positions = Sort(
             Select(groups, [len(groups.schema) - 1]), [(0, False)], name="distinct order"
         )
-        super().__init__(source.schema.append(_MARK) if marks else source.schema, positions)
-        self._marks = marks
+        self._table, self._marks = NodeTable((rows or source).schema), marks
+        self._contenders, schema = contenders, self._table.schema
+        super().__init__(
+            schema.append(_MARK) if marks else schema, positions, *filter(None, [rows])
+        )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         winners = (batch.column(0).to_numpy() for batch in self.inputs[0].batches())
         pending, start = next(winners, np.empty(0, np.int64)), 0  # By now, every row is spooled.
-        for batch in self.job.checked(self._contenders.spool.batches()):
+        for batch in self.job.checked(self._second_pass()):
             stop = start + batch.num_rows
             while (not len(pending) or pending[-1] < stop - 1) and (
                 more := next(winners, None)
@@ -113,10 +121,18 @@ class Distinct(Operator):
                 yield self._output(batch, pending[:count] - start)
             pending, start = pending[count:], stop
         next(winners, None)
-        self._contenders.spool.close()
+
+    def _second_pass(self) -> Iterator[pa.RecordBatch]:
+        if isinstance(self._contenders, _Spooling):
+            yield from self._contenders.spool.batches()
+            self._contenders.spool.close()
+        else:
+            for batch in self.inputs[1].batches():
+                self.job.count("read_again", batch.num_rows)
+                yield batch
 
     def _output(self, batch: pa.RecordBatch, rows: Int64s) -> pa.RecordBatch:
         if self._marks:
             (marks := np.zeros(batch.num_rows, bool))[rows] = True
             return with_column(batch, _MARK, marks)
-        return keep_rows(self._contenders.table, batch, rows)
+        return keep_rows(self._table, batch, rows)

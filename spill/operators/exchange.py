@@ -15,16 +15,19 @@ from spill_memory import Reservation
 from spill_rowformat.keys import Keys
 from spill_rowformat.nodes import NodeTable
 
-_MAX_FAN_OUT = 64
+_MAX_FAN_OUT = 128
+# Blocks are then large enough for their fixed costs not to matter.
+_BYTES_PER_PARTITION = 2_000_000
 # Each level uses a fresh hash, so distinct keys are apart long before this.
 MAX_DEPTH = 48
 
 
 def fan_out(job: Job, expected_bytes: int | None) -> int:
     """Enough partitions for each to fit easily, but not so many that blocks are tiny."""
+    most = min(max(job.share_bytes // _BYTES_PER_PARTITION, _MAX_FAN_OUT // 2), _MAX_FAN_OUT)
     if expected_bytes is None:
-        return _MAX_FAN_OUT
-    return min(max(expected_bytes // (8 * job.batch_bytes), 4), _MAX_FAN_OUT)
+        return most
+    return min(max(expected_bytes // (8 * job.batch_bytes), 4), most)
 
 
 class Exchange:

@@ -10,6 +10,7 @@ from spill_rowformat.jit.intrinsics import (
     compare_bytes,
     copy_bytes,
     equal_bytes,
+    fill_bytes,
     load8,
     load32,
     load64,
@@ -18,8 +19,9 @@ from spill_rowformat.jit.intrinsics import (
     store32,
     store64,
     trailing_zeros,
+    wrapping_add,
 )
-from spill_rowformat.raw import allocate, low_bits, moved
+from spill_rowformat.raw import allocate, load_unsigned, low_bits, moved
 from spill_rowformat.varint import write_varint
 
 _MAX_DICTIONARY_BYTES = 1 << 20
@@ -127,8 +129,7 @@ def _hash(at: Address, size: int) -> int:
 
 
 @inline
-def _is_entry(table: _Table, entry: int, at: Address, size: int) -> bool:
-    start = table.entries + (entry * size if table.width else load32(table.starts + 4 * entry))
+def _is_entry(start: Address, at: Address, size: int) -> bool:
     if (load64(start) ^ load64(at)) & low_bits(8 * size) != 0:
         return False
     if size <= 16:  # The first word has the length, so the rest of the entry is there.
@@ -136,44 +137,88 @@ def _is_entry(table: _Table, entry: int, at: Address, size: int) -> bool:
     return compare_bytes(start, at, size) == 0
 
 
-@kernel
-def _find_indices(table: _Table, at: Address, count: int, most_entries: int, out: Address) -> int:
-    """Returns 0 if the dictionary would grow too large."""
-    slots, slot_bits = table.slots, table.slot_bits
+@inline
+def _add_entry(table: _Table, slot: int, at: Address, size: int, most_entries: int) -> int:
+    """Returns its number, or -1 if there is no room."""
+    entry = table.entry_count
+    if entry >= most_entries or table.entry_bytes + size > _MAX_DICTIONARY_BYTES:
+        return -1
+    store32(table.slots + 4 * slot, entry + 1)
+    store32(table.starts + 4 * entry, table.entry_bytes)
+    copy_bytes(table.entries + table.entry_bytes, at, size)
+    table.entry_count, table.entry_bytes = entry + 1, table.entry_bytes + size
+    return entry
+
+
+@inline
+def _find_strings(table: _Table, at: Address, count: int, most_entries: int, out: Address) -> int:
+    slots, slot_bits, entries, starts = table.slots, table.slot_bits, table.entries, table.starts
     for index in range(count):
-        size = table.width if table.width else 4 + load32(at)
+        size = 4 + load32(at)
         slot = shift_right(_hash(at, size), 64 - slot_bits)
         entry = load32(slots + 4 * slot) - 1
-        while entry >= 0 and not _is_entry(table, entry, at, size):
+        while entry >= 0 and not _is_entry(entries + load32(starts + 4 * entry), at, size):
             slot = (slot + 1) & low_bits(slot_bits)
             entry = load32(slots + 4 * slot) - 1
         if entry < 0:
-            entry = table.entry_count
-            if entry >= most_entries or table.entry_bytes + size > _MAX_DICTIONARY_BYTES:
+            entry = _add_entry(table, slot, at, size, most_entries)
+            if entry < 0:
                 return 0
-            store32(slots + 4 * slot, entry + 1)
-            store32(table.starts + 4 * entry, table.entry_bytes)
-            copy_bytes(table.entries + table.entry_bytes, at, size)
-            table.entry_count, table.entry_bytes = entry + 1, table.entry_bytes + size
         store32(out + 4 * index, entry)
         at += size
     return 1
 
 
+@inline
+def _find_numbers(
+    table: _Table, at: Address, count: int, most_entries: int, out: Address, width: int
+) -> int:
+    """Ids and counts are close together, and so are their slots, which then never collide."""
+    slots, bits, entries = table.slots, table.slot_bits, table.entries
+    mask = low_bits(bits)
+    for index in range(count):
+        value = load_unsigned(at + index * width, width)
+        slot = wrapping_add(value, shift_right((value >> bits) * _MULTIPLIER, 64 - bits)) & mask
+        entry = load32(slots + 4 * slot) - 1
+        while entry >= 0 and load_unsigned(entries + entry * width, width) != value:
+            slot = (slot + (shift_right(value * _MULTIPLIER, 64 - bits) | 1)) & mask
+            entry = load32(slots + 4 * slot) - 1
+        if entry < 0:
+            entry = _add_entry(table, slot, at + index * width, width, most_entries)
+            if entry < 0:
+                return 0
+        store32(out + 4 * index, entry)
+    return 1
+
+
+@kernel
+def _find_indices(table: _Table, at: Address, count: int, most_entries: int, out: Address) -> int:
+    """Returns 0 if the dictionary would grow too large."""
+    if table.width == 0:
+        return _find_strings(table, at, count, most_entries, out)
+    if table.width == 4:
+        return _find_numbers(table, at, count, most_entries, out, 4)
+    return _find_numbers(table, at, count, most_entries, out, 8)
+
+
 @kernel
 def _pack_indices(indices: Address, count: int, bits: int, out: Address) -> int:
     start, done = out, 0
+    fill_bytes(indices + 4 * count, 0, 32)  # The last group is filled up with zeros.
     store8(out, bits)
     out += 1
     while done < count:
         groups = min((count - done + 7) >> 3, _GROUPS_PER_PACKED_RUN)
         store8(out, groups << 1 | 1)
-        out, pending, pending_bits = out + 1, 0, 0
-        for index in range(done, done + 8 * groups):
-            pending |= (load32(indices + 4 * index) if index < count else 0) << pending_bits
-            pending_bits += bits
-            store64(out, pending)
-            out += pending_bits >> 3
-            pending, pending_bits = pending >> (pending_bits & ~7), pending_bits & 7
+        out += 1
+        for group in range(groups):
+            at, pending, pending_bits = indices + 4 * (done + 8 * group), 0, 0
+            for pair in range(4):
+                both = load64(at + 8 * pair)
+                pending |= ((both & 0xFFFFFFFF) | shift_right(both, 32) << bits) << pending_bits
+                pending_bits += 2 * bits
+                store64(out, pending)
+                out += pending_bits >> 3
+                pending, pending_bits = pending >> (pending_bits & ~7), pending_bits & 7
         done += 8 * groups
     return out - start

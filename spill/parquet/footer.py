@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from spill.parquet.pages import DICTIONARY_PAGE, PLAIN, Readable
+from spill.parquet.pages import DICTIONARY_PAGE, PLAIN, RLE, Readable
 from spill.parquet.thrift import I32, I64, LIST, STRUCT, Struct, read_struct
 
 MAGIC = b"PAR1"
@@ -17,7 +17,6 @@ _GROUP_COLUMNS, _GROUP_ROWS, _CHUNK_METADATA = 1, 3, 3
 _TYPE, _ENCODINGS, _PATH, _CODEC, _VALUES, _UNCOMPRESSED, _COMPRESSED = range(1, 8)
 _DATA_OFFSET, _DICTIONARY_OFFSET, _PAGE_COUNTS = 9, 11, 13
 _COUNT_PAGE_TYPE, _COUNT_ENCODING, _COUNT = 1, 2, 3
-_RLE = 3
 
 
 @dataclass
@@ -46,7 +45,7 @@ class Chunk:
         ]
         metadata = Struct.of(
             (_TYPE, I32, template[_TYPE]),
-            (_ENCODINGS, LIST, (I32, sorted({_RLE, *(encoding for _, encoding in page_counts)}))),
+            (_ENCODINGS, LIST, (I32, sorted({RLE, *(encoding for _, encoding in page_counts)}))),
             (_PATH, LIST, template[_PATH]),
             (_CODEC, I32, template[_CODEC]),
             (_VALUES, I64, values),

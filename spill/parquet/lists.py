@@ -21,7 +21,7 @@ from spill_rowformat.plain.form import ExtensionForm
 from spill_rowformat.plain.nested import NestedForm
 from spill_rowformat.raw import POOL, allocate
 
-_PAGE_BYTES = 1 << 20
+_PAGE_BYTES, _SAMPLE_BYTES = 1 << 20, 1 << 16
 _VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "BYTE_ARRAY": 0}
 
 
@@ -112,6 +112,7 @@ class _ChunkWriter:
         self._pages: list[bytes | pa.Buffer] = []
         self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
         self._level_count = self._saved_bytes = 0
+        self._is_incompressible = False
 
     def add_page(self, source: BoundBatch, start: int, stop: int, page: Shreds) -> None:
         repetitions, definitions = allocate(page.level_count), allocate(page.level_count)
@@ -131,7 +132,7 @@ class _ChunkWriter:
         indices = None if has_given_up or not self._dictionary else self._dictionary.encode(page)
         encoding = pages.PLAIN if indices is None else pages.RLE_DICTIONARY
         values = values.slice(0, page.value_bytes) if indices is None else indices
-        stored = min(values, self._compressed(values), key=len)
+        stored = self._compressed_if_worthwhile(values)
 
         counts = page.level_count, page.level_count - page.value_count, stop - start
         level_bytes = definitions.size, repetitions.size
@@ -161,6 +162,16 @@ class _ChunkWriter:
             uncompressed_bytes,
             sum(map(len, first)),
         )
+
+    def _compressed_if_worthwhile(self, data: pa.Buffer) -> pa.Buffer:
+        """After a page that does not shrink, as one of floats seldom does, a sample goes first."""
+        if self._is_incompressible and data.size > 4 * _SAMPLE_BYTES:
+            sample = data.slice(data.size // 2, _SAMPLE_BYTES)
+            if self._compressed(sample).size >= sample.size:
+                return data
+        stored = min(data, self._compressed(data), key=len)
+        self._is_incompressible = stored is data
+        return stored
 
     def _compressed(self, data: pa.Buffer) -> pa.Buffer:
         return self._codec.compress(data, memory_pool=POOL) if self._codec else data

@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 from spill.parquet.thrift import FALSE, I32, STRUCT, TRUE, Struct, read_struct
 
 DICTIONARY_PAGE, DATA_PAGE_V2 = 2, 3
-PLAIN, DELTA_BYTE_ARRAY, RLE_DICTIONARY = 0, 7, 8
+PLAIN, RLE, DELTA_BYTE_ARRAY, RLE_DICTIONARY = 0, 3, 7, 8
 _TYPE, _UNCOMPRESSED, _COMPRESSED, _CRC, _DATA_V1, _DICTIONARY, _DATA_V2 = 1, 2, 3, 4, 5, 7, 8
-_VALUES, _V1_ENCODING, _V2_ROWS, _V2_ENCODING = 1, 2, 3, 4
+_VALUES, _V1_ENCODING, _V1_DEFINITIONS, _V1_REPETITIONS = 1, 2, 3, 4
+_V2_ROWS, _V2_ENCODING = 3, 4
 _V2_DEFINITION_BYTES, _V2_REPETITION_BYTES, _V2_IS_COMPRESSED = 5, 6, 7
 _DICTIONARY_ENCODINGS = 2, RLE_DICTIONARY
 _MAX_HEADER_BYTES = 16 << 20
@@ -37,6 +38,7 @@ class Page(NamedTuple):
     rows: int | None = None
     level_bytes: tuple[int, int] | None = None  # Of repetitions, then of definitions.
     raw_bytes: int = 0  # How much of its start is never compressed.
+    has_hybrid_levels: bool = True
 
     @property
     def uses_dictionary(self) -> bool:
@@ -78,7 +80,8 @@ def _page(header: Struct, header_offset: int, offset: int) -> Page:
         values, rows = int(data[_VALUES]), int(data[_V2_ROWS])
         return Page(*start, values, data[_V2_ENCODING], False, rows, levels, raw_bytes)
     if data := header.get(_DATA_V1):
-        return Page(*start, int(data[_VALUES]), data[_V1_ENCODING])
+        is_hybrid = data.get(_V1_DEFINITIONS) == data.get(_V1_REPETITIONS) == RLE
+        return Page(*start, int(data[_VALUES]), data[_V1_ENCODING], has_hybrid_levels=is_hybrid)
     if data := header.get(_DICTIONARY):
         return Page(*start, int(data[_VALUES]), is_dictionary=True)
     return Page(*start)

@@ -9,12 +9,12 @@ from collections.abc import Callable
 import numpy as np
 
 from spill.parquet.contents import PageStream
+from spill.parquet.hybrid import MAX_WIDTH, read_header, unpack_eight, unpacked
 from spill_rowformat.jit import Address, Int64s, Record, inline, kernel
-from spill_rowformat.jit.intrinsics import load8, load32, load64, shift_right, store64
-from spill_rowformat.raw import low_bits, peek
+from spill_rowformat.jit.intrinsics import count_ones, load8, load32, load64, store64
+from spill_rowformat.raw import LOW_BIT_OF_EACH_BYTE, peek, zero_bytes
 
 _DAMAGED = -1
-_MAX_WIDTH = 32
 
 
 class _Walk(Record):
@@ -28,6 +28,7 @@ class _Walk(Record):
     width: int
     weights: Address
     weight_count: int
+    counted: int  # The only value that has a weight, which is 1; or -1.
     # Of the delta encoding.
     miniblocks: int
     miniblock_values: int
@@ -37,9 +38,10 @@ class _Walk(Record):
 
 def hybrid_totals(stream: PageStream, marks: Int64s, width: int, weights: Int64s) -> Int64s:
     """Of `weights[value]`, in the hybrid of runs and packed bits that levels and indices use."""
-    if width > _MAX_WIDTH:
+    if width > MAX_WIDTH:
         raise ValueError("a page's indices are too wide")
     walk = _Walk(width=width, weights=weights.ctypes.data, weight_count=len(weights))
+    walk.counted = int(weights.argmax()) if width <= 8 and weights.sum() == 1 else -1
     return _walked(_walk_hybrid, walk, stream, marks)
 
 
@@ -88,24 +90,6 @@ def _add(walk: _Walk, count: int, weight: int) -> None:
 
 
 @inline
-def _varint(at: Address, end: Address) -> tuple[int, Address]:
-    """Its value and its end, which is past `end` if it is cut short."""
-    value, shift = 0, 0
-    while at < end:
-        value |= (load8(at) & 0x7F) << min(shift, 55)
-        at, shift = at + 1, shift + 7
-        if load8(at - 1) < 0x80:
-            return value, at
-    return 0, end + 1
-
-
-@inline
-def _unpacked(at: Address, end: Address, index: int, width: int) -> int:
-    bit = index * width
-    return shift_right(peek(at + (bit >> 3), end), bit & 7) & low_bits(width)
-
-
-@inline
 def _weight(walk: _Walk, value: int) -> int:
     return load64(walk.weights + 8 * value) if value < walk.weight_count else 0
 
@@ -114,7 +98,7 @@ def _weight(walk: _Walk, value: int) -> int:
 def _walk_hybrid(walk: _Walk, at: Address, end: Address) -> Address:
     width = walk.width
     while walk.mark < walk.mark_count:
-        header, data = _varint(at, end)
+        header, data = read_header(at, end)
         count = header >> 1
         if data <= end and not 0 < count < 1 << 31:
             return _DAMAGED
@@ -122,15 +106,21 @@ def _walk_hybrid(walk: _Walk, at: Address, end: Address) -> Address:
         if stop > end:
             break
         if not header & 1 or width == 0:
-            _add(walk, count << 3 * (header & 1), _weight(walk, _unpacked(data, end, 0, width)))
+            _add(walk, count << 3 * (header & 1), _weight(walk, unpacked(data, end, 0, width)))
         elif walk.seen + 8 * count < load64(walk.marks + 8 * walk.mark):
             total = 0
-            for index in range(8 * count):
-                total += _weight(walk, _unpacked(data, end, index, width))
+            if walk.counted >= 0:
+                pattern = walk.counted * LOW_BIT_OF_EACH_BYTE
+                for group in range(count):
+                    eight = unpack_eight(peek(data + group * width, end), width)
+                    total += count_ones(zero_bytes(eight ^ pattern))
+            else:
+                for index in range(8 * count):
+                    total += _weight(walk, unpacked(data, end, index, width))
             walk.seen, walk.total = walk.seen + 8 * count, walk.total + total
         else:
             for index in range(8 * count):
-                _add(walk, 1, _weight(walk, _unpacked(data, end, index, width)))
+                _add(walk, 1, _weight(walk, unpacked(data, end, index, width)))
         at = stop
     return at
 
@@ -148,7 +138,7 @@ def _walk_delta(walk: _Walk, at: Address, end: Address) -> Address:
     if walk.seen == 0:
         _add(walk, 1, walk.previous)
     while walk.seen < walk.value_count:
-        zigzag, widths = _varint(at, end)
+        zigzag, widths = read_header(at, end)
         data = stop = widths + walk.miniblocks
         if data > end:
             break
@@ -156,7 +146,7 @@ def _walk_delta(walk: _Walk, at: Address, end: Address) -> Address:
         left = walk.value_count - walk.seen
         used = min((left + walk.miniblock_values - 1) // walk.miniblock_values, walk.miniblocks)
         for miniblock in range(used):
-            if load8(widths + miniblock) > _MAX_WIDTH:
+            if load8(widths + miniblock) > MAX_WIDTH:
                 return _DAMAGED
             stop += load8(widths + miniblock) * walk.miniblock_values >> 3
         if stop > end:
@@ -165,7 +155,7 @@ def _walk_delta(walk: _Walk, at: Address, end: Address) -> Address:
         for miniblock in range(used):
             width = load8(widths + miniblock)
             for index in range(min(walk.miniblock_values, walk.value_count - walk.seen)):
-                delta = least + _unpacked(data, end, index, width)
+                delta = least + unpacked(data, end, index, width)
                 walk.previous = (walk.previous + delta) & 0xFFFFFFFF
                 _add(walk, 1, walk.previous)
             data += width * walk.miniblock_values >> 3

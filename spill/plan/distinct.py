@@ -6,6 +6,7 @@ from spill.errors import PlanError
 from spill.operators.distinct import Distinct
 from spill.plan.flow import Flow, Uses
 from spill.plan.node import Lowering, Node, listed
+from spill.plan.scan import ScanNode
 from spill.plan.sort import SortKey, describe_keys
 
 
@@ -30,10 +31,26 @@ class DistinctNode(Node):
 
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
         read = [*self.keys, *(key.column for key in self.order)]
-        flow = self.inputs[0].lower_in_order(lowering, {**uses, **dict.fromkeys(read, self)})
-        flow.pack_carried(uses, read, lowering.lazy, "distinct")
+        uses_and_read = {**uses, **dict.fromkeys(read, self)}
+        source, rows = self.inputs[0], None
+        if isinstance(source, ScanNode) and source.can_repeat and set(uses) - set(read):
+            flow = source.lower(Lowering(lowering.lazy), dict.fromkeys(read, self), True)
+            rows = source.lower(lowering, uses_and_read, True)
+            for position, column in rows.columns.items():
+                column.note("read by distinct" if position in read else "read after distinct")
+        else:
+            flow = source.lower_in_order(lowering, uses_and_read)
+            flow.pack_carried(uses, read, lowering.lazy, "distinct")
         columns, key_count = flow.read(read, "distinct"), len(self.keys)
         order = list(zip(columns[key_count:], (key.descending for key in self.order), strict=True))
-        flow.operator = Distinct(flow.operator, columns[:key_count], order, self.keep == "last")
+        distinct = Distinct(
+            flow.operator,
+            columns[:key_count],
+            order,
+            self.keep == "last",
+            rows=rows and rows.operator,
+        )
+        flow = rows or flow
+        flow.operator = distinct
         flow.keep(uses)
         return flow

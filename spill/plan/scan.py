@@ -32,6 +32,11 @@ class ScanNode(Node):
         return None if self._conditions or (rows := self._stretch) is None else len(rows)
 
     @property
+    def can_repeat(self) -> bool:
+        """Whether some columns can be read now and others later, for just the same rows."""
+        return self.source.can_filter and not self._conditions
+
+    @property
     def _stretch(self) -> range | None:
         count = self.source.row_count
         return None if count is None else self._rows.stretch(count)

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from spill.batches.gather import MIN_ROW_BYTES
 from spill.batches.sizing import least_row_bytes, side_by_side
 from spill.parquet import footer
+from spill.parquet.assembly import ListReader
 from spill.parquet.inflating import InflatedChunks
 from spill.parquet.leaves import leaves_by_field
 from spill.parquet.pages import first_page_offset
@@ -197,36 +198,49 @@ class _ParquetCursor(WindowCursor):
             self._context.job.make_room(nbytes, self.purpose)
 
     def _decoded(self, opened: OpenFile, strand: Strand) -> Generator[pa.RecordBatch, None, None]:
-        leaves, job = [chunk.leaf for chunk in strand.chunks], self._context.job
-        columns = [each.column for each in strand.columns]
+        job = self._context.job
         if not strand.is_inflated:
             # With any other buffering, pyarrow holds the whole row group.
             file = _open(opened.native, self._file.metadata, BUFFER_BYTES)
-            yield from self._planned_batches(file, self._group, leaves, columns)
+            lists = {
+                place: ListReader(opened, each.column.field, each.chunks)
+                for place, each in enumerate(strand.columns)
+                if each.is_assembled
+            }
+            yield from self._planned_batches(file, self._group, strand, lists)
             return
         inflated = InflatedChunks(opened, self._file.footer, self._group, strand.chunks)
         with contextlib.closing(job.scratch_file()) as scratch:
             window = scratch.fill(inflated.size, job.checked(inflated.pieces(self._admit_page)))
             file = _open(pa.BufferReader(pa.py_buffer(window.data)), inflated.metadata, 0)
-            for batch in self._planned_batches(file, 0, leaves, columns):
+            for batch in self._planned_batches(file, 0, strand, {}):
                 window.drop_pages()
                 yield batch
                 del batch
 
     def _planned_batches(
-        self, file: pq.ParquetFile, group: int, leaves: list[int], columns: list[Wanted]
+        self, file: pq.ParquetFile, group: int, strand: Strand, lists: dict[int, ListReader]
     ) -> Iterator[pa.RecordBatch]:
-        job, forms, schema = self._context.job, forms_of(columns), schema_of(columns)
-        counts = np.diff(self._cuts).tolist()
+        """pyarrow reads the columns that have no place in `lists`."""
+        others = [each for place, each in enumerate(strand.columns) if place not in lists]
+        leaves = [chunk.leaf for each in others for chunk in each.chunks]
+        forms = forms_of([each.column for each in others])
+        schema = schema_of([each.column for each in strand.columns])
+        job, counts = self._context.job, np.diff(self._cuts).tolist()
         batches = file.reader.iter_batches(counts[0], [group], leaves, use_threads=False)
         for count, size in job.checked(zip(counts, self._batch_sizes.tolist(), strict=True)):
             file.reader.set_batch_size(count)
             while count > 0:  # A batch comes in parts where its strings overflow their offsets.
                 with self._room_for(size):
-                    if (batch := next(batches, None)) is None:
+                    batch = next(batches, None) if others else batch_of(pa.schema([]), [], count)
+                    if batch is None:
                         raise ValueError("a row group has fewer rows than its footer says")
-                    batch = batch_of(schema, forms.to_plain(batch).columns, batch.num_rows)
+                    columns = forms.to_plain(batch).columns
+                    for place, reader in lists.items():
+                        columns.insert(place, reader.read(batch.num_rows))
+                    batch = batch_of(schema, columns, batch.num_rows)
                 count -= batch.num_rows
+                del columns
                 yield batch
                 del batch
 

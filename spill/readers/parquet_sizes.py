@@ -1,11 +1,12 @@
 """How to read a row group inside a budget: which columns together, and how many rows at a time."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
+from spill.parquet.assembly import can_assemble, decoded_page_bytes
 from spill.parquet.contents import STREAMED_CODECS
 from spill.parquet.profile import ChunkPages, Profile
 from spill.readers.base import Wanted
@@ -18,9 +19,15 @@ _ENTRY_BYTES = 20  # A decoded dictionary has a pointer, a length and an offset 
 BATCH_SLACK = 1.4
 
 
-class ColumnChunks(NamedTuple):
+@dataclass
+class ColumnChunks:
     column: Wanted
     chunks: list[ChunkPages]
+
+    @functools.cached_property
+    def is_assembled(self) -> bool:
+        """Whether our own kernels can read it, rather than pyarrow."""
+        return can_assemble(self.column.field, self.chunks)
 
     @property
     def page_bytes(self) -> int:
@@ -29,7 +36,7 @@ class ColumnChunks(NamedTuple):
 
 @dataclass
 class Strand:
-    """Columns that one of pyarrow's readers decodes together."""
+    """Columns that are decoded together."""
 
     columns: list[ColumnChunks] = field(default_factory=list)
     reader_bytes: int = 0
@@ -45,6 +52,7 @@ def strands_of(columns: Sequence[ColumnChunks], allowance_bytes: int) -> list[St
     strands: list[Strand] = []
     for column in columns:
         size, inflated_size = sum(map(_reader_bytes, column.chunks)), _inflated_bytes(column.chunks)
+        size += sum(map(decoded_page_bytes, column.chunks)) * column.is_assembled
         is_inflated = size > allowance_bytes and inflated_size < size * 3 // 4
         size = inflated_size if is_inflated else size
         if (

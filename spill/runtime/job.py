@@ -215,7 +215,7 @@ class Job:
         peak_bytes = system.peak_resident_bytes() if is_whole_process else self.heap.peak_bytes
         return Stats(
             rows=self._counters["write"],
-            input_rows=self._counters["read"],
+            input_rows=self._counters["read"] - self._counters["read_again"],
             input_bytes=self._counters["input_bytes"],
             seconds=time.perf_counter() - self._started,
             memory_limit_bytes=self.limit_bytes,

@@ -23,6 +23,7 @@ from spill_rowformat.raw import POOL, moved
 COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 # Sorted data changes as it goes, so now and then every column gets another chance of a dictionary.
 _GROUPS_BETWEEN_TRIALS = 32
+_MAX_PAGE_ROWS = 1 << 17
 
 
 class ParquetFormat(Format):
@@ -114,6 +115,7 @@ class ParquetFormat(Format):
             use_dictionary=dictionary_paths,
             write_statistics=self._statistics_paths,
             store_schema=False,
+            max_rows_per_page=_MAX_PAGE_ROWS,
             memory_pool=POOL,
         ) as writer:
             writer.write_table(table, row_group_size=table.num_rows)

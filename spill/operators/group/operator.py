@@ -13,10 +13,12 @@ from spill.operators.group.reduction import Aggregate, Reducer
 from spill.operators.hashing import Hashed
 from spill.operators.rows import POSITION, Numbering
 from spill.runtime.job import Job
+from spill.runtime.parallel import Part, Pipeline
 from spill.storage.runs import Run
 from spill_memory import format_size
 
 _MAX_HELD_BATCHES = 256
+_THREADS_SHARE_OF_MEMORY = 0.5
 
 
 class Trial:
@@ -63,6 +65,7 @@ class Group(Operator):
         self._memory = job.reserve(self._name, 10 * job.batch_bytes, self._reclaim)
         self._reading = job.reserve(f"{self._name} partitions", 4 * job.batch_bytes)
         self._scratch = job.reserve(f"{self._name} scratch", 4 * job.batch_bytes)
+        self._threads_memory = job.reserve(f"{self._name} threads", 0)
         self._format = job.run_format(self._reducer.schema)
         self._backlog = Backlog(job, self._format, self._memory, self._reading)
         self._exchange: Exchange | None = None  # Of the pass under way, guarded by `_memory`.
@@ -100,7 +103,10 @@ class Group(Operator):
         exchange = Exchange(self.job, self._format, self._memory, fan_out(self.job, expected_bytes))
         with self._memory.guard():
             self._exchange, self._depth = exchange, depth
+        total_cost = total_bytes = 0
         for batch in batches:
+            total_cost += self._reducer.cost(batch)
+            total_bytes += batch.batch.nbytes
             self._memory.grow(
                 cost := exchange.cost(batch) if exchange.has_spilled else self._reducer.cost(batch)
             )
@@ -120,8 +126,45 @@ class Group(Operator):
 
         if runs:
             self.is_in_order = False
+            if depth == 0 and self._shrinks:
+                yield from self._reduce_side_by_side(runs, total_cost / max(total_bytes, 1))
             rest = self._reduce_partitions(runs.values(), exchange.has_one_key, depth + 1)
             yield from rest if depth else self.job.in_background(rest, result_bytes)
+
+    def _reduce_side_by_side(
+        self, runs: dict[int, Run], cost_per_byte: float
+    ) -> Iterator[pa.RecordBatch]:
+        """Takes from `runs` those of which every thread can hold one in the memory that is free."""
+        pipeline: Pipeline[pa.RecordBatch] = self.job.pipeline(1, result_bytes)
+        allowance = self.job.allowance(self._threads_memory, pipeline, _THREADS_SHARE_OF_MEMORY)
+        threads, outside_bytes = self.job.threads, 2 * self.job.batch_bytes
+
+        def parts() -> Iterator[Part[pa.RecordBatch]]:
+            granted_bytes = 0
+            for number, run in list(runs.items()):
+                cost = int(1.1 * cost_per_byte * run.nbytes) + 3 * run.read_bytes
+                wanted_bytes = threads * (cost + run.nbytes) + outside_bytes
+                memory_bytes = allowance.obtain(granted_bytes, wanted_bytes)
+                if memory_bytes >= threads * cost + outside_bytes:
+                    granted_bytes = max(granted_bytes, cost + outside_bytes)
+                    allowance.divide(memory_bytes, outside_bytes)
+                    yield Part(self._reduce_whole(runs.pop(number)), cost)
+
+        if threads > 1:
+            yield from pipeline.run(parts())
+        self._threads_memory.close()
+
+    def _reduce_whole(self, run: Run) -> Iterator[pa.RecordBatch]:
+        held, held_bytes = [], 0
+        for batch in read_partition(self.job, run, self._threads_memory):
+            held.append(self._reducer.hasher.hash(batch, 1))
+            self._threads_memory.grow(cost := self._reducer.cost(held[-1]))
+            held_bytes += cost
+        run.close()
+        reduced, largest_bytes, oversized = self._reducer.reduce(held, self.job.batch_bytes)
+        self._admit(largest_bytes, oversized)
+        yield from reduced
+        self._threads_memory.shrink(held_bytes)
 
     def _reduce_partitions(
         self, runs: Iterable[Run], has_one_key: bool, depth: int

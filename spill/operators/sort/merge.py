@@ -9,7 +9,7 @@ import pyarrow as pa
 from spill.batches.gather import ROW_BITS, RowsPerBatch, gather, mean_row_bytes
 from spill.batches.sizing import held_bytes
 from spill_rowformat.jit import Int64s, Record, helper, inline, kernel
-from spill_rowformat.jit.intrinsics import load64, record_at, step
+from spill_rowformat.jit.intrinsics import load64, prefetch, record_at, step
 from spill_rowformat.keys import Keys, compare_keys, key_at, key_word
 from spill_rowformat.nodes import BoundBatch
 from spill_rowformat.raw import SIGN_BIT
@@ -122,6 +122,7 @@ def _head_word(like: Keys, cursor: _Cursor) -> int:
     if cursor.keys == 0:
         return _AFTER_EVERY_KEY
     key, size = key_at(record_at(like, cursor.keys), cursor.row)
+    prefetch(key + 128)  # There are more streams than the processor can follow by itself.
     return key_word(key, size, 0) ^ SIGN_BIT
 
 

@@ -1,0 +1,194 @@
+"""One leaf of a list, read some rows at a time as its levels and its values."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spill.parquet.hybrid import decode_indices, decode_levels
+from spill.parquet.pages import Page, Readable
+from spill.parquet.profile import ChunkPages
+from spill_rowformat.jit import Address, Record, kernel
+from spill_rowformat.jit.intrinsics import (
+    bytes_below,
+    count_ones,
+    load32,
+    trailing_zeros,
+)
+from spill_rowformat.nodes import Kind, kind_and_width
+from spill_rowformat.parts import assemble
+from spill_rowformat.raw import POOL, allocate, copy_padded, low_bits, store_offset
+
+
+class Levels(NamedTuple):
+    """A byte for each, in padded buffers."""
+
+    repetitions: pa.Buffer
+    definitions: pa.Buffer
+
+
+class _Advance(Record):
+    highest_repetition: int
+    highest_definition: int
+    rows_left: int
+    values: int
+
+
+@dataclass
+class _OpenPage:
+    """What is left of it."""
+
+    levels: Levels
+    values: pa.Array
+    is_indices: bool
+
+
+class LeafReader:
+    """Raises ValueError at damage."""
+
+    def __init__(self, file: Readable, chunk: ChunkPages, value_type: pa.DataType) -> None:
+        self._file, self._chunk, self._type = file, chunk, value_type
+        self._codec = None if chunk.codec == "UNCOMPRESSED" else pa.Codec(chunk.codec)
+        self._highest = chunk.column.max_repetition_level, chunk.column.max_definition_level
+        self._unread: Iterator[Page] = iter(chunk.data)
+        self._page: _OpenPage | None = None
+        self._dictionary: pa.Array | None = None
+
+    def read(self, rows: int) -> tuple[list[Levels], pa.Array]:
+        """The levels of the next rows, page by page, and those of their values that are present."""
+        levels, values, advance = [], [], _Advance(*self._highest, rows)
+        # A row may go on into the next page, so only the start of another row ends it.
+        while page := self._page or self._open_next():
+            count = _advance(*(b.address for b in page.levels), page.levels[0].size, advance)
+            taken, page.values = page.values[: advance.values], page.values[advance.values :]
+            levels.append(Levels(*(each[:count] for each in page.levels)))
+            values.append(self._looked_up(taken) if page.is_indices else taken)
+            if count < page.levels[0].size:
+                page.levels, self._page = Levels(*(each[count:] for each in page.levels)), page
+                break
+            self._page = None
+        if advance.rows_left or not levels:
+            raise ValueError("a row group has fewer rows than its footer says")
+        if len(values) == 1 and page and page.is_indices:
+            return levels, values[0]
+        return levels, pa.concat_arrays(values, POOL)
+
+    def _open_next(self) -> _OpenPage | None:
+        if (page := next(self._unread, None)) is None:
+            return None
+        head, body = self._contents(page)
+        if page.level_bytes is None:
+            repetitions, body = _length_prefixed(body)
+            definitions, body = _length_prefixed(body)
+        else:
+            repetitions, definitions = head[: page.level_bytes[0]], head[page.level_bytes[0] :]
+        levels = Levels(
+            decode_levels(repetitions, page.values, self._highest[0]),
+            decode_levels(definitions, page.values, self._highest[1]),
+        )
+        addresses = (each.address for each in levels)
+        if (count := _count_values(*addresses, page.values, _Advance(*self._highest))) < 0:
+            raise ValueError("a page's levels are damaged")
+        decode = decode_indices if page.uses_dictionary else self._plain
+        return _OpenPage(levels, decode(body, count), page.uses_dictionary)
+
+    def _contents(self, page: Page) -> tuple[pa.Buffer, pa.Buffer]:
+        """The levels, if they are stored apart, and the rest."""
+        stored = pa.py_buffer(self._file.read(page.offset, page.stored_bytes))
+        if page.crc is not None and zlib.crc32(stored) != page.crc % 2**32:
+            raise ValueError("a page fails its checksum")
+        if (split := sum(page.level_bytes or ())) > min(stored.size, page.uncompressed_bytes):
+            raise ValueError("a page's levels run past their end")
+        if self._codec is None or page.raw_bytes == stored.size:
+            return stored[:split], stored[split:]
+        size = page.uncompressed_bytes - split
+        if self._codec.name == "snappy" and _snappy_size(stored[split:]) != size:
+            raise ValueError("a page is not the size that its header says")
+        return stored[:split], self._codec.decompress(stored[split:], size, memory_pool=POOL)
+
+    def _looked_up(self, indices: pa.Array) -> pa.Array:
+        if self._dictionary is None:
+            if (page := self._chunk.dictionary) is None:
+                raise ValueError("a dictionary is missing")
+            entries = self._plain(self._contents(page)[1], page.values)
+            self._dictionary = pa.concat_arrays([entries], POOL)
+        return pc.take(self._dictionary, indices, memory_pool=POOL)
+
+    def _plain(self, data: pa.Buffer, count: int) -> pa.Array:
+        """Numbers stay where they are, and so may be unaligned."""
+        kind, width = kind_and_width(self._type)
+        if count * (4 if kind == Kind.BINARY else width) > data.size:
+            raise ValueError("a page ends too soon")
+        if kind != Kind.BINARY:
+            return assemble(self._type, count, [None, data])
+        offsets, out = allocate(width * (count + 1)), allocate(data.size)
+        end = data.address + data.size
+        if not _split_strings(data.address, end, count, width, offsets.address, out.address):
+            raise ValueError("a page ends too soon")
+        return assemble(self._type, count, [None, offsets, out])
+
+
+def _length_prefixed(data: pa.Buffer) -> tuple[pa.Buffer, pa.Buffer]:
+    stop = 4 + int.from_bytes(data[:4], "little")
+    if stop > data.size:
+        raise ValueError("a page's levels run past their end")
+    return data[4:stop], data[stop:]
+
+
+def _snappy_size(block: pa.Buffer) -> int:
+    """Arrow would leave the rest of a larger buffer as it found it."""
+    size = 0
+    for place, byte in enumerate(block[:5].to_pybytes()):
+        size |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            break
+    return size
+
+
+@kernel
+def _advance(repetitions: Address, definitions: Address, count: int, state: _Advance) -> int:
+    """Pass up to `rows_left` rows, and count their values. Returns how many levels they have."""
+    done, values, rows_left, highest = 0, 0, state.rows_left, state.highest_definition
+    while done < count:
+        starts = bytes_below(repetitions + done, 1) & low_bits(count - done)
+        if count_ones(starts) > rows_left:
+            for _ in range(rows_left):
+                starts &= starts - 1
+            count, starts, rows_left = done + trailing_zeros(starts), 0, 0
+        rows_left -= count_ones(starts)
+        values += count_ones(low_bits(count - done) & ~bytes_below(definitions + done, highest))
+        done += 64
+    state.values, state.rows_left = values, rows_left
+    return count
+
+
+@kernel
+def _count_values(repetitions: Address, definitions: Address, count: int, state: _Advance) -> int:
+    """Returns -1 if a level is too high."""
+    values, too_high, highest = 0, 0, state.highest_definition
+    for word in range((count + 63) >> 6):
+        inside, defined = low_bits(count - 64 * word), definitions + 64 * word
+        too_high |= inside & ~bytes_below(repetitions + 64 * word, state.highest_repetition + 1)
+        too_high |= inside & ~bytes_below(defined, highest + 1)
+        values += count_ones(inside & ~bytes_below(defined, highest))
+    return -1 if too_high else values
+
+
+@kernel
+def _split_strings(
+    at: Address, end: Address, count: int, width: int, offsets: Address, out: Address
+) -> int:
+    """From PLAIN byte arrays to Arrow's. Returns 0 if they end too soon."""
+    total = 0
+    store_offset(offsets, width, 0, 0)
+    for index in range(count):
+        if at + 4 > end or at + 4 + load32(at) > end:
+            return 0
+        size = load32(at)
+        copy_padded(out + total, at + 4, size, end)
+        at, total = at + 4 + size, total + size
+        store_offset(offsets, width, index + 1, total)
+    return 1

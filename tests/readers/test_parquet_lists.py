@@ -1,0 +1,121 @@
+"""Lists that our own kernels read, against pyarrow's reading of the same file."""
+
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from spill.parquet.assembly import ListReader, can_assemble
+from spill.parquet.leaves import leaves_by_field
+from spill.parquet.profile import ChunkPages
+from spill.readers.files import InputFile
+from support.guard_page import guarded
+
+LEAVES = {
+    pa.int32(): lambda rng: rng.choice([0, -1, rng.randrange(-(2**31), 2**31)]),
+    pa.uint64(): lambda rng: rng.choice([7, rng.randrange(2**64)]),
+    pa.float32(): lambda rng: rng.randrange(50) / 4,
+    pa.float64(): lambda rng: rng.random(),
+    pa.string(): lambda rng: "é" * rng.randrange(12),
+    pa.large_binary(): lambda rng: rng.randbytes(rng.choice([0, 1, 40])),
+}
+
+
+def random_field(rng, name, depth, kinds=("list", "large", "fixed", "map", "struct", "leaf")):
+    def child(name):
+        return random_field(rng, name, depth - 1)
+
+    data_type = {
+        "list": lambda: pa.list_(child("element")),
+        "large": lambda: pa.large_list(child("element")),
+        "fixed": lambda: pa.list_(child("element"), rng.randint(1, 3)),
+        "map": lambda: pa.map_(pa.string(), child("value")),
+        "struct": lambda: pa.struct([child(f"f{i}") for i in range(rng.randint(1, 3))]),
+        "leaf": lambda: rng.choice(list(LEAVES)),
+    }[rng.choice(kinds) if depth else "leaf"]()
+    return pa.field(name, data_type, nullable=rng.random() < 0.7)
+
+
+def random_value(rng, field, nulls):
+    t = field.type
+    if field.nullable and rng.random() < nulls:
+        return None
+    if t in LEAVES:
+        return LEAVES[t](rng)
+    if pa.types.is_struct(t):
+        return {child.name: random_value(rng, child, nulls) for child in t}
+    count = getattr(t, "list_size", rng.choice([0, 1, 2, 3, 3, 70 * (rng.random() < 0.1)]))
+    if pa.types.is_map(t):
+        return [(str(i), random_value(rng, t.item_field, nulls)) for i in range(count)]
+    return [random_value(rng, t.value_field, nulls) for _ in range(count)]
+
+
+def write_random_file(rng, path, rows, compressions):
+    while True:
+        field = random_field(rng, "x", rng.randint(1, 3), ("list", "large", "fixed", "map"))
+        nulls = rng.choice([0, 0.1, 0.8])
+        values = pa.array([random_value(rng, field, nulls) for _ in range(rows)], field.type)
+        try:
+            pq.write_table(
+                pa.table([values], pa.schema([field])),
+                path,
+                compression=rng.choice(compressions),
+                data_page_version=rng.choice(["1.0", "2.0"]),
+                data_page_size=rng.choice([50, 2000, None]),
+                write_batch_size=rng.choice([7, 1024]),
+                dictionary_pagesize_limit=rng.choice([40, None]),
+                use_dictionary=rng.random() < 0.7,
+            )
+            return pq.read_table(path).column(0)
+        except pa.ArrowException:  # Not every mix of nulls and required fields can be stored.
+            continue
+
+
+def read_in_steps(rng, path, replace_reads=None):
+    parquet = pq.ParquetFile(path)
+    field, left = parquet.schema_arrow.field(0), parquet.metadata.num_rows
+    with InputFile.at(path).open() as file:
+        (leaves,) = leaves_by_field(parquet.schema_arrow)
+        chunks = [ChunkPages.read(file, parquet.metadata, 0, leaf) for leaf in leaves]
+        assert can_assemble(field, chunks)
+        if replace_reads:
+            file.read = replace_reads(file.read)
+        reader, parts = ListReader(file, field, chunks), []
+        while left:
+            parts.append(reader.read(count := min(rng.choice([1, 5, 64, 1000]), left)))
+            parts[-1].validate()
+            left -= count
+    return pa.chunked_array(parts)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_lists_read_as_pyarrow_reads_them(seed, tmp_path):
+    rng, path = random.Random(seed), tmp_path / "t.parquet"
+    expected = write_random_file(rng, path, rng.choice([1, 30, 200]), ["none", "snappy", "zstd"])
+    found = read_in_steps(rng, path)
+    found.validate(full=True)
+    assert found.equals(expected)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_damaged_pages_give_an_error_or_sound_arrays(seed, tmp_path):
+    rng, path, errors = random.Random(seed), tmp_path / "t.parquet", []
+    write_random_file(rng, path, 40, ["none"])
+
+    def damaging(read):
+        def damaged(offset, size):
+            data = bytearray(read(offset, size))
+            for _ in range(rng.choice([0, 1, 2]) * bool(size)):
+                data[min(int(rng.expovariate(0.05)), size - 1)] = rng.choice([0, 1, 3, 128, 255])
+            return guarded(data)
+
+        return damaged
+
+    for _ in range(40):
+        try:
+            read_in_steps(rng, path, damaging).validate(full=True)
+        except (ValueError, IndexError) as error:
+            errors.append(str(error))
+    assert errors
+    assert not [error for error in errors if "invariant" in error or "monotonic" in error]
