@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import spill
-from benchmarks import targets, workloads
+from benchmarks import chart, targets, workloads
 from benchmarks.catalog import JOBS, Job
 from benchmarks.engines import PEERS, SETTINGS
 from benchmarks.report import print_header, print_row, print_setting
@@ -37,13 +37,13 @@ class Entry:
     def seconds(self) -> float:
         return float("inf") if self.failure else statistics.median(r.seconds for r in self.runs)
 
+    @property
+    def peak_bytes(self) -> int:
+        return max(run.peak_bytes for run in self.runs)
+
     def cell(self, limit_bytes: int) -> str:
-        if self.failure:
-            return self.failure
-        peak_bytes = max(run.peak_bytes for run in self.runs)
-        return f"{self.seconds:.1f} s, {peak_bytes / 1e6:,.0f} MB" + " (over)" * (
-            peak_bytes > limit_bytes
-        )
+        over = " (over)" * (self.peak_bytes > limit_bytes)
+        return self.failure or f"{self.seconds:.1f} s, {self.peak_bytes / 1e6:,.0f} MB{over}"
 
 
 def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parquet") -> Path:
@@ -110,24 +110,28 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--timeout", type=int, default=300, help="seconds for one run")
     parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"))
+    parser.add_argument("--chart", type=Path, help="draw the README's picture here")
     options = parser.parse_args()
 
     assert spill.scan  # This declares every kernel, so that no run has to compile.
     load_kernels()
     peers = [engine for engine in options.engines if engine in PEERS]
     print_setting(["lazyspill", "pyarrow", *peers])
-    print_header(["Job", *options.engines, "Encoded / decoded values"])
+    engines = [*options.engines, *["spill-never"] * ("spill-never" not in options.engines)]
+    print_header(["Job", *engines, "Encoded / decoded values"])
     results = {}
     for name in options.jobs:
         results[name] = entries = compare(JOBS[name], options)
         stats = entries["spill"].stats if "spill" in entries else {}
         counts = stats and f"{stats['values_encoded']:,} / {stats['values_decoded']:,}"
-        cells = (entries[e].cell(options.memory) if e in entries else "" for e in options.engines)
+        cells = (entries[e].cell(options.memory) if e in entries else "" for e in engines)
         print_row(name, *cells, counts or "")
     print()
     print_header(["Measure", "Result", "Target", ""])
     for row in itertools.chain(targets.of_jobs(results), targets.of_starting(options.data)):
         print_row(*row)
+    if options.chart:
+        chart.draw(results, options.memory, options.chart)
 
 
 if __name__ == "__main__":

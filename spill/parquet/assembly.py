@@ -125,8 +125,8 @@ def _assembled(
         slots.offset_bytes = width or 4
         offsets = [allocate(slots.offset_bytes * (length + 1))]
         slots.offsets = ctypes.memset(offsets[0].address, 0, slots.offset_bytes)
-    for repetitions, definitions in leaves[-1][0]:
-        _fill_slots(repetitions.address, definitions.address, repetitions.size, own, slots)
+    for levels in leaves[-1][0]:
+        _fill_slots(*levels.span, own, slots)
     if slots.filled != length or (offsets and any(offsets[0][:4].to_pybytes())):
         raise ValueError(f"the levels of {field.name!r} are damaged")
 
@@ -156,7 +156,8 @@ def _value_buffers(present: pa.Array, validity: pa.Buffer, slots: _Slots) -> lis
     kind, width = kind_and_width(present.type)
     if kind == Kind.BINARY:
         bits = np.unpackbits(np.frombuffer(validity, np.uint8), None, slots.length, "little")
-        return [pa.py_buffer(offsets_of(present)[0][running_totals(bits)]), buffers[1]]
+        offsets = offsets_of(present)[0][running_totals(bits.astype(np.int64))]
+        return [pa.py_buffer(offsets), buffers[1]]
     out = allocate(width * slots.length)
     _spread(buffers[0].address, width, validity.address, slots.length, out.address)
     return [out]

@@ -29,6 +29,10 @@ class Levels(NamedTuple):
     repetitions: pa.Buffer
     definitions: pa.Buffer
 
+    @property
+    def span(self) -> tuple[Address, Address, int]:
+        return self.repetitions.address, self.definitions.address, self.repetitions.size
+
 
 class _Advance(Record):
     highest_repetition: int
@@ -62,11 +66,11 @@ class LeafReader:
         levels, values, advance = [], [], _Advance(*self._highest, rows)
         # A row may go on into the next page, so only the start of another row ends it.
         while page := self._page or self._open_next():
-            count = _advance(*(b.address for b in page.levels), page.levels[0].size, advance)
+            count = _advance(*page.levels.span, advance)
             taken, page.values = page.values[: advance.values], page.values[advance.values :]
             levels.append(Levels(*(each[:count] for each in page.levels)))
             values.append(self._looked_up(taken) if page.is_indices else taken)
-            if count < page.levels[0].size:
+            if count < page.levels.repetitions.size:
                 page.levels, self._page = Levels(*(each[count:] for each in page.levels)), page
                 break
             self._page = None
@@ -89,8 +93,7 @@ class LeafReader:
             decode_levels(repetitions, page.values, self._highest[0]),
             decode_levels(definitions, page.values, self._highest[1]),
         )
-        addresses = (each.address for each in levels)
-        if (count := _count_values(*addresses, page.values, _Advance(*self._highest))) < 0:
+        if (count := _count_values(*levels.span, _Advance(*self._highest))) < 0:
             raise ValueError("a page's levels are damaged")
         decode = decode_indices if page.uses_dictionary else self._plain
         return _OpenPage(levels, decode(body, count), page.uses_dictionary)

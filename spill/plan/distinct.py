@@ -48,7 +48,7 @@ class DistinctNode(Node):
             columns[:key_count],
             order,
             self.keep == "last",
-            rows=rows and rows.operator,
+            rows=rows.operator if rows else None,
         )
         flow = rows or flow
         flow.operator = distinct

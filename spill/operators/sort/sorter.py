@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import take
-from spill.batches.sizing import compact
+from spill.batches.sizing import compact, held_bytes
 from spill.operators.backlog import Backlog
 from spill.operators.sort.merge import MAX_SPENT_BATCHES, Merge, SortedBatch
 from spill.operators.sort.order import sorted_rows
@@ -113,7 +113,8 @@ class Sorter:
         batches = self._newest.batches()
         if streams:
             streams.append(self._charged(batches))
-            batches = Merge(streams, self._job.batch_bytes, self._limit)
+            merge = Merge(streams, self._job.batch_bytes, self._limit)
+            batches = self._job.in_background(merge, held_bytes)
         yield from self._job.checked(batches)
         self.close()
 

@@ -1,0 +1,49 @@
+"""The README's picture of one run of the jobs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from matplotlib.figure import Figure
+
+if TYPE_CHECKING:
+    from benchmarks.jobs import Entry
+
+_JOBS = {
+    "sort-embeddings": "Sort embeddings",
+    "sort-nested": "Sort nested rows",
+    "pipeline": "Join those, then sort",
+    "sort-flat": "Sort narrow rows",
+}
+_ENGINES = {
+    "spill": ("spill", "#d95f02"),
+    "duckdb": ("DuckDB", "#34546e"),
+    "polars": ("Polars", "#6f97b5"),
+    "datafusion": ("DataFusion", "#b5cadb"),
+}
+
+
+def draw(results: Mapping[str, Mapping[str, "Entry"]], limit_bytes: int, path: Path) -> None:
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    time, memory = figure.subplots(1, 2, sharey=True)
+    jobs, legend = [job for job in _JOBS if job in results], {}
+    for row, job in enumerate(jobs):
+        for place, (engine, (label, colour)) in enumerate(_ENGINES.items()):
+            if (entry := results[job].get(engine)) is None:
+                continue
+            y = row + 0.2 * place - 0.3
+            for axes, value in ((time, entry.seconds), (memory, entry.peak_bytes / 1e6)):
+                legend[label] = bars = axes.barh(
+                    y, 0 if entry.failure else value, 0.18, color=colour
+                )
+                axes.bar_label(bars, [entry.failure or f"{value:,.0f}"], padding=3, fontsize=8)
+    memory.axvline(limit_bytes / 1e6, color="#b00020", linestyle="--", linewidth=1, zorder=0)
+    time.set_yticks(range(len(jobs)), [_JOBS[job] for job in jobs])
+    time.invert_yaxis()
+    time.set_title("Seconds")
+    memory.set_title(f"Peak memory in MB, with the limit set to {limit_bytes / 1e6:.0f}")
+    for axes in (time, memory):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(x=0.1)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=100)
