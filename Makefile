@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := spill rowformat memory compression stress benchmarks
+# Compiling every module of every dependency takes minutes. Those in use are cached on import.
+INSTALL := $(BIN)/pip install --quiet --no-compile --editable
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint fuzz bench
 
@@ -8,7 +10,6 @@ demo: .venv/with-
 	$(BIN)/spill demo
 
 test: .venv/with-test
-	$(BIN)/python -m compileall -q $(PACKAGES)
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(OPTIONS)
 
 lint: .venv/with-lint
@@ -24,15 +25,16 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.selectivity
 	$(BIN)/python -m benchmarks.jobs
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.cluster
 
 .PRECIOUS: .venv/with-%
 .venv/with-: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/with-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(INSTALL) '.[$*]'
 	touch $@
 
 $(BIN)/pip:

@@ -81,6 +81,7 @@ class _IpcWriter:
         self._schema, self._appender = schema, _Appender(file)
         self._writer = new_writer(self._appender, schema.original, options=options)
         self._footer_bytes = 2 * len(schema.original.serialize()) + 256
+        self._has_footer = new_writer is pa.ipc.new_file
 
     @property
     def held_bytes(self) -> int:
@@ -97,7 +98,8 @@ class _IpcWriter:
                     f"but a stream (.arrows) can: {error}"
                 ) from None
             self._appender.hand_on()
-            self._footer_bytes += _FOOTER_BYTES_PER_BATCH * (1 + len(self._schema.dictionaries))
+            if self._has_footer:
+                self._footer_bytes += _FOOTER_BYTES_PER_BATCH * (1 + len(self._schema.dictionaries))
 
     def finish(self) -> None:
         self._writer.close()

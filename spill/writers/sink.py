@@ -52,7 +52,8 @@ class Sink:
 
     def hold_metadata(self, nbytes: int) -> None:
         """A file's footer grows with its pieces, and takes its memory from theirs."""
-        self._metadata_bytes = max(nbytes, self._metadata_bytes)
+        if nbytes > self._metadata_bytes:  # In steps, since making room is slow.
+            self._metadata_bytes = nbytes + self._job.batch_bytes // 2
         least_bytes = self._needed_bytes(self._least_piece_bytes, 1)
         self._job.require(self._memory, least_bytes, "the output, with its footer,")
 

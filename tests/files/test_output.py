@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
+from spill.writers import ipc
 from spill_memory import filesystem
 from support.plans import collect, workload
 
@@ -119,3 +120,12 @@ def test_what_a_killed_job_left_is_removed_by_the_next(folder):
     (abandoned / "0-0").touch()
     spill.scan(TABLE).write(f"{folder}/shards/")
     assert os.listdir(folder) == ["shards"]
+
+
+def test_only_a_file_with_a_footer_needs_memory_for_each_batch(tmp_path, manager, monkeypatch):
+    monkeypatch.setattr(ipc, "_FOOTER_BYTES_PER_BATCH", 50_000)
+    plan = spill.scan(table := pa.table({"id": np.arange(2_000_000)}))
+    with pytest.raises(spill.MemoryLimitError, match="footer"):
+        plan.write(tmp_path / "a.arrow", memory=manager("4MB"))
+    plan.write(tmp_path / "a.arrows", memory=manager("4MB"))
+    assert pa.ipc.open_stream(tmp_path / "a.arrows").read_all() == table

@@ -2,6 +2,7 @@ from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import spill
@@ -139,3 +140,14 @@ def test_mistakes_are_raised_when_the_plan_is_built():
         groups.aggregate(x=("median", "text"))
     with pytest.raises(spill.PlanError, match="name of a key"):
         groups.aggregate(key="count")
+
+
+def test_distinct_reads_a_file_again_where_it_would_spool_a_stream(tmp_path, manager):
+    table = workload("embeddings", 40)
+    table = table.append_column("half", pa.array(np.arange(len(table)) // 2))
+    pq.write_table(table, path := tmp_path / "in.parquet", row_group_size=1000)
+    for source, spills in ((path, False), (table.to_reader(100), True)):
+        plan = spill.scan(source).distinct("half")
+        stats = plan.write(out := tmp_path / "out.arrow", memory=manager("24MB"), overwrite=True)
+        assert (stats.input_rows, stats.spilled_bytes > 0) == (len(table), spills)
+        assert pa.ipc.open_file(out).read_all().equals(table[::2])
