@@ -31,12 +31,15 @@ def sort_with_spill(client, source: Path, output: Path, limit_bytes: int) -> Non
 
 
 def sort_with_dask(client, source: Path, output: Path, limit_bytes: int) -> None:
-    """Arrow-backed columns spare it Python objects, and a partition for each row group memory."""
+    """Arrow-backed columns spare it Python objects, and a partition for each row group memory.
+
+    Its default shuffle, p2p, fails on these nested columns, whether they are Arrow's or objects.
+    """
     import dask.dataframe as dd
 
     frame = dd.read_parquet(source, dtype_backend="pyarrow", split_row_groups=True)
     options = {"schema": pq.read_schema(source), "write_index": False, "compression": "snappy"}
-    frame.sort_values("key").to_parquet(
+    frame.sort_values("key", shuffle_method="tasks").to_parquet(
         output, name_function="part-{:05}.parquet".format, **options
     )
 

@@ -210,19 +210,26 @@ class SpillFile:
 
     def map(self, offset: int, size: int, reservation: Reservation) -> memoryview:
         """A window on bytes that one `append` wrote. They are void once the file is closed."""
-        self._check_open()
-        index = bisect.bisect_right(self._starts, offset) - 1
-        if index < 0 or offset + size > self._starts[index] + self._extents[index][1]:
-            raise ValueError(f"bytes {offset} to {offset + size} were not written together")
-        real_offset = self._extents[index][0] + offset - self._starts[index]
+        real_offset = self._real_offset(offset, size)
         with self._space._explained():
             return map_window(self._real.descriptor, real_offset, size, reservation)
+
+    def will_need(self, offset: int, size: int) -> None:
+        """Have the system start to read what `map` will be asked for."""
+        filesystem.current.will_need(self._real.descriptor, self._real_offset(offset, size), size)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
             self._space._release(self, self._real, self._extents)
             self._starts, self._extents = [], []
+
+    def _real_offset(self, offset: int, size: int) -> int:
+        self._check_open()
+        index = bisect.bisect_right(self._starts, offset) - 1
+        if index < 0 or offset + size > self._starts[index] + self._extents[index][1]:
+            raise ValueError(f"bytes {offset} to {offset + size} were not written together")
+        return self._extents[index][0] + offset - self._starts[index]
 
     def _check_open(self) -> None:
         if self.closed:

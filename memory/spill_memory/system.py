@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 libc = ctypes.CDLL(None, use_errno=True)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def resident_bytes() -> int:
@@ -83,11 +84,16 @@ def keep_free_heap() -> None:
 
     This affects the whole process, so only a program's entry point may call it.
     """
-    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    set_heap_thresholds(trim_bytes=1 << 30, mmap_bytes=32 << 20)
     with contextlib.suppress(AttributeError):
-        libc.mallopt(trim_threshold, 1 << 30)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(arena_max, 1)
+        libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def set_heap_thresholds(*, trim_bytes: int, mmap_bytes: int) -> None:
+    """How much may lie free at the top of a heap, and how large a block gets pages of its own."""
+    with contextlib.suppress(AttributeError):
+        libc.mallopt(_M_TRIM_THRESHOLD, trim_bytes)
+        libc.mallopt(_M_MMAP_THRESHOLD, mmap_bytes)
 
 
 def _text(path: Path) -> str:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from spill.cluster.blocks import REPLY_BYTES
+from spill.cluster.heap import reusing_pages
 from spill.runtime.heap import release_free_memory
 from spill.runtime.job import LIBRARY_BYTES
 from spill.runtime.options import ProcessLimit, RunOptions
@@ -61,7 +62,7 @@ class WorkerBudget:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[RunOptions]:
-        with self._turns:
+        with self._turns, reusing_pages():
             try:
                 yield self._task_options
             except MemoryLimitError as error:

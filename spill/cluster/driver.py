@@ -128,8 +128,10 @@ class _Driver:
             if unsound:
                 inputs = {each.layout.name: self._mapped(each) for each in stage.inputs}
                 pickled = self._submit(bytes, pickle.dumps((work, inputs)))
-                for task in unsound:
-                    futures[task] = self._submit(run_task, self._name, pickled, task)
+                # Left to itself, Dask puts them all where `pickled` is, and spreads them slowly.
+                homes = itertools.cycle(self._client.nthreads() or [None])
+                for task, home in zip(unsound, homes, strict=False):
+                    futures[task] = self._submit(run_task, self._name, pickled, task, home=home)
             loss: BaseException | None = None
             for task, future in self._as_completed(
                 {t: f for t, f in enumerate(futures) if t not in values}
@@ -152,9 +154,10 @@ class _Driver:
             logger.warning("running again what was lost: %s", loss)
         raise ClusterError(f"gave up after {_TRIES} tries: {loss}")
 
-    def _submit(self, function: Any, *arguments: Any) -> Any:
+    def _submit(self, function: Any, *arguments: Any, home: str | None = None) -> Any:
         key = f"{self._name}-{next(self._numbers)}"
-        self._futures.append(future := self._client.submit(function, *arguments, key=key))
+        place = {"workers": [home], "allow_other_workers": True} if home else {}
+        self._futures.append(future := self._client.submit(function, *arguments, key=key, **place))
         return future
 
     def _as_completed(self, futures: dict[int, Any]) -> Iterator[tuple[int, Any]]:

@@ -88,6 +88,9 @@ class Run:
         streams = self._format.streams
         places = sorted((index, place) for place, index in enumerate(itertools.chain(*streams)))
         for segment in range(start, self.batch_count):
+            if segment + 1 < self.batch_count:  # The system cannot follow hundreds of runs itself.
+                end, next_end = self._batch_ends[segment : segment + 2]
+                self._file.will_need(end, next_end - end)
             entries = reader.entries(segment)
             copied_bytes = sum(map(self._copied_bytes, streams, entries))
             reservation.grow(copied_bytes)

@@ -19,6 +19,8 @@ import pytest
 
 import spill
 from spill.cluster import driver, stages
+from spill.cluster.heap import reusing_pages
+from spill_memory import system
 from spill_stress.cases import make_case
 from spill_stress.tables import as_table, difference, read_output
 from support.files import write_file
@@ -220,3 +222,16 @@ def test_a_worker_killed_in_mid_exchange(tries, client, inputs, tmp_path, monkey
     assert not processes
     client.wait_for_workers(2)
     assert_workers_are_clean(client)
+
+
+def test_dasks_heap_setting_is_put_back_when_the_last_task_ends(monkeypatch):
+    settings = []
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "65536")
+    monkeypatch.setattr(
+        system, "set_heap_thresholds", lambda trim_bytes, mmap_bytes: settings.append(trim_bytes)
+    )
+    with reusing_pages():
+        with reusing_pages():
+            pass
+        assert min(settings) > 65536
+    assert settings[-1] == 65536

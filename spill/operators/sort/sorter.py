@@ -185,12 +185,11 @@ class Sorter:
 
     def _block_bytes(self) -> int:
         """A merge holds one block of every run, so blocks shrink as runs multiply."""
-        fair_bytes = self._merge_share_bytes // (4 * (len(self._runs) + 8))
+        latest = self._runs[-1:]
+        cost_per_byte = sum(self._merge_cost(run) / run.largest_batch_bytes for run in latest) or 1
+        fair_bytes = int(self._merge_share_bytes / (4 * cost_per_byte * (len(self._runs) + 8)))
         least_bytes = max(self._job.batch_bytes // 16, _LEAST_BLOCK_BYTES)
         return min(max(fair_bytes, least_bytes), self._job.batch_bytes)
-
-    def _write(self, merge: Merge) -> Run:
-        return self._format.write(self._job.checked(merge))
 
     def _read(self, run: Run) -> Iterator[SortedBatch]:
         return self._charged(run.batches(self._merging))
@@ -221,9 +220,8 @@ class Sorter:
                 return False
             chosen = _runs_to_merge(costs, [run.nbytes for run in self._runs], room_bytes)
             runs = self._runs[chosen]
-        merged = self._write(
-            Merge([self._read(run) for run in runs], self._block_bytes(), self._limit)
-        )
+        merge = Merge([self._read(run) for run in runs], self._block_bytes(), self._limit)
+        merged = self._format.write(self._job.checked(self._job.in_background(merge, held_bytes)))
         with self._rows.guard():
             self._runs[chosen] = [merged]
         for run in runs:
