@@ -14,10 +14,17 @@ from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
 from spill_rowformat.raw import POOL
 
+_WIDE_ROW_BYTES = 256
+
 
 def held_bytes(batch: pa.RecordBatch) -> int:
     """The memory that keeping a batch keeps: all its buffers, and the objects around them."""
     return int(batch.get_total_buffer_size() + 1000 * (1 + batch.num_columns))
+
+
+def is_narrow(batch: pa.RecordBatch) -> bool:
+    """Whether its rows share cache lines, so that reordering them at once is worth a copy."""
+    return bool(batch.nbytes < _WIDE_ROW_BYTES * batch.num_rows)
 
 
 def cut(batch: pa.RecordBatch, schema: PlainSchema, target_bytes: int) -> Iterator[pa.RecordBatch]:

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from spill.batches.buckets import picks_by_bucket
-from spill.batches.gather import gather_all
-from spill.batches.sizing import coalesce, concat
+from spill.batches.gather import gather_all, take
+from spill.batches.sizing import coalesce, concat, held_bytes, is_narrow
 from spill.operators.hashing import Hashed, all_equal
 from spill.runtime.job import Job
 from spill.storage.runs import Run, RunFormat
 from spill_memory import Reservation
+from spill_rowformat.jit import Int64s
 from spill_rowformat.keys import Keys
-from spill_rowformat.nodes import NodeTable
+from spill_rowformat.nodes import BoundBatch, NodeTable
 
 _MAX_FAN_OUT = 128
 # Blocks are then large enough for their fixed costs not to matter.
@@ -30,6 +32,16 @@ def fan_out(job: Job, expected_bytes: int | None) -> int:
     return min(max(expected_bytes // (8 * job.batch_bytes), 4), most)
 
 
+class _Routed(NamedTuple):
+    bound: BoundBatch
+    partitions: Int64s
+
+    @property
+    def cost(self) -> int:
+        """With a pick for each row."""
+        return held_bytes(self.bound.batch) + 2 * self.partitions.nbytes
+
+
 class Exchange:
     """Each partition keeps its rows in their order. Use it only under the reservation's guard."""
 
@@ -44,6 +56,7 @@ class Exchange:
         self.has_spilled = False
         self.has_one_key = True
         self._first_keys: Keys | None = None
+        self._routed: list[_Routed] = []  # Takes the place of `batches` after the first spill.
         self._runs: dict[int, Run] = {}
 
     @staticmethod
@@ -54,7 +67,13 @@ class Exchange:
         """Takes over bytes that the caller has grown the reservation by: `cost` at least."""
         self.held_bytes += reserved_bytes
         if batch.keys.count:
-            self.batches.append(batch)
+            if self.has_spilled:
+                self._routed.append(routed := self._grouped(self._route(batch)))
+                spare_bytes = max(reserved_bytes - routed.cost, 0)
+                self._memory.shrink(spare_bytes)
+                self.held_bytes -= spare_bytes
+            else:
+                self.batches.append(batch)
             first = self._first_keys or batch.keys
             self.has_one_key = self.has_one_key and bool(all_equal(batch.keys, first))
             self._first_keys = first if self.has_one_key else None
@@ -64,13 +83,14 @@ class Exchange:
 
     def hand_over(self) -> tuple[list[Hashed], int]:
         """The batches in memory, and their reserved bytes, which are now the caller's."""
-        batches, held_bytes = self.batches, self.held_bytes
+        handed = self.batches, self.held_bytes
         self.batches, self.held_bytes = [], 0
-        return batches, held_bytes
+        return handed
 
     def spill(self) -> None:
         self.has_spilled = True
-        self._write(self.batches)
+        self._write([*map(self._route, self.batches), *self._routed])
+        self._routed = []
         self._memory.shrink(self.hand_over()[1])
 
     def finish(self) -> dict[int, Run]:
@@ -80,10 +100,20 @@ class Exchange:
             run.finish()
         return dict(sorted(self._runs.items()))
 
-    def _write(self, batches: list[Hashed]) -> None:
-        numbers = [(batch.hashes & 0xFFFFFFFF) * self.partitions >> 32 for batch in batches]
-        picks, starts = picks_by_bucket(numbers, self.partitions)
-        sources = [self._table.bind(batch.batch) for batch in batches]
+    def _route(self, batch: Hashed) -> _Routed:
+        partitions = (batch.hashes & 0xFFFFFFFF) * self.partitions >> 32
+        return _Routed(self._table.bind(batch.batch), partitions)
+
+    def _grouped(self, routed: _Routed) -> _Routed:
+        """Narrow rows are put with their partition's while they are still in the cache."""
+        if not is_narrow(routed.bound.batch):
+            return routed
+        rows, _ = picks_by_bucket([routed.partitions], self.partitions)
+        return _Routed(self._table.bind(take([routed.bound], rows)), routed.partitions[rows])
+
+    def _write(self, batches: list[_Routed]) -> None:
+        picks, starts = picks_by_bucket([each.partitions for each in batches], self.partitions)
+        sources = [each.bound for each in batches]
         for number in (starts[1:] > starts[:-1]).nonzero()[0].tolist():
             if number not in self._runs:
                 self._runs[number] = self._format.create()

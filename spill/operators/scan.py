@@ -14,7 +14,7 @@ from spill.runtime.parallel import Part, Pipeline
 
 # Besides the reader's own memory, a thread holds a batch as it goes through the steps that follow.
 _STEP_BATCHES = 3
-_SHARE_OF_MEMORY = 0.35
+_SHARES_OF_MEMORY = 0.35, 0.5
 
 
 class Scan(Operator):
@@ -70,13 +70,23 @@ class Scan(Operator):
             return 0  # The memory is better spent on not having to spill.
         return threads * self._needed_bytes(read) + (threads - 1) * read.decoded_bytes
 
+    def _cap_bytes(self, read: Read) -> float:
+        """A second thread is worth more than the longer runs that its memory would make."""
+        usual_bytes, most_bytes = (share * self.job.share_bytes for share in _SHARES_OF_MEMORY)
+        two_reads_bytes = 2 * self._needed_bytes(read)
+        if two_reads_bytes > most_bytes:
+            return usual_bytes
+        return min(max(two_reads_bytes + read.decoded_bytes // 2, usual_bytes), most_bytes)
+
     def _parts(self, step: Step[T], pipeline: Pipeline[T]) -> Iterator[Part[T]]:
-        allowance = self.job.allowance(self._memory, pipeline, _SHARE_OF_MEMORY)
+        allowance = self.job.allowance(self._memory, pipeline)
         needed_bytes = self._memory.minimum_bytes
         for read in self._reads:
             needed_bytes = max(needed_bytes, self._needed_bytes(read))
             self.job.require(self._memory, needed_bytes, read.purpose)
-            memory_bytes = allowance.obtain(needed_bytes, self._wanted_bytes(read))
+            memory_bytes = allowance.obtain(
+                needed_bytes, self._wanted_bytes(read), self._cap_bytes(read)
+            )
             allowance.divide(memory_bytes, 2 * self.job.batch_bytes)
             yield Part(
                 self._results(read, step), read.working_bytes + _STEP_BATCHES * self.job.batch_bytes

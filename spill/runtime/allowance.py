@@ -13,17 +13,16 @@ class Allowance:
         reservation: Reservation,
         pipeline: Pipeline[Any],
         move: Callable[[Reservation, int], int],
-        cap: Callable[[], int],
     ) -> None:
-        """`move` takes the reservation's minimum towards a size. `cap` is the most to aim for."""
-        self._reservation, self._pipeline, self._move, self._cap = reservation, pipeline, move, cap
+        """`move` takes the reservation's minimum towards a size."""
+        self._reservation, self._pipeline, self._move = reservation, pipeline, move
         self._needed_bytes: int | None = None
         self._outside_bytes = 0
 
-    def obtain(self, needed_bytes: int, wanted_bytes: int) -> int:
+    def obtain(self, needed_bytes: int, wanted_bytes: int, cap_bytes: float) -> int:
         """What may be used from now on. `needed_bytes` must have been required already."""
         self._needed_bytes = needed_bytes
-        cap_bytes = max(self._cap(), needed_bytes)
+        cap_bytes = max(int(cap_bytes), needed_bytes)
         if self._reservation.minimum_bytes > cap_bytes:
             self._lower_to(cap_bytes)
         elif wanted_bytes > self._reservation.minimum_bytes:

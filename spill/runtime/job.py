@@ -161,11 +161,8 @@ class Job:
         self.require(self._large_rows, nbytes, purpose)
         release_free_memory()
 
-    def allowance(self, reservation: Reservation, pipeline: Pipeline[T], share: float) -> Allowance:
-        def cap() -> int:
-            return int(share * self.share_bytes)
-
-        self._allowances.append(Allowance(reservation, pipeline, self._account.secure, cap))
+    def allowance(self, reservation: Reservation, pipeline: Pipeline[T]) -> Allowance:
+        self._allowances.append(Allowance(reservation, pipeline, self._account.secure))
         return self._allowances[-1]
 
     def scratch_file(self) -> SpillFile:

@@ -38,7 +38,7 @@ class Sink:
         self._metadata_bytes = job.batch_bytes
         self._memory = job.reserve("output", self._needed_bytes(self._least_piece_bytes, 1))
         self._pipeline: Pipeline[Piece] = job.pipeline(1, lambda piece: piece.nbytes)
-        self._allowance = job.allowance(self._memory, self._pipeline, _SHARE_OF_MEMORY)
+        self._allowance = job.allowance(self._memory, self._pipeline)
         # Decoded bytes for each byte that arrives, as last seen. The first guess is a safe one.
         self._expansion = 3.0
 
@@ -73,6 +73,7 @@ class Sink:
         memory_bytes = self._allowance.obtain(
             self._needed_bytes(self._least_piece_bytes, 1),
             self._needed_bytes(self._wanted_piece_bytes, threads),
+            _SHARE_OF_MEMORY * self._job.share_bytes,
         )
         # A piece holds its rows even while it waits, so take on no more than can be worked on.
         while threads > 1 and self._needed_bytes(self._least_piece_bytes, threads) > memory_bytes:

@@ -136,7 +136,7 @@ class Group(Operator):
     ) -> Iterator[pa.RecordBatch]:
         """Takes from `runs` those of which every thread can hold one in the memory that is free."""
         pipeline: Pipeline[pa.RecordBatch] = self.job.pipeline(1, result_bytes)
-        allowance = self.job.allowance(self._threads_memory, pipeline, _THREADS_SHARE_OF_MEMORY)
+        allowance = self.job.allowance(self._threads_memory, pipeline)
         threads, outside_bytes = self.job.threads, 2 * self.job.batch_bytes
 
         def parts() -> Iterator[Part[pa.RecordBatch]]:
@@ -144,7 +144,8 @@ class Group(Operator):
             for number, run in list(runs.items()):
                 cost = int(1.1 * cost_per_byte * run.nbytes) + 3 * run.read_bytes
                 wanted_bytes = threads * (cost + run.nbytes) + outside_bytes
-                memory_bytes = allowance.obtain(granted_bytes, wanted_bytes)
+                cap_bytes = _THREADS_SHARE_OF_MEMORY * self.job.share_bytes
+                memory_bytes = allowance.obtain(granted_bytes, wanted_bytes, cap_bytes)
                 if memory_bytes >= threads * cost + outside_bytes:
                     granted_bytes = max(granted_bytes, cost + outside_bytes)
                     allowance.divide(memory_bytes, outside_bytes)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import take
-from spill.batches.sizing import compact, held_bytes
+from spill.batches.sizing import compact, held_bytes, is_narrow
 from spill.operators.backlog import Backlog
 from spill.operators.sort.merge import MAX_SPENT_BATCHES, Merge, SortedBatch
 from spill.operators.sort.order import sorted_rows
@@ -22,8 +22,6 @@ from spill_rowformat.parts import schema_at
 _SMALL_BATCHES = 16
 # Below this, the cost of each block outweighs that of another pass.
 _LEAST_BLOCK_BYTES = 32_000
-# Narrow rows are put in order while they are in the cache. Wide ones gain nothing from that copy.
-_WIDE_ROW_BYTES = 256
 # Once a sort has had to spill, it starts each later run when memory is this full, and writes it
 # this much faster than new rows arrive. Memory then never fills, and the readers never stand still.
 _EARLY_START, _EARLY_PACE = 0.6, 2
@@ -78,7 +76,7 @@ class Sorter:
             return
         key_columns = batch.select(self._key_columns)
         order = sorted_rows(self._key_encoder.encode(key_columns))[: self._limit]
-        if len(order) < batch.num_rows or batch.nbytes < _WIDE_ROW_BYTES * batch.num_rows:
+        if len(order) < batch.num_rows or is_narrow(batch):
             yield self._keyed(take([self._table.bind(batch)], order))
         else:
             keys = self._key_encoder.encode(take([self._key_table.bind(key_columns)], order))
