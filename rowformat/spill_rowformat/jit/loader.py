@@ -53,9 +53,9 @@ class Kernel:
         if _forced_path not in self.entries:
             load_kernels()
         words = [convert(arg) for convert, arg in zip(self._converters, args, strict=True)]
-        started = time.thread_time()
+        started = time.perf_counter()
         result = self.entries[_forced_path][self._brief_calls >= _BRIEF_STREAK](*words)
-        is_brief = time.thread_time() - started < _BRIEF_SECONDS
+        is_brief = time.perf_counter() - started < _BRIEF_SECONDS
         self._brief_calls = self._brief_calls + 1 if is_brief else 0
         return result
 
