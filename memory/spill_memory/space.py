@@ -216,7 +216,9 @@ class SpillFile:
 
     def will_need(self, offset: int, size: int) -> None:
         """Have the system start to read what `map` will be asked for."""
-        filesystem.current.will_need(self._real.descriptor, self._real_offset(offset, size), size)
+        files, start = filesystem.current, self._real_offset(offset, size)
+        if not files.is_cached(self._real.descriptor, start + size - 1):
+            files.will_need(self._real.descriptor, start, size)
 
     def close(self) -> None:
         if not self.closed:

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from spill.parquet.contents import STREAMED_CODECS
 from spill.parquet.leaf_reader import LeafReader, Levels
@@ -137,13 +139,28 @@ def _assembled(
         return assemble(field.type, length, buffers, null_count=null_count)
     item_count = slots.item_count if offsets else length
     children = [_assembled(child, below, item_count, leaves) for child in child_fields(field.type)]
-    if kind != Kind.FIXED_LIST:
-        return assemble(field.type, length, buffers, children, null_count)
-    # Its null lists have no items yet, and the others' lengths are still to be checked.
-    absent = validity if slots.null_count else None
-    lists = assemble(pa.list_(field.type.value_field), length, [absent, *offsets], children)
-    fixed = lists.cast(field.type, memory_pool=POOL)
-    return assemble(field.type, length, buffers[:1], [fixed.values], null_count)
+    if kind == Kind.FIXED_LIST:
+        sizes = np.diff(np.frombuffer(offsets[0], np.int32))
+        items = _fixed_items(field, children[0], sizes, _flags(validity, length))
+        buffers, children = buffers[:1], [items]
+    return assemble(field.type, length, buffers, children, null_count)
+
+
+def _flags(bits: pa.Buffer, length: int) -> NDArray[np.bool_]:
+    return np.unpackbits(np.frombuffer(bits, np.uint8), None, length, "little").view(np.bool_)
+
+
+def _fixed_items(
+    field: pa.Field, items: pa.Array, sizes: NDArray[np.int32], is_present: NDArray[np.bool_]
+) -> pa.Array:
+    """With places under null lists. Arrow's cast would copy the first item there, even of none."""
+    if (sizes != field.type.list_size * is_present).any():
+        raise ValueError(f"a list in {field.name!r} does not have {field.type.list_size} items")
+    if is_present.all():
+        return items
+    has_item = is_present.repeat(field.type.list_size)
+    indices = pa.array(has_item.cumsum(dtype=np.int32) - 1, mask=~has_item, memory_pool=POOL)
+    return pc.take(items, indices, memory_pool=POOL)
 
 
 def _value_buffers(present: pa.Array, validity: pa.Buffer, slots: _Slots) -> list[pa.Buffer]:
@@ -155,8 +172,8 @@ def _value_buffers(present: pa.Array, validity: pa.Buffer, slots: _Slots) -> lis
         return buffers
     kind, width = kind_and_width(present.type)
     if kind == Kind.BINARY:
-        bits = np.unpackbits(np.frombuffer(validity, np.uint8), None, slots.length, "little")
-        offsets = offsets_of(present)[0][running_totals(bits.astype(np.int64))]
+        counts = _flags(validity, slots.length).astype(np.int64)
+        offsets = offsets_of(present)[0][running_totals(counts)]
         return [pa.py_buffer(offsets), buffers[1]]
     out = allocate(width * slots.length)
     _spread(buffers[0].address, width, validity.address, slots.length, out.address)

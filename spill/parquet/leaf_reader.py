@@ -16,6 +16,9 @@ from spill_rowformat.jit.intrinsics import (
     bytes_below,
     count_ones,
     load32,
+    load64,
+    store32,
+    store64,
     trailing_zeros,
 )
 from spill_rowformat.nodes import Kind, kind_and_width
@@ -118,7 +121,14 @@ class LeafReader:
                 raise ValueError("a dictionary is missing")
             entries = self._plain(self._contents(page)[1], page.values)
             self._dictionary = pa.concat_arrays([entries], POOL)
-        return pc.take(self._dictionary, indices, memory_pool=POOL)
+        kind, width = kind_and_width(self._type)
+        if kind == Kind.BINARY or not len(indices):
+            return pc.take(self._dictionary, indices, memory_pool=POOL)
+        entries, out = self._dictionary.buffers()[1], allocate(width * len(indices))
+        span = indices.buffers()[1].address + 4 * indices.offset, len(indices)
+        if not _look_up(*span, entries.address, len(self._dictionary), width, out.address):
+            raise ValueError("a page's indices are outside its dictionary")
+        return assemble(self._type, len(indices), [None, out], null_count=0)
 
     def _plain(self, data: pa.Buffer, count: int) -> pa.Array:
         """Numbers stay where they are, and so may be unaligned."""
@@ -178,6 +188,22 @@ def _count_values(repetitions: Address, definitions: Address, count: int, state:
         too_high |= inside & ~bytes_below(defined, highest + 1)
         values += count_ones(inside & ~bytes_below(defined, highest))
     return -1 if too_high else values
+
+
+@kernel
+def _look_up(
+    indices: Address, count: int, entries: Address, entry_count: int, width: int, out: Address
+) -> int:
+    """Of numbers 4 or 8 bytes wide. Returns 0 if an index is too high."""
+    for position in range(count):
+        index = load32(indices + 4 * position)
+        if index >= entry_count:
+            return 0
+        if width == 4:
+            store32(out + 4 * position, load32(entries + 4 * index))
+        else:
+            store64(out + 8 * position, load64(entries + 8 * index))
+    return 1
 
 
 @kernel

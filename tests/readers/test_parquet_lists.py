@@ -6,6 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import spill
+from spill.parquet import leaf_reader
 from spill.parquet.assembly import ListReader, can_assemble
 from spill.parquet.leaves import leaves_by_field
 from spill.parquet.profile import ChunkPages
@@ -119,3 +121,23 @@ def test_damaged_pages_give_an_error_or_sound_arrays(seed, tmp_path):
             errors.append(str(error))
     assert errors
     assert not [error for error in errors if "invariant" in error or "monotonic" in error]
+
+
+def test_an_index_beyond_the_dictionary_is_an_error(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"tokens": [[5, 6, 5]]}), path := tmp_path / "t.parquet")
+    indices = pa.array([0, 2, 0], pa.uint32())
+    monkeypatch.setattr(leaf_reader, "decode_indices", lambda data, count: indices)
+    with pytest.raises(spill.InputError, match="outside its dictionary"):
+        spill.scan(path).to_reader().read_all()
+
+
+@pytest.mark.parametrize("nullable", [True, False])
+@pytest.mark.parametrize("first", [None, ["x" * 10_000, ""]])
+def test_null_lists_of_a_fixed_size_borrow_no_items(first, nullable, tmp_path):
+    pairs = pa.array([first, *[None] * 99], pa.list_(pa.field("element", pa.string(), nullable), 2))
+    spill.scan(pa.table({"pairs": pairs})).write(path := tmp_path / "t.parquet")
+    spill.scan(path).write(again := tmp_path / "again.parquet")
+    (batch,) = spill.scan(again).to_reader()
+    batch.validate(full=True)
+    assert batch["pairs"].equals(pairs)
+    assert batch.nbytes < 12_000

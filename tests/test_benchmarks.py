@@ -1,0 +1,40 @@
+"""The benchmark's own checks, at a size where its times mean nothing."""
+
+import argparse
+
+import pyarrow.parquet as pq
+import pytest
+
+from benchmarks import jobs
+from benchmarks.catalog import JOBS
+from benchmarks.verify import Expected
+
+
+def test_a_job_is_run_and_verified_beside_a_peer(tmp_path):
+    options = argparse.Namespace(
+        data=tmp_path, gigabytes=0.01, engines=["spill", "polars"], rounds=1, timeout=120
+    )
+    options.memory = 512_000_000
+    entries = jobs.compare(JOBS["pipeline"], options)
+    assert {name: entry.failure for name, entry in entries.items()} == dict.fromkeys(
+        options.engines
+    )
+    assert entries["spill"].stats["values_encoded"] > 0
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda table: table[1:],
+        lambda table: table[::-1],
+        lambda table: table.set_column(4, "embedding", table["embedding"][::-1]),
+    ],
+    ids=["a row dropped", "out of order", "payload on other rows"],
+)
+def test_a_wrong_output_is_noticed(spoil, tmp_path):
+    source, output = jobs.table_path(tmp_path, "embeddings", 0.01), tmp_path / "out.parquet"
+    expected, table = Expected(JOBS["sort-embeddings"], [source]), pq.read_table(source)
+    pq.write_table(table.sort_by("key"), output)
+    assert not expected.problem_with(output)
+    pq.write_table(spoil(table.sort_by("key")), output)
+    assert expected.problem_with(output)
