@@ -140,8 +140,7 @@ def _assembled(
     item_count = slots.item_count if offsets else length
     children = [_assembled(child, below, item_count, leaves) for child in child_fields(field.type)]
     if kind == Kind.FIXED_LIST:
-        sizes = np.diff(np.frombuffer(offsets[0], np.int32))
-        items = _fixed_items(field, children[0], sizes, _flags(validity, length))
+        items = _fixed_items(field, children[0], offsets[0], _flags(validity, length))
         buffers, children = buffers[:1], [items]
     return assemble(field.type, length, buffers, children, null_count)
 
@@ -151,10 +150,10 @@ def _flags(bits: pa.Buffer, length: int) -> NDArray[np.bool_]:
 
 
 def _fixed_items(
-    field: pa.Field, items: pa.Array, sizes: NDArray[np.int32], is_present: NDArray[np.bool_]
+    field: pa.Field, items: pa.Array, offsets: pa.Buffer, is_present: NDArray[np.bool_]
 ) -> pa.Array:
     """With places under null lists. Arrow's cast would copy the first item there, even of none."""
-    if (sizes != field.type.list_size * is_present).any():
+    if (np.diff(np.frombuffer(offsets, np.int32)) != field.type.list_size * is_present).any():
         raise ValueError(f"a list in {field.name!r} does not have {field.type.list_size} items")
     if is_present.all():
         return items

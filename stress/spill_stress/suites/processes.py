@@ -88,7 +88,7 @@ def kernel_cache(bench: Bench) -> None:
         (bench.folder / "helper.py").write_text(_HELPER.format(answer))
         command = [commands[0][0], "-c", _ASK, str(bench.folder)]
         run = bench.watch(command, environment=environment)
-        check(run.output.strip() == str(answer), f"the code is not stale, but: {run.output}")
+        check(run.output.endswith(f"\n{answer}\n"), f"the code is not stale, but: {run.output}")
 
 
 _FORKS = """
