@@ -67,11 +67,19 @@ class MapOutput:
     def read(self, task: int, first: int, streams: Sequence[int], memory: Reservation) -> Reply:
         chunks, stop, size = self.chunks[task], first, 0
         blocks: list[_Block] = []
+        pieces = []
         while stop < len(chunks) and size < REPLY_BYTES // 2:
             blocks += (own := [chunks[stop][stream] for stream in streams])
             stop, size = stop + 1, size + sum(block.body_bytes for block in own)
-        data = b"".join([bytes(self.file.map(b.offset, b.length, memory)) for b in blocks])
+            pieces.append(self._stored(own, memory))
+        data = b"".join(pieces)
         return Reply(data, [block[1:] for block in blocks], stop if stop < len(chunks) else None)
+
+    def _stored(self, blocks: list[_Block], memory: Reservation) -> bytes:
+        """Some blocks of one chunk, through a single window."""
+        start, last = blocks[0].offset, blocks[-1]
+        window = self.file.map(start, last.offset + last.length - start, memory)
+        return b"".join([window[block.offset - start :][: block.length] for block in blocks])
 
 
 class BlockWriter:
