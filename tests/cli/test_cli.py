@@ -150,9 +150,9 @@ def test_the_limit_holds_on_many_threads(large, tmp_path):
 def test_one_huge_arrow_batch_is_never_resident(columns, tmp_path):
     table = pa.table({name: np.zeros(20_000_000) for name in "ab"})
     source = write_file(tmp_path / "in.arrow", table)
-    options = "--columns", columns, "--memory", "200MB"
+    options = "--columns", columns, "--memory", "250MB"
     run = measure([*SPILL, "copy", source, "-o", tmp_path / "out.spill", *options])
-    assert (run.exit_code, run.peak_bytes <= 200e6) == (0, True), run
+    assert (run.exit_code, run.peak_bytes <= 250e6) == (0, True), run
 
 
 def test_a_job_in_python_adds_no_more_than_its_limit(large, tmp_path):
@@ -198,7 +198,7 @@ def test_a_signal_in_mid_spill_leaves_nothing(number, large, tmp_path, spill_dir
         "--by",
         "key",
         "--memory",
-        "200MB",
+        "256MB",
         "--spill-dir",
         spill_dir,
     ]

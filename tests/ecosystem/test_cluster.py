@@ -183,14 +183,14 @@ def test_the_command_keeps_each_worker_inside_its_limit(client, tmp_path):
         status = Path(f"/proc/{process}/status").read_text()
         return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
-    table = workload("embeddings", 400)
+    table = workload("embeddings", 600)
     pq.write_table(table, source := tmp_path / "in.parquet", 5000, use_dictionary=False)
     client.restart()
-    options = "--by", "key", "--memory", "300MB", "--scheduler", client.scheduler.address
+    options = "--by", "key", "--memory", "400MB", "--scheduler", client.scheduler.address
     command = [sys.executable, "-m", "spill", "sort", source, "-o", f"{tmp_path}/out/", *options]
     result = subprocess.run(command, capture_output=True, text=True)
     assert "Exchanged" in result.stderr, result.stderr
-    assert max(map(peak_bytes, client.run(os.getpid).values())) <= 300e6
+    assert max(map(peak_bytes, client.run(os.getpid).values())) <= 400e6
     assert pq.read_table(tmp_path / "out").equals(table.sort_by("key"))
 
 

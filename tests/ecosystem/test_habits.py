@@ -70,7 +70,7 @@ def test_an_interrupt_stops_a_thread_that_has_found_nothing_to_hand_on():
 
 def test_without_linuxs_special_calls(monkeypatch, tmp_path, manager):
     for name in ("O_TMPFILE", "posix_fadvise", "RWF_NOWAIT", "pwritev", "sched_getaffinity"):
-        monkeypatch.delattr(os, name)
+        monkeypatch.delattr(os, name, raising=False)
     monkeypatch.setattr(system, "PROC", tmp_path / "no-proc")
     monkeypatch.setattr(system, "libc", object())
     monkeypatch.setattr(filesystem.FileSystem, "discard", lambda *arguments: False)
