@@ -50,7 +50,9 @@ def s3(endpoint):
 @pytest.fixture(params=["pyarrow", "fsspec"])
 def store(request, s3, endpoint):
     return (
-        s3 if request.param == "pyarrow" else s3fs.S3FileSystem(endpoint_url=f"http://{endpoint}")
+        s3
+        if request.param == "pyarrow"
+        else s3fs.S3FileSystem(client_kwargs={"endpoint_url": f"http://{endpoint}"})
     )
 
 
