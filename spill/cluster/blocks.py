@@ -7,30 +7,19 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from spill.batches.buckets import picks_by_bucket
+from spill.batches.buckets import Routed, picks_by_bucket
 from spill.batches.gather import gather_all
-from spill.batches.sizing import held_bytes
 from spill.runtime.job import Job
 from spill.storage.block import framed, read_block
 from spill.storage.body import write_body
 from spill_compression import Compressor
 from spill_memory import Reservation, SpillFile
 from spill_rowformat.errors import CorruptDataError
-from spill_rowformat.jit import Int64s
 from spill_rowformat.nodes import NodeTable
 from spill_rowformat.parts import schema_at
 from spill_rowformat.plain import PlainSchema
 
 REPLY_BYTES = 2_000_000
-
-
-class Routed(NamedTuple):
-    batch: pa.RecordBatch
-    tasks: Int64s
-
-    @property
-    def nbytes(self) -> int:
-        return held_bytes(self.batch) + 2 * self.tasks.nbytes
 
 
 class _Block(NamedTuple):
@@ -118,7 +107,7 @@ class BlockWriter:
 
     def _write(self, wanted_bytes: int = 0) -> None:
         held, self._held = self._held, []
-        picks, starts = picks_by_bucket([each.tasks for each in held], len(self._output.chunks))
+        picks, starts = picks_by_bucket([each.buckets for each in held], len(self._output.chunks))
         sources = [self._table.bind(each.batch) for each in held]
         for task in np.flatnonzero(np.diff(starts)).tolist():
             own = picks[starts[task] : starts[task + 1]]

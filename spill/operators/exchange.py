@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import pyarrow as pa
 
-from spill.batches.buckets import picks_by_bucket
+from spill.batches.buckets import Routed, picks_by_bucket
 from spill.batches.gather import gather_all, take
-from spill.batches.sizing import coalesce, concat, held_bytes, is_narrow
+from spill.batches.sizing import coalesce, concat, is_narrow
 from spill.operators.hashing import Hashed, all_equal
 from spill.runtime.job import Job
 from spill.storage.runs import Run, RunFormat
 from spill_memory import Reservation
-from spill_rowformat.jit import Int64s
 from spill_rowformat.keys import Keys
-from spill_rowformat.nodes import BoundBatch, NodeTable
+from spill_rowformat.nodes import NodeTable
 
 _MAX_FAN_OUT = 128
 # Blocks are then large enough for their fixed costs not to matter.
@@ -32,16 +30,6 @@ def fan_out(job: Job, expected_bytes: int | None) -> int:
     return min(max(expected_bytes // (8 * job.batch_bytes), 4), most)
 
 
-class _Routed(NamedTuple):
-    bound: BoundBatch
-    partitions: Int64s
-
-    @property
-    def cost(self) -> int:
-        """With a pick for each row."""
-        return held_bytes(self.bound.batch) + 2 * self.partitions.nbytes
-
-
 class Exchange:
     """Each partition keeps its rows in their order. Use it only under the reservation's guard."""
 
@@ -56,7 +44,7 @@ class Exchange:
         self.has_spilled = False
         self.has_one_key = True
         self._first_keys: Keys | None = None
-        self._routed: list[_Routed] = []  # Takes the place of `batches` after the first spill.
+        self._routed: list[Routed] = []  # Takes the place of `batches` after the first spill.
         self._runs: dict[int, Run] = {}
 
     @staticmethod
@@ -69,7 +57,7 @@ class Exchange:
         if batch.keys.count:
             if self.has_spilled:
                 self._routed.append(routed := self._grouped(self._route(batch)))
-                spare_bytes = max(reserved_bytes - routed.cost, 0)
+                spare_bytes = max(reserved_bytes - routed.nbytes, 0)
                 self._memory.shrink(spare_bytes)
                 self.held_bytes -= spare_bytes
             else:
@@ -100,20 +88,19 @@ class Exchange:
             run.finish()
         return dict(sorted(self._runs.items()))
 
-    def _route(self, batch: Hashed) -> _Routed:
-        partitions = (batch.hashes & 0xFFFFFFFF) * self.partitions >> 32
-        return _Routed(self._table.bind(batch.batch), partitions)
+    def _route(self, batch: Hashed) -> Routed:
+        return Routed(batch.batch, (batch.hashes & 0xFFFFFFFF) * self.partitions >> 32)
 
-    def _grouped(self, routed: _Routed) -> _Routed:
+    def _grouped(self, routed: Routed) -> Routed:
         """Narrow rows are put with their partition's while they are still in the cache."""
-        if not is_narrow(routed.bound.batch):
+        if not is_narrow(routed.batch):
             return routed
-        rows, _ = picks_by_bucket([routed.partitions], self.partitions)
-        return _Routed(self._table.bind(take([routed.bound], rows)), routed.partitions[rows])
+        rows, _ = picks_by_bucket([routed.buckets], self.partitions)
+        return Routed(take([self._table.bind(routed.batch)], rows), routed.buckets[rows])
 
-    def _write(self, batches: list[_Routed]) -> None:
-        picks, starts = picks_by_bucket([each.partitions for each in batches], self.partitions)
-        sources = [each.bound for each in batches]
+    def _write(self, batches: list[Routed]) -> None:
+        picks, starts = picks_by_bucket([each.buckets for each in batches], self.partitions)
+        sources = [self._table.bind(each.batch) for each in batches]
         for number in (starts[1:] > starts[:-1]).nonzero()[0].tolist():
             if number not in self._runs:
                 self._runs[number] = self._format.create()

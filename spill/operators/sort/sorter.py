@@ -183,8 +183,9 @@ class Sorter:
 
     def _block_bytes(self) -> int:
         """A merge holds one block of every run, so blocks shrink as runs multiply."""
-        latest = self._runs[-1:]
-        cost_per_byte = sum(self._merge_cost(run) / run.largest_batch_bytes for run in latest) or 1
+        cost_per_byte = 1.0
+        if self._runs:
+            cost_per_byte = self._merge_cost(self._runs[-1]) / self._runs[-1].largest_batch_bytes
         fair_bytes = int(self._merge_share_bytes / (4 * cost_per_byte * (len(self._runs) + 8)))
         least_bytes = max(self._job.batch_bytes // 16, _LEAST_BLOCK_BYTES)
         return min(max(fair_bytes, least_bytes), self._job.batch_bytes)
