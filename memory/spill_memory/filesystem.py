@@ -6,7 +6,7 @@ import errno
 import fcntl
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from spill_memory.system import libc
@@ -84,6 +84,18 @@ class FileSystem:
         if not hasattr(os, "pwritev"):
             return os.pwrite(descriptor, buffers[0], offset)
         return os.pwritev(descriptor, buffers, offset)
+
+    @contextlib.contextmanager
+    def bypassing_cache(self, descriptor: int) -> Iterator[None]:
+        """Meanwhile, writes must be aligned. They, or this, may fail with EINVAL."""
+        if not hasattr(os, "O_DIRECT"):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        try:
+            yield
+        finally:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
 
     def size(self, descriptor: int) -> int:
         return os.fstat(descriptor).st_size

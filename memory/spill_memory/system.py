@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -12,18 +13,18 @@ from pathlib import Path, PurePosixPath
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 libc = ctypes.CDLL(None, use_errno=True)
+# For calls so brief that letting another thread have the GIL would cost more than they do.
+_brief_libc = ctypes.PyDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def resident_bytes() -> int:
-    try:
-        descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # No `open`: this runs every batch.
-    except OSError:
+    if (descriptor := _brief_libc.open(b"/proc/self/statm", os.O_RDONLY | os.O_CLOEXEC)) < 0:
         return peak_resident_bytes()
-    try:
-        return int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE
-    finally:
-        os.close(descriptor)
+    text = ctypes.create_string_buffer(256)
+    _brief_libc.read(descriptor, text, ctypes.c_size_t(255))
+    _brief_libc.close(descriptor)
+    return int(text.value.split()[1]) * mmap.PAGESIZE
 
 
 def peak_resident_bytes() -> int:
@@ -77,6 +78,16 @@ def release_free_heap() -> None:
     """Hand the C heap's free pages back to the system."""
     with contextlib.suppress(AttributeError):
         libc.malloc_trim(0)
+
+
+def release_library(name: str) -> None:
+    """Let go of a library's unmodified pages. Any that it needs again come back by themselves."""
+    for mapping in re.split(r"\n(?=[0-9a-f]+-)", _text(PROC / "self/smaps")):
+        header = mapping.partition("\n")[0].split(maxsplit=5)
+        is_unmodified = len(re.findall(r"^(?:Anonymous|Swap): +0 kB", mapping, re.MULTILINE)) == 2
+        if is_unmodified and "w" not in header[1] and os.path.basename(header[-1]) == name:
+            start, stop = (int(address, 16) for address in header[0].split("-"))
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
 def keep_free_heap() -> None:

@@ -12,7 +12,7 @@ from spill_rowformat.errors import CorruptDataError, SizeLimitError
 from spill_rowformat.filling import fill_rows
 from spill_rowformat.nodes import MAX_ITEMS, Kind, Node, NodeTable
 from spill_rowformat.parts import assemble, batch_of, schema_at
-from spill_rowformat.raw import POOL, allocate
+from spill_rowformat.raw import POOL, allocate, fill
 from spill_rowformat.validation import validate_values
 from spill_rowformat.varint import MALFORMED, TRUNCATED
 
@@ -142,11 +142,11 @@ def _allocate(nodes: "ctypes.Array[Node]", index: int) -> list[pa.Buffer]:
     node = nodes[index]
     kind, length, bitmap_bytes = node.kind, node.length, (node.length + 7) // 8
     buffers = [allocate(bitmap_bytes)]
-    node.validity = ctypes.memset(buffers[0].address, 0xFF, bitmap_bytes)
+    node.validity = fill(buffers[0].address, 0xFF, bitmap_bytes)
 
     if kind == Kind.BOOL:
         buffers.append(allocate(bitmap_bytes))
-        node.values = ctypes.memset(buffers[1].address, 0, bitmap_bytes)
+        node.values = fill(buffers[1].address, 0, bitmap_bytes)
     elif Kind.BOOL < kind < Kind.BINARY:
         buffers.append(allocate(length * node.width))
         node.values = buffers[1].address
@@ -157,7 +157,7 @@ def _allocate(nodes: "ctypes.Array[Node]", index: int) -> list[pa.Buffer]:
                 "the rows overflow a column's 32-bit offsets: decode fewer at once"
             )
         buffers.append(allocate((length + 1) * node.width))
-        node.values = ctypes.memset(buffers[1].address, 0, node.width)
+        node.values = fill(buffers[1].address, 0, node.width)
     if kind == Kind.BINARY:
         buffers.append(allocate(node.data_length))
         node.data = buffers[2].address

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from spill_rowformat.jit import Address, Int64s, Record, helper, inline, kernel
+from spill_rowformat.jit import Address, Int64s, Record, address_of, helper, inline, kernel
 from spill_rowformat.jit.intrinsics import (
     byte_swap,
     compare_bytes,
@@ -61,7 +61,7 @@ class Keys(Record):
     data: Address
 
     def hold(self, data: pa.Buffer, offsets: Int64s) -> None:
-        self.data, self.offsets = data.address, offsets.ctypes.data
+        self.data, self.offsets = data.address, address_of(offsets)
         self.buffers = data, offsets
 
     def bytes_at(self, row: int) -> bytes:

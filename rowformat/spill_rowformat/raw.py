@@ -32,6 +32,12 @@ HIGH_BIT_OF_EACH_BYTE = ~0x7F7F7F7F7F7F7F7F
 # next, and it is the only one of Arrow's pools that any thread can hand back to the system.
 POOL = pa.system_memory_pool()
 
+# These keep the GIL. Up to this size, they take less time than handing it over.
+_BRIEF_BYTES = 1 << 18
+_BRIEF_CALL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_size_t)
+_brief_memmove = ctypes.cast(ctypes.memmove, _BRIEF_CALL)
+_brief_memset = ctypes.cast(ctypes.memset, _BRIEF_CALL)
+
 
 def allocate(size: int) -> pa.Buffer:
     """An uninitialised, aligned buffer with PADDING behind it."""
@@ -43,8 +49,14 @@ def allocate(size: int) -> pa.Buffer:
 def moved(buffer: pa.Buffer, used_bytes: int, new_size: int) -> pa.Buffer:
     """The start of a buffer, in a new one."""
     target = allocate(new_size)
-    ctypes.memmove(target.address, buffer.address, used_bytes)
+    move = _brief_memmove if used_bytes < _BRIEF_BYTES else ctypes.memmove
+    move(target.address, buffer.address, used_bytes)
     return target
+
+
+def fill(address: Address, byte: int, size: int) -> Address:
+    (_brief_memset if size < _BRIEF_BYTES else ctypes.memset)(address, byte, size)
+    return address
 
 
 @inline

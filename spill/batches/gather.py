@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from spill_rowformat.jit import Address, Int64s, Record, inline, kernel
+from spill_rowformat.jit import Address, Int64s, Record, address_of, inline, kernel
 from spill_rowformat.jit.intrinsics import (
     copy_bytes,
     fill_bytes,
@@ -53,11 +53,20 @@ def keep_rows(table: NodeTable, batch: pa.RecordBatch, rows: Int64s) -> pa.Recor
 
 def gather(sources: Sequence[BoundBatch], picks: Int64s, target_bytes: int) -> pa.RecordBatch:
     """The picked rows, or as many of the first ones as come near `target_bytes`: at least one."""
+    return _gather_some(sources, picks, None, target_bytes)[0]
+
+
+def _gather_some(
+    sources: Sequence[BoundBatch], picks: Int64s, lengths: Int64s | None, target_bytes: int
+) -> tuple[pa.RecordBatch, int]:
+    """With how many of the picks it took."""
+    count = len(picks)
     while True:
+        gatherer = _Gather(sources, 2 * target_bytes if count > 1 else None)
         try:
-            return _Gather(sources, 2 * target_bytes if len(picks) > 1 else None).batch(picks)
+            return gatherer.batch(picks[:count], lengths), count
         except _TooLargeError:
-            picks = picks[: len(picks) // 2]
+            count //= 2
 
 
 class RowsPerBatch:
@@ -88,6 +97,20 @@ def gather_all(
         yield batch
 
 
+def gather_stretches(
+    sources: Sequence[BoundBatch], picks: Int64s, lengths: Int64s, target_bytes: int
+) -> Iterator[pa.RecordBatch]:
+    """Like `gather_all`, where each pick is the first of some rows. No stretch is divided."""
+    rows, ends, done = RowsPerBatch(target_bytes, mean_row_bytes(sources)), lengths.cumsum(), 0
+    while done < len(picks):
+        goal = ends[done] - lengths[done] + int(rows)
+        part = slice(done, max(int(ends.searchsorted(goal, "right")), done + 1))
+        batch, count = _gather_some(sources, picks[part], lengths[part], target_bytes)
+        rows.observe(batch)
+        done += count
+        yield batch
+
+
 def mean_row_bytes(sources: Sequence[BoundBatch]) -> float:
     """An estimate, from the first source."""
     batch = sources[0].batch
@@ -100,12 +123,13 @@ class _Gather:
         self._roots = np.array([source.address for source in sources], np.int64)
         self._bytes_left = max_bytes
 
-    def batch(self, rows: Int64s) -> pa.RecordBatch:
+    def batch(self, rows: Int64s, lengths: Int64s | None = None) -> pa.RecordBatch:
         rows = np.ascontiguousarray(rows, np.int64)
-        picks = _Picks(
-            self._roots.ctypes.data, len(self._roots), rows.ctypes.data, 0, *[len(rows)] * 2
-        )
-        return batch_of(self._like.table.schema, self._children(0, picks), len(rows))
+        picks = _Picks(address_of(self._roots), len(self._roots), address_of(rows))
+        picks.count = picks.total = len(rows)
+        if lengths is not None:
+            picks.lengths, picks.total = address_of(lengths), int(lengths[: len(rows)].sum())
+        return batch_of(self._like.table.schema, self._children(0, picks), picks.total)
 
     def _children(self, parent: int, picks: _Picks) -> list[pa.Array]:
         return [self._array(index, picks) for index in self._like.table.children[parent]]
@@ -130,10 +154,9 @@ class _Gather:
             children = self._children(index, picks)
         else:
             offsets = self._allocate((count + 1) * node.width)
-            ranges = np.empty((2, picks.count), np.int64)
-            items = _Picks(
-                picks.roots, picks.sources, *(row.ctypes.data for row in ranges), picks.count
-            )
+            ranges = allocate(16 * picks.count)
+            starts, lengths = ranges.address, ranges.address + 8 * picks.count
+            items = _Picks(picks.roots, picks.sources, starts, lengths, picks.count)
             items.total = _gather_offsets(node, index, picks, offsets.address, items)
             if node.width == 4 and items.total > MAX_ITEMS:
                 raise _TooLargeError

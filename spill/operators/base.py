@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 import pyarrow as pa
 
 from spill.batches.sizing import held_bytes
+from spill.readers.request import ValueRange
 from spill.runtime.job import Job
 
 T = TypeVar("T")
@@ -26,6 +27,9 @@ class Operator:
     def prepare(self, job: Job) -> None:
         """Ask for minimums. No memory may be used until the job has been admitted."""
         self.job = job
+
+    def narrow_to(self, wanted: ValueRange) -> None:
+        """Before `batches`: rows outside this range are of no use, and may be left out."""
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from spill.batches.buckets import Routed, picks_by_bucket
-from spill.batches.gather import gather_all, take
-from spill.batches.sizing import coalesce, concat, is_narrow
+from spill.batches.buckets import picks_by_bucket
+from spill.batches.gather import ROW_BITS, gather_stretches, take
+from spill.batches.sizing import coalesce, concat, held_bytes, is_narrow
 from spill.operators.hashing import Hashed, all_equal
 from spill.runtime.job import Job
 from spill.storage.runs import Run, RunFormat
 from spill_memory import Reservation
+from spill_rowformat.jit import Int64s
 from spill_rowformat.keys import Keys
-from spill_rowformat.nodes import NodeTable
+from spill_rowformat.nodes import BoundBatch, NodeTable
 
 _MAX_FAN_OUT = 128
 # Blocks are then large enough for their fixed costs not to matter.
@@ -30,6 +33,19 @@ def fan_out(job: Job, expected_bytes: int | None) -> int:
     return min(max(expected_bytes // (8 * job.batch_bytes), 4), most)
 
 
+class _Stretches(NamedTuple):
+    """A batch, as stretches of rows that each belong to one partition."""
+
+    bound: BoundBatch
+    partitions: Int64s
+    lengths: Int64s
+
+    @property
+    def nbytes(self) -> int:
+        """With what sorting the stretches takes."""
+        return held_bytes(self.bound.batch) + 6 * self.lengths.nbytes
+
+
 class Exchange:
     """Each partition keeps its rows in their order. Use it only under the reservation's guard."""
 
@@ -44,7 +60,7 @@ class Exchange:
         self.has_spilled = False
         self.has_one_key = True
         self._first_keys: Keys | None = None
-        self._routed: list[Routed] = []  # Takes the place of `batches` after the first spill.
+        self._routed: list[_Stretches] = []  # Takes the place of `batches` after the first spill.
         self._runs: dict[int, Run] = {}
 
     @staticmethod
@@ -56,7 +72,7 @@ class Exchange:
         self.held_bytes += reserved_bytes
         if batch.keys.count:
             if self.has_spilled:
-                self._routed.append(routed := self._grouped(self._route(batch)))
+                self._routed.append(routed := self._route(batch))
                 spare_bytes = max(reserved_bytes - routed.nbytes, 0)
                 self._memory.shrink(spare_bytes)
                 self.held_bytes -= spare_bytes
@@ -77,7 +93,13 @@ class Exchange:
 
     def spill(self) -> None:
         self.has_spilled = True
-        self._write([*map(self._route, self.batches), *self._routed])
+        while self.batches:  # One at a time, as each may be copied.
+            self._routed.append(self._route(self.batches.pop(0)))
+        blocks = self._job.in_background(self._blocks(), lambda each: held_bytes(each[1]))
+        for number, batch in self._job.checked(blocks if self._routed else ()):
+            if number not in self._runs:
+                self._runs[number] = self._format.create()
+            self._runs[number].append(batch)
         self._routed = []
         self._memory.shrink(self.hand_over()[1])
 
@@ -88,25 +110,25 @@ class Exchange:
             run.finish()
         return dict(sorted(self._runs.items()))
 
-    def _route(self, batch: Hashed) -> Routed:
-        return Routed(batch.batch, (batch.hashes & 0xFFFFFFFF) * self.partitions >> 32)
+    def _route(self, batch: Hashed) -> _Stretches:
+        bound = self._table.bind(batch.batch)
+        numbers = (batch.hashes & 0xFFFFFFFF) * self.partitions >> 32
+        if not is_narrow(batch.batch):
+            return _Stretches(bound, numbers, np.ones_like(numbers))
+        # Narrow rows are put with their partition's while they are still in the cache.
+        rows, starts = picks_by_bucket([numbers], self.partitions)
+        numbers = np.flatnonzero(lengths := np.diff(starts))
+        return _Stretches(self._table.bind(take([bound], rows)), numbers, lengths[numbers])
 
-    def _grouped(self, routed: Routed) -> Routed:
-        """Narrow rows are put with their partition's while they are still in the cache."""
-        if not is_narrow(routed.batch):
-            return routed
-        rows, _ = picks_by_bucket([routed.buckets], self.partitions)
-        return Routed(take([self._table.bind(routed.batch)], rows), routed.buckets[rows])
-
-    def _write(self, batches: list[Routed]) -> None:
-        picks, starts = picks_by_bucket([each.buckets for each in batches], self.partitions)
-        sources = [self._table.bind(each.batch) for each in batches]
-        for number in (starts[1:] > starts[:-1]).nonzero()[0].tolist():
-            if number not in self._runs:
-                self._runs[number] = self._format.create()
-            own = picks[starts[number] : starts[number + 1]]
-            for batch in self._job.checked(gather_all(sources, own, self._job.batch_bytes)):
-                self._runs[number].append(batch)
+    def _blocks(self) -> Iterator[tuple[int, pa.RecordBatch]]:
+        sources, numbers, sizes = zip(*self._routed, strict=True)
+        firsts = [(index << ROW_BITS) + own.cumsum() - own for index, own in enumerate(sizes)]
+        order, starts = picks_by_bucket([np.concatenate(numbers)], self.partitions)
+        picks, lengths = np.concatenate(firsts)[order], np.concatenate(sizes)[order]
+        for number in np.flatnonzero(np.diff(starts)).tolist():
+            own = slice(starts[number], starts[number + 1])
+            for batch in gather_stretches(sources, picks[own], lengths[own], self._job.batch_bytes):
+                yield number, batch
 
 
 def read_partition(

@@ -9,22 +9,22 @@ import pyarrow as pa
 from spill.batches.sizing import held_bytes
 from spill_rowformat.jit import Address, Int64s, Record, inline, kernel
 from spill_rowformat.jit.intrinsics import (
-    byte_swap,
     load64,
     prefetch,
     shift_right,
     store64,
     wrapping_add,
 )
-from spill_rowformat.keys import KeyEncoder, Keys, compare_keys, key_at, key_word
+from spill_rowformat.keys import KeyEncoder, Keys, compare_keys, key_at
 from spill_rowformat.parts import batch_of
-from spill_rowformat.raw import POOL, allocate, copy_padded
+from spill_rowformat.raw import POOL, allocate, copy_padded, low_bits
 
 NOT_FOUND = -1
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIX_1, _MIX_2 = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 _NUMBER_MASK = (1 << 32) - 1
 _PREFETCH_ROWS = 12
+_WORD_KEY_BYTES = 9
 
 
 @inline
@@ -36,15 +36,25 @@ def mix(value: int) -> int:
     return value ^ shift_right(value, 31)
 
 
+@inline
+def _hash_key(key: Address, size: int, state: int) -> int:
+    depth = 0
+    while depth < size:
+        state = mix(state ^ load64(key + depth) & low_bits(8 * min(size - depth, 8)))
+        depth += 8
+    return state
+
+
 @kernel
 def _hash_keys(keys: Keys, seed: int, out: Int64s) -> None:
-    for row in range(keys.count):
-        key, size = key_at(keys, row)
-        state, depth = seed, 0
-        while depth < size:
-            state = mix(state ^ byte_swap(key_word(key, size, depth)))
-            depth += 8
-        out[row] = state
+    data, count = keys.data, keys.count
+    if keys.width == _WORD_KEY_BYTES:  # A constant width lets several rows be mixed at once.
+        for row in range(count):
+            out[row] = _hash_key(data + _WORD_KEY_BYTES * row, _WORD_KEY_BYTES, seed)
+    else:
+        for row in range(count):
+            key, size = key_at(keys, row)
+            out[row] = _hash_key(key, size, seed)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from spill.operators.base import Operator, Transform
+from spill.readers.request import ValueRange
 from spill.runtime.decoding import JointDecoder
 from spill.runtime.job import Job
 from spill_rowformat.decoder import RowDecoder
@@ -17,6 +18,9 @@ class Select(Transform):
     def __init__(self, source: Operator, columns: Sequence[int]) -> None:
         super().__init__(schema_at(source.schema, columns), source)
         self._columns = list(columns)
+
+    def narrow_to(self, wanted: ValueRange) -> None:
+        self.inputs[0].narrow_to(wanted._replace(column=self._columns[wanted.column]))
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         yield batch.select(self._columns)
@@ -31,6 +35,9 @@ class Pack(Transform):
         self._encoder = RowEncoder(schema_at(source.schema, columns))
         lazy = pa.field("lazy", pa.large_binary())
         super().__init__(pa.schema([*schema_at(source.schema, self._kept), lazy]), source)
+
+    def narrow_to(self, wanted: ValueRange) -> None:
+        self.inputs[0].narrow_to(wanted._replace(column=self._kept[wanted.column]))
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         rows = self._encoder.encode(batch.select(self._packed))

@@ -8,7 +8,7 @@ import pyarrow as pa
 from spill.batches.sizing import coalesce
 from spill.operators.base import Operator, Step, T, result_bytes
 from spill.readers.base import Context
-from spill.readers.request import Read, Request, Source
+from spill.readers.request import Read, Request, Source, ValueRange
 from spill.runtime.job import Job
 from spill.runtime.parallel import Part, Pipeline
 
@@ -41,6 +41,12 @@ class Scan(Operator):
             is_notable = read.working_bytes > job.share_bytes // 4
             job.revise(
                 self._memory, read.purpose if is_notable else "scan", self._needed_bytes(read)
+            )
+
+    def narrow_to(self, wanted: ValueRange) -> None:
+        if wanted.column < len(columns := self.request.columns):
+            self.request.useful_ranges.append(
+                wanted._replace(column=columns[wanted.column].position)
             )
 
     def batches(self) -> Iterator[pa.RecordBatch]:

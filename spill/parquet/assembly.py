@@ -3,7 +3,6 @@
 pyarrow decodes, counts and tests two levels for every item; this tests 64 levels at a time.
 """
 
-import ctypes
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -28,7 +27,7 @@ from spill_rowformat.nodes import Kind, kind_and_width
 from spill_rowformat.parts import assemble, child_fields, offsets_of
 from spill_rowformat.plain import form_of
 from spill_rowformat.plain.form import running_totals
-from spill_rowformat.raw import POOL, allocate, low_bits, put_bit, store_offset
+from spill_rowformat.raw import POOL, allocate, fill, low_bits, put_bit, store_offset
 
 # A page's levels and indices are decoded whole.
 _MAX_PAGE_VALUES = 1 << 21
@@ -121,12 +120,12 @@ def _assembled(
     """Takes its leaves from the end of `leaves`. The first of them gives its shape."""
     (own, below), (kind, width) = _depths(field, above), kind_and_width(field.type)
     validity = allocate((length + 7) // 8)
-    slots = _Slots(length, ctypes.memset(validity.address, 0xFF, validity.size))
+    slots = _Slots(length, fill(validity.address, 0xFF, validity.size))
     offsets = []
     if own is not below:
         slots.offset_bytes = width or 4
         offsets = [allocate(slots.offset_bytes * (length + 1))]
-        slots.offsets = ctypes.memset(offsets[0].address, 0, slots.offset_bytes)
+        slots.offsets = fill(offsets[0].address, 0, slots.offset_bytes)
     for levels in leaves[-1][0]:
         _fill_slots(*levels.span, own, slots)
     if slots.filled != length or (offsets and any(offsets[0][:4].to_pybytes())):

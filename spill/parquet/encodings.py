@@ -1,7 +1,5 @@
 """Parquet's encodings of levels and of dictionary indices. All buffers here are padded."""
 
-import ctypes
-
 import pyarrow as pa
 
 from spill.parquet.shredding import Shreds
@@ -21,7 +19,7 @@ from spill_rowformat.jit.intrinsics import (
     trailing_zeros,
     wrapping_add,
 )
-from spill_rowformat.raw import allocate, load_unsigned, low_bits, moved
+from spill_rowformat.raw import allocate, fill, load_unsigned, low_bits, moved
 from spill_rowformat.varint import write_varint
 
 _MAX_DICTIONARY_BYTES = 1 << 20
@@ -96,9 +94,7 @@ class Dictionary:
             allocate(size) for size in (4 << slot_bits, 4 * most_entries, _MAX_DICTIONARY_BYTES)
         ]
         slots, starts, entries = (buffer.address for buffer in self._buffers)
-        self._table = _Table(
-            width, ctypes.memset(slots, 0, 4 << slot_bits), slot_bits, starts, entries
-        )
+        self._table = _Table(width, fill(slots, 0, 4 << slot_bits), slot_bits, starts, entries)
         self.entry_count = self._entry_bytes = 0
 
     @property

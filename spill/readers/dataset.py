@@ -13,7 +13,7 @@ from spill.readers.formats import open_file
 from spill.readers.late import GroupRead
 from spill.readers.partitions import partition_columns
 from spill.readers.paths import Listing
-from spill.readers.pruning import Flags, may_match
+from spill.readers.pruning import may_match, may_overlap
 from spill.readers.request import Read, Request, Source
 from spill.readers.shard import Shard
 from spill.readers.unify import matching_columns, unified
@@ -120,11 +120,16 @@ class Dataset(Source):
         return latest
 
 
-def _hopeful_groups(shard: Shard, request: Request) -> Flags:
-    is_hopeful = np.ones(len(shard.group_starts) - 1, np.bool_)
-    bounds_at = functools.cache(shard.bounds)
-    for predicate, positions in request.conditions:
-        with reading(shard.file):
+def _hopeful_groups(shard: Shard, request: Request) -> Iterator[bool]:
+    """Whether each may have a wanted row, going by all that is known when its turn comes."""
+    count, bounds_at = len(shard.group_starts) - 1, functools.cache(shard.bounds)
+    is_hopeful, ranges_heeded = np.ones(count, np.bool_), 0
+    with reading(shard.file):
+        for predicate, positions in request.conditions:
             bounds = dict(zip(predicate.schema.names, map(bounds_at, positions), strict=True))
-        is_hopeful &= may_match(predicate.term, bounds.get, len(is_hopeful))
-    return is_hopeful
+            is_hopeful &= may_match(predicate.term, bounds.get, count)
+        for group in range(count):
+            for wanted in request.useful_ranges[ranges_heeded:]:
+                is_hopeful &= may_overlap(wanted, bounds_at(wanted.column), count)
+                ranges_heeded += 1
+            yield is_hopeful[group]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from spill.expressions import Call, Term, evaluate
 from spill.readers.base import Bounds
+from spill.readers.request import ValueRange
 
 Flags: TypeAlias = NDArray[np.bool_]
 _MIRRORED = {
@@ -38,6 +39,12 @@ class _Outcomes(NamedTuple):
 
 def may_match(term: Term, bounds_of: Callable[[str], Bounds | None], groups: int) -> Flags:
     return _Analysis(bounds_of, groups).outcomes(term).true
+
+
+def may_overlap(wanted: ValueRange, bounds: Bounds | None, groups: int) -> Flags:
+    ends = ("greater_equal", wanted.least), ("less_equal", wanted.greatest)
+    sides: list[Term] = [Call(function, ["column", end], None) for function, end in ends]
+    return may_match(Call("and_kleene", sides, None), lambda _: bounds, groups)
 
 
 class _Analysis:

@@ -21,6 +21,12 @@ class Condition(NamedTuple):
     """Of the predicate's columns, in the input."""
 
 
+class ValueRange(NamedTuple):
+    column: int
+    least: pa.Scalar
+    greatest: pa.Scalar
+
+
 @dataclass(frozen=True)
 class Request:
     """What to read of an input."""
@@ -35,6 +41,8 @@ class Request:
     is_numbered: bool = False
     """Whether batches end with each row's number in the input."""
     meter: Meter = field(default_factory=Meter)
+    useful_ranges: list[ValueRange] = field(default_factory=list)
+    """Rows outside any of these may be left out. They are learnt as the plan runs."""
 
     @property
     def is_whole(self) -> bool:

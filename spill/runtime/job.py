@@ -5,8 +5,9 @@ import contextlib
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
@@ -61,8 +62,11 @@ class Job:
         self.large_row_turn = threading.Lock()
 
         self._allowances: list[Allowance] = []
+        self._pipelines: weakref.WeakSet[Pipeline[Any]] = weakref.WeakSet()
 
         load_kernels()
+        if isinstance(options.memory, ProcessLimit):  # It has done its work, and takes 45 MB.
+            system.release_library("libllvmlite.so")
         self._cleanup.callback(release_free_memory)
         self._manager = manager = self._open_manager()
         outside_bytes = self._baseline_bytes + self.limit_bytes - manager.limit_bytes
@@ -70,6 +74,7 @@ class Job:
             self._cleanup.enter_context(manager._record(options.timeline, outside_bytes))
         self._account = Account(manager, "this job", will_end=True)
         self._cleanup.callback(self._account.close)
+        self._cleanup.callback(self._close_pipelines)
         # A job that arrives while others hold most of the budget waits, rather than crawling.
         share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 3)
         if options.share is not None:
@@ -176,7 +181,8 @@ class Job:
 
     def pipeline(self, queued_parts: int, size_of: Callable[[T], int]) -> Pipeline[T]:
         pipeline = Pipeline(self.threads, queued_parts, size_of, self._stop)
-        self._cleanup.callback(pipeline.close)
+        with self._lock:
+            self._pipelines.add(pipeline)
         return pipeline
 
     def in_background(self, results: Iterator[T], size_of: Callable[[T], int]) -> Iterator[T]:
@@ -229,6 +235,15 @@ class Job:
 
     def _stop(self) -> None:
         self._is_closed = True
+
+    def _close_pipelines(self) -> None:
+        """A thread may start another before it ends."""
+        while True:
+            with self._lock:
+                if not self._pipelines:
+                    return
+                pipeline = self._pipelines.pop()
+            pipeline.close()
 
     def __enter__(self) -> Self:
         return self

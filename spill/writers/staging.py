@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from spill.errors import OutputError, OutputExistsError
+from spill.writers.direct import DirectWriter
 from spill_memory import DiskSpaceError, filesystem
 
 
@@ -59,13 +60,14 @@ class StagedFile:
                 self._temporary = hidden_sibling(path)
                 descriptor = filesystem.current.create(self._temporary, 0o666)
         self._descriptor: int | None = descriptor
+        self._writer = DirectWriter(descriptor)
 
     def append(self, buffers: Sequence[object]) -> None:
         if self._descriptor is None:
             raise ValueError("the output has been closed")
         views = filesystem.as_bytes(buffers)
         with writing(self._shown_as):
-            filesystem.write_all(self._descriptor, views, self.size)
+            self._writer.write(views, self.size)
         self.size += sum(map(len, views))
 
     def publish(self, overwrite: bool) -> None:

@@ -1,4 +1,7 @@
+import os
 import random
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -212,3 +215,16 @@ def test_the_default_limit_is_half_of_what_the_cgroup_has_free(
     monkeypatch.setattr(system, "PROC", tmp_path / "proc")
     monkeypatch.setattr(system, "CGROUPS", tmp_path / "cgroup")
     assert spill.MemoryManager().limit_bytes == 500_000_000
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="needs Linux's /proc")
+def test_a_released_library_takes_less_memory_and_still_works():
+    script = """
+from llvmlite import binding
+from spill_memory import system
+before = system.resident_bytes()
+system.release_library("libllvmlite.so")
+print(before - system.resident_bytes(), binding.parse_assembly("@a = global i8 1").verify())
+"""
+    freed, verdict = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert (int(freed) > 5_000_000, verdict) == (True, "None")

@@ -5,7 +5,15 @@ nor its memory, calls kernels without the GIL, and is safe across threads and fo
 """
 
 from spill_rowformat.jit.cpu import VarintPath, default_varint_path
-from spill_rowformat.jit.declare import Address, Float64s, Int64s, Record, helper, inline
+from spill_rowformat.jit.declare import (
+    Address,
+    Float64s,
+    Int64s,
+    Record,
+    address_of,
+    helper,
+    inline,
+)
 from spill_rowformat.jit.loader import kernel, load_kernels, varint_path
 
 __all__ = [
@@ -14,6 +22,7 @@ __all__ = [
     "Int64s",
     "Record",
     "VarintPath",
+    "address_of",
     "default_varint_path",
     "helper",
     "inline",

@@ -22,6 +22,7 @@ from typing import (
 )
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 P = ParamSpec("P")
@@ -32,6 +33,12 @@ Address: TypeAlias = int
 Int64s: TypeAlias = NDArray[np.int64]
 Float64s: TypeAlias = NDArray[np.float64]
 ARRAY_DTYPES: dict[object, np.dtype[Any]] = {Int64s: np.dtype("i8"), Float64s: np.dtype("f8")}
+
+
+def address_of(array: NDArray[Any]) -> Address:
+    """Of a contiguous array, in a fifth of the time that numpy takes to tell."""
+    address: Address = pa.py_buffer(array).address
+    return address
 
 
 if TYPE_CHECKING:

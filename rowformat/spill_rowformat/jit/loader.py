@@ -19,7 +19,7 @@ from llvmlite import binding as llvm
 
 from spill_rowformat.jit import cache
 from spill_rowformat.jit.cpu import VarintPath, default_varint_path, target_cpu
-from spill_rowformat.jit.declare import ARRAY_DTYPES, F, Record
+from spill_rowformat.jit.declare import ARRAY_DTYPES, F, Record, address_of
 
 logger = logging.getLogger("spill.kernels")
 
@@ -148,7 +148,7 @@ def _converter(annotation: object) -> Callable[[Any], int]:
     def array_address(array: np.ndarray[Any, Any]) -> int:
         if array.dtype != dtype or not array.flags.c_contiguous:
             raise TypeError(f"a kernel needs a contiguous array of {dtype}, not {array!r}")
-        return array.ctypes.data
+        return address_of(array)
 
     return array_address
 

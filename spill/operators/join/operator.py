@@ -11,6 +11,7 @@ from spill.operators.base import Operator
 from spill.operators.exchange import MAX_DEPTH, Exchange, fan_out, read_partition
 from spill.operators.hashing import Hashed
 from spill.operators.join.bloom import BloomFilter
+from spill.operators.join.ranges import KeyRanges
 from spill.operators.join.sides import Output, Side
 from spill.operators.join.table import JoinTable, Probe
 from spill.runtime.job import Job
@@ -36,7 +37,7 @@ class Join(Operator):
         ]
         self._output = Output(self._sides[0], self._sides[1], how, key_types)
         super().__init__(self._output.schema, *inputs)
-        self._expected_bytes = expected_bytes
+        self._key_types, self._expected_bytes = key_types, expected_bytes
         self.is_in_order = True
         """Whether all the output so far has come in the order of its positions."""
 
@@ -65,15 +66,19 @@ class Join(Operator):
         # Each pair of partitions builds its smaller side.
         partitions = fan_out(self.job, min(filter(None, self._expected_bytes), default=None))
         keys = BloomFilter(self.job.batch_bytes)
-        inputs = self._built_input(sides[0], keys), self._probing_input(sides[1], keys)
+        inputs = self._built_input(sides[0], sides[1], keys), self._probing_input(sides[1], keys)
         yield from self._join(sides, inputs, partitions, 0)
         for reservation in (self._memory, self._reading, self._scratch):
             reservation.close()
 
-    def _built_input(self, side: Side, keys_seen: BloomFilter) -> Iterator[Hashed]:
+    def _built_input(self, side: Side, other: Side, keys_seen: BloomFilter) -> Iterator[Hashed]:
+        ranges = KeyRanges(side.hasher.columns, other.hasher.columns, self._key_types)
         for batch in self.inputs[not side.is_left].mapped(lambda each: side.hash_input(each, None)):
             keys_seen.add(batch.hashes)
+            ranges.add(batch.batch)
             yield side.extend(batch)
+        for wanted in () if other.keeps_unmatched else ranges.of_other_side():
+            self.inputs[not other.is_left].narrow_to(wanted)
 
     def _probing_input(self, side: Side, partners: BloomFilter) -> Iterator[Hashed]:
         def hashed(batch: pa.RecordBatch) -> list[Hashed]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from spill.batches.gather import ROW_BITS, RowsPerBatch, gather, mean_row_bytes
 from spill.batches.sizing import held_bytes
-from spill_rowformat.jit import Int64s, Record, helper, inline, kernel
+from spill_rowformat.jit import Int64s, Record, address_of, helper, inline, kernel
 from spill_rowformat.jit.intrinsics import load64, prefetch, record_at, step
 from spill_rowformat.keys import Keys, compare_keys, key_at, key_word
 from spill_rowformat.nodes import BoundBatch
@@ -112,7 +112,7 @@ class Merge:
 
     def _add_source(self, stream: int, batch: SortedBatch) -> None:
         self._cursors[stream].source = len(self._sources)
-        self._cursors[stream].rows = 0 if batch.rows is None else batch.rows.ctypes.data
+        self._cursors[stream].rows = 0 if batch.rows is None else address_of(batch.rows)
         self._sources.append(batch.bound)
 
 

@@ -29,7 +29,7 @@ _EARLY_START, _EARLY_PACE = 0.6, 2
 
 @dataclass
 class _UnfinishedRun:
-    rows: Merge
+    rows: Iterator[pa.RecordBatch]
     run: Run
     held_bytes: int
 
@@ -164,7 +164,7 @@ class Sorter:
         return max(self._held_bytes, self._rows.minimum_bytes) + self._job.free_bytes
 
     def _start_run(self) -> None:
-        rows = self._merge_batches(self._block_bytes())
+        rows = self._job.in_background(self._merge_batches(self._block_bytes()), held_bytes)
         self._unfinished = _UnfinishedRun(rows, self._format.create(), self._held_bytes)
         self._held_bytes = self._held_rows = 0
 
