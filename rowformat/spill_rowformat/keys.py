@@ -50,6 +50,8 @@ from spill_rowformat.raw import (
 )
 
 _END, _VALID, _NULL = 0, 1, 2
+# Of the commonest key, such as an id or a timestamp, for which kernels have a faster path.
+WORD_KEY_BYTES = 9
 
 
 class Keys(Record):
@@ -248,8 +250,21 @@ def _measure_keys(root: Node, offsets: Int64s) -> None:
         offsets[row + 1] = offsets[row] + size
 
 
+@inline
+def _write_words(values: Address, count: int, flipped_bits: int, out: Address) -> None:
+    for row in range(count):
+        key = out + WORD_KEY_BYTES * row
+        store8(key, _VALID)
+        store64(key + 1, byte_swap(load64(values + 8 * row) ^ flipped_bits))
+
+
 @kernel
 def _write_keys(root: Node, descending: Int64s, out: Address) -> None:
+    if root.children == 1:
+        only = first_child(root)
+        if only.kind == Kind.SIGNED and only.width == 8 and not only.validity:
+            _write_words(only.values, root.length, ~SIGN_BIT if descending[0] else SIGN_BIT, out)
+            return
     for row in range(root.length):
         column = first_child(root)
         for index in range(root.children):

@@ -1,26 +1,11 @@
 """A stable counting sort of the rows of several batches."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from spill.batches.gather import ROW_BITS
-from spill.batches.sizing import held_bytes
 from spill_rowformat.jit import Int64s, kernel
-
-
-class Routed(NamedTuple):
-    """A batch, and the bucket of each of its rows."""
-
-    batch: pa.RecordBatch
-    buckets: Int64s
-
-    @property
-    def nbytes(self) -> int:
-        """With a pick for each row."""
-        return held_bytes(self.batch) + 2 * self.buckets.nbytes
 
 
 def picks_by_bucket(buckets: Sequence[Int64s], bucket_count: int) -> tuple[Int64s, Int64s]:

@@ -87,27 +87,17 @@ MIN_ROW_BYTES = 32
 
 
 def gather_all(
-    sources: Sequence[BoundBatch], picks: Int64s, target_bytes: int
+    sources: Sequence[BoundBatch], picks: Int64s, target_bytes: int, lengths: Int64s | None = None
 ) -> Iterator[pa.RecordBatch]:
+    """With `lengths`, each pick is the first of a stretch of rows, which is never divided."""
     rows = RowsPerBatch(target_bytes, mean_row_bytes(sources))
     while len(picks):
-        batch = gather(sources, picks[: int(rows)], target_bytes)
+        count = int(rows)
+        if lengths is not None:
+            count = max(int(lengths[:count].cumsum().searchsorted(count, "right")), 1)
+        batch, count = _gather_some(sources, picks[:count], lengths, target_bytes)
         rows.observe(batch)
-        picks = picks[batch.num_rows :]
-        yield batch
-
-
-def gather_stretches(
-    sources: Sequence[BoundBatch], picks: Int64s, lengths: Int64s, target_bytes: int
-) -> Iterator[pa.RecordBatch]:
-    """Like `gather_all`, where each pick is the first of some rows. No stretch is divided."""
-    rows, ends, done = RowsPerBatch(target_bytes, mean_row_bytes(sources)), lengths.cumsum(), 0
-    while done < len(picks):
-        goal = ends[done] - lengths[done] + int(rows)
-        part = slice(done, max(int(ends.searchsorted(goal, "right")), done + 1))
-        batch, count = _gather_some(sources, picks[part], lengths[part], target_bytes)
-        rows.observe(batch)
-        done += count
+        picks, lengths = picks[count:], None if lengths is None else lengths[count:]
         yield batch
 
 

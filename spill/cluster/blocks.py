@@ -7,19 +7,33 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from spill.batches.buckets import Routed, picks_by_bucket
+from spill.batches.buckets import picks_by_bucket
 from spill.batches.gather import gather_all
+from spill.batches.sizing import held_bytes
 from spill.runtime.job import Job
 from spill.storage.block import framed, read_block
 from spill.storage.body import write_body
 from spill_compression import Compressor
 from spill_memory import Reservation, SpillFile
 from spill_rowformat.errors import CorruptDataError
+from spill_rowformat.jit import Int64s
 from spill_rowformat.nodes import NodeTable
 from spill_rowformat.parts import schema_at
 from spill_rowformat.plain import PlainSchema
 
 REPLY_BYTES = 2_000_000
+
+
+class Routed(NamedTuple):
+    """A batch, and the bucket of each of its rows."""
+
+    batch: pa.RecordBatch
+    buckets: Int64s
+
+    @property
+    def nbytes(self) -> int:
+        """With a pick for each row."""
+        return held_bytes(self.batch) + 2 * self.buckets.nbytes
 
 
 class _Block(NamedTuple):

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spill.batches.buckets import Routed
-from spill.cluster.blocks import BlockWriter, MapOutput
+from spill.cluster.blocks import BlockWriter, MapOutput, Routed
 from spill.cluster.exchange import (
     ExchangeSource,
     Fetch,

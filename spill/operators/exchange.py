@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.buckets import picks_by_bucket
-from spill.batches.gather import ROW_BITS, gather_stretches, take
+from spill.batches.gather import ROW_BITS, gather_all, take
 from spill.batches.sizing import coalesce, concat, held_bytes, is_narrow
 from spill.operators.hashing import Hashed, all_equal
 from spill.runtime.job import Job
@@ -47,7 +47,7 @@ class _Stretches(NamedTuple):
 
 
 class Exchange:
-    """Each partition keeps its rows in their order. Use it only under the reservation's guard."""
+    """Each partition keeps its rows in order. All but `hold` needs the reservation's guard."""
 
     def __init__(
         self, job: Job, run_format: RunFormat, memory: Reservation, partitions: int
@@ -63,12 +63,15 @@ class Exchange:
         self._routed: list[_Stretches] = []  # Takes the place of `batches` after the first spill.
         self._runs: dict[int, Run] = {}
 
-    @staticmethod
-    def cost(batch: Hashed) -> int:
-        return batch.nbytes + 16 * batch.keys.count
+    def hold(self, batch: Hashed, in_memory_bytes: int = 0) -> None:
+        """`in_memory_bytes` is what the owner will need for it, if nothing has to spill."""
+        routing_bytes = batch.nbytes + 16 * batch.keys.count
+        self._memory.grow(cost := max(routing_bytes, 0 if self.has_spilled else in_memory_bytes))
+        with self._memory.guard():
+            self.add(batch, cost)
 
     def add(self, batch: Hashed, reserved_bytes: int) -> None:
-        """Takes over bytes that the caller has grown the reservation by: `cost` at least."""
+        """Takes over bytes that the caller has grown the reservation by."""
         self.held_bytes += reserved_bytes
         if batch.keys.count:
             if self.has_spilled:
@@ -127,7 +130,7 @@ class Exchange:
         picks, lengths = np.concatenate(firsts)[order], np.concatenate(sizes)[order]
         for number in np.flatnonzero(np.diff(starts)).tolist():
             own = slice(starts[number], starts[number + 1])
-            for batch in gather_stretches(sources, picks[own], lengths[own], self._job.batch_bytes):
+            for batch in gather_all(sources, picks[own], self._job.batch_bytes, lengths[own]):
                 yield number, batch
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.sizing import held_bytes
-from spill_rowformat.jit import Address, Int64s, Record, inline, kernel
+from spill_rowformat.jit import Address, Int64s, Record, address_of, inline, kernel
 from spill_rowformat.jit.intrinsics import (
     load64,
     prefetch,
@@ -15,7 +15,7 @@ from spill_rowformat.jit.intrinsics import (
     store64,
     wrapping_add,
 )
-from spill_rowformat.keys import KeyEncoder, Keys, compare_keys, key_at
+from spill_rowformat.keys import WORD_KEY_BYTES, KeyEncoder, Keys, compare_keys, key_at
 from spill_rowformat.parts import batch_of
 from spill_rowformat.raw import POOL, allocate, copy_padded, low_bits
 
@@ -24,7 +24,6 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIX_1, _MIX_2 = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 _NUMBER_MASK = (1 << 32) - 1
 _PREFETCH_ROWS = 12
-_WORD_KEY_BYTES = 9
 
 
 @inline
@@ -48,9 +47,9 @@ def _hash_key(key: Address, size: int, state: int) -> int:
 @kernel
 def _hash_keys(keys: Keys, seed: int, out: Int64s) -> None:
     data, count = keys.data, keys.count
-    if keys.width == _WORD_KEY_BYTES:  # A constant width lets several rows be mixed at once.
+    if keys.width == WORD_KEY_BYTES:  # A constant width lets several rows be mixed at once.
         for row in range(count):
-            out[row] = _hash_key(data + _WORD_KEY_BYTES * row, _WORD_KEY_BYTES, seed)
+            out[row] = _hash_key(data + WORD_KEY_BYTES * row, WORD_KEY_BYTES, seed)
     else:
         for row in range(count):
             key, size = key_at(keys, row)
@@ -107,7 +106,7 @@ class KeyTable:
         most_keys = sum(batch.keys.count for batch in batches)
         bits = max(most_keys * 3 // 2, 1).bit_length()
         self._slot_array = np.zeros(1 << bits, np.int64)
-        self._slots = _Slots(self._slot_array.ctypes.data, bits)
+        self._slots = _Slots(address_of(self._slot_array), bits)
         self._keys = Keys(0, batches[0].keys.width if batches else 0)
         data = allocate(sum(batch.keys.buffers[0].size for batch in batches))
         self._keys.hold(data, np.zeros(1 if self._keys.width else most_keys + 1, np.int64))
@@ -135,6 +134,14 @@ def _append(known: Keys, key: Address, size: int) -> None:
         store64(known.offsets + 8 * known.count, start + size)
 
 
+@inline
+def _is_known_as(known: Keys, number: int, key: Address, size: int) -> bool:
+    other, other_size = key_at(known, number)
+    if known.width == WORD_KEY_BYTES:
+        return (load64(key) ^ load64(other)) | (load64(key + 1) ^ load64(other + 1)) == 0
+    return compare_keys(key, size, other, other_size, 0) == 0
+
+
 @kernel
 def _look_up(
     slots: _Slots, known: Keys, keys: Keys, hashes: Int64s, insert: int, out: Int64s
@@ -146,10 +153,9 @@ def _look_up(
         slot, tag = shift_right(hashes[row], shift), hashes[row] & ~_NUMBER_MASK
         entry = load64(start + 8 * slot)
         while entry != 0:
-            if entry & ~_NUMBER_MASK == tag:
-                other, other_size = key_at(known, (entry & _NUMBER_MASK) - 1)
-                if compare_keys(key, size, other, other_size, 0) == 0:
-                    break
+            number = (entry & _NUMBER_MASK) - 1
+            if entry & ~_NUMBER_MASK == tag and _is_known_as(known, number, key, size):
+                break
             slot = (slot + 1) & mask
             entry = load64(start + 8 * slot)
         if entry == 0 and insert:

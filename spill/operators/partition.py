@@ -41,9 +41,7 @@ class Partition(Operator):
         for hashed in self.inputs[0].mapped(
             lambda batch: [self._hasher.hash(compact(batch), _SEED)]
         ):
-            self._memory.grow(cost := Exchange.cost(hashed))
-            with self._memory.guard():
-                self._exchange.add(hashed, cost)
+            self._exchange.hold(hashed)
             del hashed
         with self._memory.guard():
             runs = self._exchange.finish()

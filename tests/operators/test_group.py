@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
+from spill.operators.hashing import Hasher, KeyTable
 from support.plans import collect, spilling_after_each_batch, workload
 
 
@@ -151,3 +152,13 @@ def test_distinct_reads_a_file_again_where_it_would_spool_a_stream(tmp_path, man
         stats = plan.write(out := tmp_path / "out.arrow", memory=manager("24MB"), overwrite=True)
         assert (stats.input_rows, stats.spilled_bytes > 0) == (len(table), spills)
         assert pa.ipc.open_file(out).read_all().equals(table[::2])
+
+
+@pytest.mark.parametrize(
+    "keys", [[-(2**63), None, 0, 1 - 2**63], ["", None, "a" * 9, "a" * 10]]
+)
+def test_keys_whose_hashes_collide_stay_apart(keys):
+    batch = pa.record_batch({"key": keys * 2})
+    hashed = Hasher(batch.schema, [0]).hash(batch, 0)
+    hashed.hashes[:] = 0
+    assert KeyTable([hashed]).numbers[0].tolist() == [0, 1, 2, 3] * 2

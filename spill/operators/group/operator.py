@@ -105,13 +105,10 @@ class Group(Operator):
             self._exchange, self._depth = exchange, depth
         total_cost = total_bytes = 0
         for batch in batches:
-            total_cost += self._reducer.cost(batch)
-            total_bytes += batch.batch.nbytes
-            self._memory.grow(
-                cost := exchange.cost(batch) if exchange.has_spilled else self._reducer.cost(batch)
-            )
+            total_cost += (cost := self._reducer.cost(batch))
+            total_bytes += batch.batch.get_total_buffer_size()
+            exchange.hold(batch, cost)
             with self._memory.guard():
-                exchange.add(batch, cost)
                 if len(exchange.batches) % _MAX_HELD_BATCHES == 0:
                     self._compact(exchange)
         with self._memory.guard():

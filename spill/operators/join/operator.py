@@ -104,9 +104,7 @@ class Join(Operator):
         with self._memory.guard():
             self._exchanges = [built, probing]
         for batch in inputs[0]:
-            self._hold(
-                built, batch, Exchange.cost(batch) if built.has_spilled else JoinTable.cost(batch)
-            )
+            built.hold(batch, JoinTable.cost(batch))
         with self._memory.guard():
             if built.has_spilled:
                 built.spill()
@@ -140,11 +138,6 @@ class Join(Operator):
     def _new_table(self, sides: list[Side], batches: list[Hashed]) -> JoinTable:
         return JoinTable(sides[0], sides[1], batches, self._output, self.job.batch_bytes)
 
-    def _hold(self, exchange: Exchange, batch: Hashed, cost: int) -> None:
-        self._memory.grow(cost)
-        with self._memory.guard():
-            exchange.add(batch, cost)
-
     def _probe_or_hold(self, batch: Hashed, side: Side, depth: int) -> Iterator[pa.RecordBatch]:
         """The table may be spilled between any two output batches. What is left then follows it."""
         with self._memory.guard():
@@ -166,7 +159,7 @@ class Join(Operator):
             batch = side.hasher.hash(concat([rest]), depth)
         elif depth:  # It points into a file.
             batch.batch = concat([batch.batch])
-        self._hold(self._exchanges[1], batch, Exchange.cost(batch))
+        self._exchanges[1].hold(batch)
 
     def _reclaim(self, wanted_bytes: int) -> None:
         self._backlog.spill()
