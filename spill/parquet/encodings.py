@@ -84,6 +84,11 @@ class _Table(Record):
     entry_bytes: int
 
 
+def most_useful_entries(values: int) -> int:
+    """With more, a dictionary and its indices are larger than the values. A few prove nothing."""
+    return values * 9 // 10 if values > 1000 else values
+
+
 class Dictionary:
     """The distinct values of a column chunk, in PLAIN encoding."""
 
@@ -105,8 +110,7 @@ class Dictionary:
         """The page's values as indices; or None if they repeat too little, after which stop."""
         count, table = page.value_count, self._table
         indices = allocate(4 * count)
-        most_new_entries = count * 9 // 10 if count > 1000 else count
-        most_entries = min(table.entry_count + most_new_entries, _MAX_DICTIONARY_ENTRIES)
+        most_entries = min(table.entry_count + most_useful_entries(count), _MAX_DICTIONARY_ENTRIES)
         if not _find_indices(table, page.values, count, most_entries, indices.address):
             return None
         self.entry_count, self._entry_bytes = table.entry_count, table.entry_bytes

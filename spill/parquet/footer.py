@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from spill.parquet.pages import DICTIONARY_PAGE, PLAIN, RLE, Readable
+from spill.parquet.encodings import most_useful_entries
+from spill.parquet.pages import DICTIONARY_PAGE, PLAIN, RLE, Readable, dictionary_entries
 from spill.parquet.thrift import I32, I64, LIST, STRUCT, Struct, read_struct
 
 MAGIC = b"PAR1"
@@ -63,11 +64,13 @@ class Chunk:
         return int(self.metadata[_COMPRESSED]) + len(self.metadata.to_bytes()) + 32
 
     @property
-    def has_plain_pages(self) -> bool:
+    def gains_by_dictionary(self) -> bool:
+        """Whether it has one that holds all its values, and they repeat."""
         counts = self.metadata[_PAGE_COUNTS][1]
-        return any(
-            c[_COUNT_PAGE_TYPE] != DICTIONARY_PAGE and c[_COUNT_ENCODING] == PLAIN for c in counts
-        )
+        encodings = {c[_COUNT_ENCODING] for c in counts if c[_COUNT_PAGE_TYPE] != DICTIONARY_PAGE}
+        if PLAIN in encodings or _DICTIONARY_OFFSET not in self.metadata:
+            return False
+        return dictionary_entries(self.pages[0]) <= most_useful_entries(self.metadata[_VALUES])
 
     def move_to(self, offset: int) -> None:
         shift = offset - self.metadata.get(_DICTIONARY_OFFSET, self.metadata[_DATA_OFFSET])

@@ -71,6 +71,11 @@ def pages_of(file: Readable, chunk: pq.ColumnChunkMetaData) -> Iterator[Page]:
         yield page
 
 
+def dictionary_entries(header: bytes | pa.Buffer) -> int:
+    """By the header of a dictionary page that has just been written."""
+    return int(read_struct(bytes(header))[0][_DICTIONARY][_VALUES])
+
+
 def _page(header: Struct, header_offset: int, offset: int) -> Page:
     stored_bytes, crc = int(header[_COMPRESSED]), header.get(_CRC)
     start = header_offset, offset, stored_bytes, int(header[_UNCOMPRESSED]), crc

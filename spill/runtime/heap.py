@@ -10,11 +10,15 @@ import pyarrow as pa
 
 from spill_memory import system
 
+# Pages and look-up tables come in megabytes, and many at once, however small the job is.
+_LEAST_LEAP_BYTES = 16_000_000
+
 
 class HeapWatch:
     def __init__(self, ceiling: Callable[[], int], margin_bytes: int) -> None:
-        """`margin_bytes` is how far the process may grow between two calls of `tend`."""
+        """`margin_bytes` is the part of the budget that is set aside for freed memory."""
         self._ceiling, self._margin_bytes = ceiling, margin_bytes
+        self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES)  # Between two calls of `tend`.
         self._in_use_bytes = self.peak_bytes = 0
 
     def tend(self) -> None:
@@ -22,7 +26,7 @@ class HeapWatch:
         resident_bytes = system.resident_bytes()
         self.peak_bytes = max(self.peak_bytes, resident_bytes)
         self._in_use_bytes = min(self._in_use_bytes, resident_bytes)
-        is_near_limit = resident_bytes > self._ceiling() - self._margin_bytes
+        is_near_limit = resident_bytes > self._ceiling() - self._leap_bytes
         # Just after a release, all that is resident is in use, and another would not help.
         if is_near_limit and resident_bytes > self._in_use_bytes + self._margin_bytes // 4:
             release_free_memory()

@@ -37,6 +37,8 @@ class Format:
     # How many batches go well into one piece, and how much memory encoding takes for each byte.
     batches_per_piece = 1
     working_factor: ClassVar[float] = 2
+    # The most that an encoder's look-up tables take on top of that.
+    table_bytes: ClassVar[int] = 0
     # Whether it takes each nested column as lazy rows.
     stores_lazy_rows: ClassVar[bool] = False
 

@@ -24,12 +24,16 @@ COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 # Sorted data changes as it goes, so now and then every column gets another chance of a dictionary.
 _GROUPS_BETWEEN_TRIALS = 32
 _MAX_PAGE_ROWS = 1 << 17
+# pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to
+# this size of dictionary, and takes 20 to 30 MB at the default size, which is just past a step.
+_MAX_DICTIONARY_BYTES = 500_000
 
 
 class ParquetFormat(Format):
     extension = ".parquet"
     batches_per_piece = 16
     working_factor = 2.1
+    table_bytes = 6_000_000
 
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
         super().__init__(schema)
@@ -100,7 +104,7 @@ class ParquetFormat(Format):
                 chunks += itertools.islice(by_pyarrow, len(leaves))
         outcomes = zip(self._paths, self._is_dictionary, chunks, strict=True)
         self._dictionary_paths = [
-            path for path, keep, chunk in outcomes if keep or not chunk.has_plain_pages
+            path for path, keep, chunk in outcomes if keep or chunk.gains_by_dictionary
         ]
         rows = sum(batch.num_rows for batch in batches)
         return Piece(rows, sum(chunk.nbytes for chunk in chunks) + 64, chunks)
@@ -113,6 +117,7 @@ class ParquetFormat(Format):
             table.schema,
             compression=self._compression,
             use_dictionary=dictionary_paths,
+            dictionary_pagesize_limit=_MAX_DICTIONARY_BYTES,
             write_statistics=self._statistics_paths,
             store_schema=False,
             max_rows_per_page=_MAX_PAGE_ROWS,

@@ -21,6 +21,8 @@ _SHARE_OF_MEMORY = 0.46
 _MAX_PIECE_BYTES = 128_000_000
 # Beside the piece itself, a thread holds a batch being decoded, and the encoder's scratch.
 _SCRATCH_BATCHES = 3
+# The small pieces of a small job seldom fill the encoder's tables.
+_MAX_TABLE_BATCHES = 4
 
 _Group: TypeAlias = collections.deque[pa.RecordBatch]
 
@@ -35,6 +37,9 @@ class Sink:
             output.batches_per_piece * job.batch_bytes, max_piece_bytes or _MAX_PIECE_BYTES
         )
         self._least_piece_bytes = min(2 * job.batch_bytes, self._wanted_piece_bytes)
+        self._scratch_bytes = _SCRATCH_BATCHES * job.batch_bytes + min(
+            output.table_bytes, _MAX_TABLE_BATCHES * job.batch_bytes
+        )
         self._metadata_bytes = job.batch_bytes
         self._memory = job.reserve("output", self._needed_bytes(self._least_piece_bytes, 1))
         self._pipeline: Pipeline[Piece] = job.pipeline(1, lambda piece: piece.nbytes)
@@ -58,10 +63,7 @@ class Sink:
         self._job.require(self._memory, least_bytes, "the output, with its footer,")
 
     def _working_bytes(self, piece_bytes: int) -> int:
-        return (
-            int(self._format.working_factor * piece_bytes)
-            + _SCRATCH_BATCHES * self._job.batch_bytes
-        )
+        return int(self._format.working_factor * piece_bytes) + self._scratch_bytes
 
     def _needed_bytes(self, piece_bytes: int, threads: int) -> int:
         """Besides those on the threads, one piece is being collected and one is being written."""

@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import duckdb
 import numpy as np
@@ -8,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
-from spill.writers.parquet import COMPRESSIONS
+from spill.writers.parquet import COMPRESSIONS, ParquetFormat
 from support.plans import workload
 from support.random_data import random_batch, random_schema
 from support.values import assert_same, rows_of
@@ -133,3 +135,31 @@ def test_more_values_than_one_narrow_dictionary_holds(path):
 def test_a_type_that_parquet_lacks_is_named(data_type, path):
     with pytest.raises(spill.UnsupportedTypeError, match="'odd'"):
         spill.scan(pa.table({"odd": pa.nulls(1, data_type)})).write(path)
+
+
+def test_only_columns_that_repeat_keep_their_dictionaries(path, manager):
+    unique = np.random.default_rng(0).permutation(400_000)
+    table = pa.table({"unique": unique, "repeating": unique % 100})
+    spill.scan(table).write(path, memory=manager("16MB"), threads=1)
+    metadata = pq.read_metadata(path)
+    first, second = metadata.row_group(0), metadata.row_group(1)
+    assert 8 * first.num_rows < 400_000  # So few that the dictionary never overflows.
+    assert [second.column(n).has_dictionary_page for n in range(2)] == [False, True]
+    assert pq.read_table(path).equals(table)
+
+
+@pytest.mark.parametrize("data_type", ["int32", "int64", "string"])
+def test_pyarrows_dictionary_tables_fit_the_memory_set_aside(data_type, path):
+    script = f"""
+import numpy as np, pyarrow as pa, spill
+from spill_rowformat.raw import POOL
+values = pa.array(np.arange(400_000)).cast({data_type!r}, memory_pool=POOL)
+spill.scan(pa.table([values], ["x"])).write({str(path)!r}, memory="1GB", threads=1)
+print(pa.default_memory_pool().backend_name, pa.default_memory_pool().max_memory())
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    backend, peak_bytes = run.stdout.split()
+    if backend == "system":
+        pytest.skip("pyarrow's tables share a pool with everything else")
+    page_bytes = 3_000_000  # A page as it fills, and compressed.
+    assert 0 < int(peak_bytes) < ParquetFormat.table_bytes + page_bytes

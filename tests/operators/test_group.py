@@ -154,9 +154,7 @@ def test_distinct_reads_a_file_again_where_it_would_spool_a_stream(tmp_path, man
         assert pa.ipc.open_file(out).read_all().equals(table[::2])
 
 
-@pytest.mark.parametrize(
-    "keys", [[-(2**63), None, 0, 1 - 2**63], ["", None, "a" * 9, "a" * 10]]
-)
+@pytest.mark.parametrize("keys", [[-(2**63), None, 0, 1 - 2**63], ["", None, "a" * 9, "a" * 10]])
 def test_keys_whose_hashes_collide_stay_apart(keys):
     batch = pa.record_batch({"key": keys * 2})
     hashed = Hasher(batch.schema, [0]).hash(batch, 0)
