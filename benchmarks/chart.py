@@ -21,6 +21,7 @@ _ENGINES = {
     "polars": ("Polars", "#6f97b5"),
     "datafusion": ("DataFusion", "#b5cadb"),
 }
+_LABEL_BACKGROUND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
 def draw(results: Mapping[str, Mapping[str, "Entry"]], limit_bytes: int, path: Path) -> None:
@@ -36,7 +37,8 @@ def draw(results: Mapping[str, Mapping[str, "Entry"]], limit_bytes: int, path: P
                 legend[label] = bars = axes.barh(
                     y, 0 if entry.failure else value, 0.18, color=colour
                 )
-                axes.bar_label(bars, [entry.failure or f"{value:,.0f}"], padding=3, fontsize=8)
+                text = entry.failure or f"{value:,.0f}"
+                axes.bar_label(bars, [text], padding=3, fontsize=8, bbox=_LABEL_BACKGROUND)
     memory.axvline(limit_bytes / 1e6, color="#b00020", linestyle="--", linewidth=1, zorder=0)
     time.set_yticks(range(len(jobs)), [_JOBS[job] for job in jobs])
     time.invert_yaxis()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from spill.parquet.contents import STREAMED_CODECS
 from spill.parquet.leaf_reader import LeafReader, Levels
-from spill.parquet.pages import PLAIN, Readable
+from spill.parquet.pages import DELTA_BINARY_PACKED, INTEGER_BYTES, PLAIN, Page, Readable
 from spill.parquet.profile import ChunkPages
 from spill_rowformat.jit import Address, Record, inline, kernel
 from spill_rowformat.jit.intrinsics import (
@@ -75,20 +75,27 @@ def can_assemble(field: pa.Field, chunks: Sequence[ChunkPages]) -> bool:
 
 def _is_usual(leaf: tuple[pa.DataType, _Depth], chunk: ChunkPages) -> bool:
     (data_type, depth), column = leaf, chunk.column
+    encodings = (PLAIN, DELTA_BINARY_PACKED) if column.physical_type in INTEGER_BYTES else (PLAIN,)
     return (
         data_type in _STORED_AS.get(column.physical_type, ())
         and column.max_repetition_level == depth.repetition
         and column.max_definition_level == depth.valid <= _MAX_LEVEL
         and chunk.codec in STREAMED_CODECS
         and all(page.values <= _MAX_PAGE_VALUES for page in chunk.pages)
-        and all(page.encoding == PLAIN or page.uses_dictionary for page in chunk.data)
+        and all(page.encoding in encodings or page.uses_dictionary for page in chunk.data)
         and all(page.has_hybrid_levels for page in chunk.data)
     )
 
 
 def decoded_page_bytes(chunk: ChunkPages) -> int:
     """What a reader of this chunk holds besides a page's contents."""
-    return max((page.values * (2 + 4 * page.uses_dictionary) for page in chunk.data), default=0)
+
+    def value_bytes(page: Page) -> int:
+        if page.encoding == DELTA_BINARY_PACKED:
+            return INTEGER_BYTES[chunk.column.physical_type]
+        return 4 * page.uses_dictionary
+
+    return max((page.values * (2 + value_bytes(page)) for page in chunk.data), default=0)
 
 
 class ListReader:

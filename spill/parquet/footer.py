@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from spill.parquet.encodings import most_useful_entries
-from spill.parquet.pages import DICTIONARY_PAGE, PLAIN, RLE, Readable, dictionary_entries
+from spill.parquet.pages import DICTIONARY_PAGE, RLE, RLE_DICTIONARY, Readable, dictionary_entries
 from spill.parquet.thrift import I32, I64, LIST, STRUCT, Struct, read_struct
 
 MAGIC = b"PAR1"
@@ -68,7 +68,7 @@ class Chunk:
         """Whether it has one that holds all its values, and they repeat."""
         counts = self.metadata[_PAGE_COUNTS][1]
         encodings = {c[_COUNT_ENCODING] for c in counts if c[_COUNT_PAGE_TYPE] != DICTIONARY_PAGE}
-        if PLAIN in encodings or _DICTIONARY_OFFSET not in self.metadata:
+        if encodings != {RLE_DICTIONARY}:
             return False
         return dictionary_entries(self.pages[0]) <= most_useful_entries(self.metadata[_VALUES])
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spill.parquet.delta import decode_deltas
 from spill.parquet.hybrid import decode_indices, decode_levels
-from spill.parquet.pages import Page, Readable
+from spill.parquet.pages import DELTA_BINARY_PACKED, Page, Readable
 from spill.parquet.profile import ChunkPages
 from spill_rowformat.jit import Address, Record, kernel
 from spill_rowformat.jit.intrinsics import (
@@ -98,6 +99,8 @@ class LeafReader:
         )
         if (count := _count_values(*levels.span, _Advance(*self._highest))) < 0:
             raise ValueError("a page's levels are damaged")
+        if page.encoding == DELTA_BINARY_PACKED:
+            body = decode_deltas(body, count, self._type.byte_width)
         decode = decode_indices if page.uses_dictionary else self._plain
         return _OpenPage(levels, decode(body, count), page.uses_dictionary)
 

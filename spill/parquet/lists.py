@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spill.parquet import pages
+from spill.parquet.delta import encode_deltas
 from spill.parquet.encodings import Dictionary, encode_levels
 from spill.parquet.footer import Chunk
 from spill.parquet.shredding import Shreds, measure_shreds, shred
@@ -112,6 +113,7 @@ class _ChunkWriter:
         self._pages: list[bytes | pa.Buffer] = []
         self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
         self._level_count = self._saved_bytes = 0
+        self._encoding = pages.RLE_DICTIONARY
         self._is_incompressible = False
 
     def add_page(self, source: BoundBatch, start: int, stop: int, page: Shreds) -> None:
@@ -128,10 +130,7 @@ class _ChunkWriter:
         repetitions = encode_levels(repetitions, page.level_count, self._leaf.max_repetition_level)
         definitions = encode_levels(definitions, page.level_count, self._leaf.max_definition_level)
 
-        has_given_up = self._counts[pages.DATA_PAGE_V2, pages.PLAIN]
-        indices = None if has_given_up or not self._dictionary else self._dictionary.encode(page)
-        encoding = pages.PLAIN if indices is None else pages.RLE_DICTIONARY
-        values = values.slice(0, page.value_bytes) if indices is None else indices
+        encoding, values = self._encoded(values.slice(0, page.value_bytes), page)
         stored = self._compressed_if_worthwhile(values)
 
         counts = page.level_count, page.level_count - page.value_count, stop - start
@@ -162,6 +161,24 @@ class _ChunkWriter:
             uncompressed_bytes,
             sum(map(len, first)),
         )
+
+    def _encoded(self, values: pa.Buffer, page: Shreds) -> tuple[int, pa.Buffer]:
+        """A chunk that has left its dictionary never returns to it."""
+        dictionary = self._dictionary if self._encoding == pages.RLE_DICTIONARY else None
+        if dictionary and (indices := dictionary.encode(page)) is not None:
+            return pages.RLE_DICTIONARY, indices
+        width = pages.INTEGER_BYTES.get(self._leaf.physical_type, 0)
+        if self._encoding == pages.RLE_DICTIONARY:
+            suits_deltas = width and self._is_smaller_as_deltas(values[:_SAMPLE_BYTES], width)
+            self._encoding = pages.DELTA_BINARY_PACKED if suits_deltas else pages.PLAIN
+        if self._encoding != pages.PLAIN and (deltas := encode_deltas(values, width)) is not None:
+            return pages.DELTA_BINARY_PACKED, deltas
+        return pages.PLAIN, values
+
+    def _is_smaller_as_deltas(self, sample: pa.Buffer, width: int) -> bool:
+        """Not where passages repeat, which the codec finds only in whole bytes."""
+        deltas = encode_deltas(sample, width)
+        return deltas is not None and deltas.size < 0.9 * self._compressed(sample).size
 
     def _compressed_if_worthwhile(self, data: pa.Buffer) -> pa.Buffer:
         """After a page that does not shrink, as one of floats seldom does, a sample goes first."""

@@ -1,0 +1,183 @@
+"""DELTA_BINARY_PACKED, for integers too varied for a dictionary but far narrower than their type.
+
+    page:   values in a block, miniblocks in a block, values in all, the first value
+    block:  its least difference, a width for each miniblock, then the differences less the least
+
+Differences wrap around at the width of the type.
+"""
+
+import pyarrow as pa
+
+from spill.parquet.hybrid import unpacked
+from spill_rowformat.jit import Address, inline, kernel
+from spill_rowformat.jit.intrinsics import (
+    leading_zeros,
+    load8,
+    load64,
+    shift_right,
+    store8,
+    store32,
+    store64,
+    wrapping_add,
+)
+from spill_rowformat.raw import allocate, load_unsigned, low_bits, peek, sign_extend
+from spill_rowformat.varint import unzigzag, zigzag
+
+_BLOCK, _MINIBLOCK = 128, 32
+_MINIBLOCKS = _BLOCK // _MINIBLOCK
+_MAX_VARINT_BYTES = 10
+# Wider differences save little, and would not fit in a word beside the bits left over before them.
+_MAX_WRITTEN_BITS = 56
+
+
+def encode_deltas(values: pa.Buffer, width: int) -> pa.Buffer | None:
+    """Of integers 4 or 8 bytes wide; or None if they are too far apart."""
+    count = values.size // width
+    block_bytes = _MAX_VARINT_BYTES + _MINIBLOCKS + _BLOCK * width
+    out = allocate(4 * _MAX_VARINT_BYTES + (count // _BLOCK + 1) * block_bytes)
+    scratch = allocate(8 * _BLOCK)
+    size = _encode(values.address, count, width, scratch.address, out.address)
+    return out.slice(0, size) if size else None
+
+
+def decode_deltas(data: pa.Buffer, count: int, width: int) -> pa.Buffer:
+    out = allocate(count * width)
+    if count and not _decode(data.address, data.address + data.size, count, width, out.address):
+        raise ValueError("a page's values are damaged")
+    return out
+
+
+@inline
+def _minus(left: int, right: int) -> int:
+    return ~wrapping_add(~left, right)
+
+
+@inline
+def _write_number(out: Address, value: int) -> Address:
+    """A varint of up to 64 bits."""
+    while shift_right(value, 7) != 0:
+        store8(out, value | 0x80)
+        out, value = out + 1, shift_right(value, 7)
+    store8(out, value)
+    return out + 1
+
+
+@inline
+def _read_number(at: Address, end: Address) -> tuple[int, Address]:
+    """Its end is past `end` if it is cut short or too long."""
+    value = 0
+    for index in range(min(end - at, _MAX_VARINT_BYTES)):
+        value |= (load8(at + index) & 0x7F) << 7 * index
+        if load8(at + index) < 0x80:
+            return value, at + index + 1
+    return 0, end + 1
+
+
+@inline
+def _find_differences(at: Address, count: int, width: int, out: Address) -> int:
+    """Of the `count` values after the one at `at`, filled up to a block. Returns the least."""
+    least = 2**63 - 1
+    for index in range(count):
+        before = load_unsigned(at + index * width, width)
+        after = load_unsigned(at + (index + 1) * width, width)
+        difference = sign_extend(_minus(after, before), width)
+        store64(out + 8 * index, difference)
+        least = min(least, difference)
+    for index in range(count, _BLOCK):
+        store64(out + 8 * index, least)
+    return least
+
+
+@inline
+def _needed_bits(miniblock: Address, least: int) -> int:
+    all_bits = 0
+    for index in range(_MINIBLOCK):
+        all_bits |= _minus(load64(miniblock + 8 * index), least)
+    return 64 - leading_zeros(all_bits) if all_bits != 0 else 0
+
+
+@inline
+def _pack(miniblock: Address, least: int, bits: int, out: Address) -> Address:
+    pending = pending_bits = 0
+    for index in range(_MINIBLOCK):
+        pending |= _minus(load64(miniblock + 8 * index), least) << pending_bits
+        pending_bits += bits
+        store64(out, pending)
+        out += pending_bits >> 3
+        pending, pending_bits = shift_right(pending, pending_bits & ~7), pending_bits & 7
+    return out
+
+
+@kernel
+def _encode(at: Address, count: int, width: int, scratch: Address, start: Address) -> int:
+    """Returns the size, or 0."""
+    first = sign_extend(load_unsigned(at, width), width) if count else 0
+    out = _write_number(_write_number(start, _BLOCK), _MINIBLOCKS)
+    out = _write_number(_write_number(out, count), zigzag(first))
+    left = count - 1
+    while left > 0:
+        if width == 4:  # A constant width lets the loop take several values at once.
+            least = _find_differences(at, min(left, _BLOCK), 4, scratch)
+        else:
+            least = _find_differences(at, min(left, _BLOCK), 8, scratch)
+        widths = _write_number(out, zigzag(least))
+        out = widths + _MINIBLOCKS
+        for index in range(_MINIBLOCKS):
+            miniblock = scratch + 8 * _MINIBLOCK * index
+            bits = _needed_bits(miniblock, least)
+            if bits > _MAX_WRITTEN_BITS:
+                return 0
+            store8(widths + index, bits)
+            out = _pack(miniblock, least, bits, out)
+        at, left = at + _BLOCK * width, left - _BLOCK
+    return out - start
+
+
+@inline
+def _store(out: Address, width: int, value: int) -> Address:
+    if width == 4:
+        store32(out, value)
+    else:
+        store64(out, value)
+    return out + width
+
+
+@inline
+def _unpacked_long(at: Address, end: Address, index: int, bits: int) -> int:
+    if bits <= 56:
+        return unpacked(at, end, index, bits)
+    # It may lie across nine bytes, so each half is read from its own word.
+    at, shift = at + (index * bits >> 3), index * bits & 7
+    low = shift_right(peek(at, end), shift) & low_bits(32)
+    return low | (shift_right(peek(at + 4, end), shift) & low_bits(bits - 32)) << 32
+
+
+@kernel
+def _decode(at: Address, end: Address, count: int, width: int, out: Address) -> int:
+    """Returns 0 at damage."""
+    block, at = _read_number(at, end)
+    miniblocks, at = _read_number(at, end)
+    stated_count, at = _read_number(at, end)
+    first, at = _read_number(at, end)
+    if at > end or stated_count != count or not 0 < miniblocks <= block < 1 << 24:
+        return 0
+    if block % (8 * miniblocks) != 0:
+        return 0
+    value, miniblock = unzigzag(first), block // miniblocks
+    out, left = _store(out, width, value), count - 1
+    while left > 0:
+        least, widths = _read_number(at, end)
+        least, at = unzigzag(least), widths + miniblocks
+        if at > end:
+            return 0
+        # Miniblocks after the last value have a width, but no bytes.
+        for place in range(min(miniblocks, (left + miniblock - 1) // miniblock)):
+            bits, taken = load8(widths + place), min(miniblock, left)
+            if bits > 64 or at + ((taken * bits + 7) >> 3) > end:
+                return 0
+            for index in range(taken):
+                difference = wrapping_add(least, _unpacked_long(at, end, index, bits))
+                value = wrapping_add(value, difference)
+                out = _store(out, width, value)
+            at, left = at + (miniblock * bits >> 3), left - taken
+    return 1
