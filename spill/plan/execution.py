@@ -42,9 +42,11 @@ class Program:
         return Job(options, sum(operator.holds_rows for operator in self.operator.walk()))
 
     def prepare(self, job: Job) -> None:
+        scans = [each for each in self.last.walk() if isinstance(each, Scan)]
+        job.scan_count = max(len(scans), 1)
         for operator in self.last.walk():
             operator.prepare(job)
-        counts = [each.row_count for each in self.last.walk() if isinstance(each, Scan)]
+        counts = [each.row_count for each in scans]
         job.expected_rows["read"] = None if None in counts else sum(filter(None, counts))
         job.expected_rows["write"] = self.root.row_count
 

@@ -41,7 +41,8 @@ from spill_rowformat.raw import POOL
 
 # A batch exists as levels, as values in a builder that doubles, and as the result.
 _COPIES_OF_A_BATCH = 3
-_PAGES_SHARE_OF_MEMORY = 0.25
+# For all the scans of a job together.
+_PAGES_SHARE_OF_MEMORY = 0.28
 _LEAST_PAGES_BYTES = 24_000_000
 _USUAL_PAGES_BYTES = 3_500_000
 
@@ -90,8 +91,8 @@ class _ParquetCursor(WindowCursor):
         self._file, self._group, self._wanted = file, group, columns
         self._batches = self._read()
         self._start, self._batch = 0, None
-        allowance_bytes = int(context.job.share_bytes * _PAGES_SHARE_OF_MEMORY)
-        self._allowance_bytes = max(allowance_bytes, _LEAST_PAGES_BYTES)
+        all_bytes = max(int(context.job.share_bytes * _PAGES_SHARE_OF_MEMORY), _LEAST_PAGES_BYTES)
+        self._allowance_bytes = all_bytes // context.job.scan_count
         if not file.file.is_remote:
             with file.file.open() as opened:
                 self._weigh(opened)

@@ -40,6 +40,8 @@ pa.array([])
 
 # Pages of Arrow's code that a job touches for the first time, thread stacks and Python's objects.
 LIBRARY_BYTES = 24_000_000
+# How far the peak while loading kernels may lie above the size just after.
+_START_UP_SLACK_BYTES = 3_000_000
 _BATCH_BYTES_RANGE = 16_000, 8_000_000
 # A row larger than a batch travels alone, and is copied this many times on its way.
 _COPIES_OF_A_LARGE_ROW = 5
@@ -57,6 +59,7 @@ class Job:
         self._lock = threading.Lock()
         self.threads = options.threads or system.usable_cores()
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
+        self.scan_count = 1
         self._is_closed, self._clock = False, PhaseClock()
         # There is room for only one large row to be decoded at a time.
         self.large_row_turn = threading.Lock()
@@ -65,8 +68,10 @@ class Job:
         self._pipelines: weakref.WeakSet[Pipeline[Any]] = weakref.WeakSet()
 
         load_kernels()
-        if isinstance(options.memory, ProcessLimit):  # It has done its work, and takes 45 MB.
-            system.release_library("libllvmlite.so")
+        self._start_up_bytes = 0
+        if isinstance(options.memory, ProcessLimit):
+            self._start_up_bytes = system.resident_bytes() + _START_UP_SLACK_BYTES
+            system.release_library("libllvmlite.so")  # It has done its work, and takes 45 MB.
         self._cleanup.callback(release_free_memory)
         self._manager = manager = self._open_manager()
         outside_bytes = self._baseline_bytes + self.limit_bytes - manager.limit_bytes
@@ -119,6 +124,8 @@ class Job:
             memory, self._baseline_bytes = memory.limit, 0
         self.limit_bytes = default_limit_bytes() if memory is None else parse_size(memory)
         self._budget_bytes = self.limit_bytes - outside_bytes
+        if self.limit_bytes < self._start_up_bytes:  # The process has been over it already.
+            self._budget_bytes = min(self._budget_bytes, self.limit_bytes - self._start_up_bytes)
         disk = self._options.spill_dir, self._options.max_disk
         manager = MemoryManager(max(self._budget_bytes, 0), spill_dir=disk[0], max_disk=disk[1])
         return self._cleanup.enter_context(manager)
@@ -257,8 +264,9 @@ class Job:
             raise self._with_advice(error) from None
 
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
-        # Minimums grow with the limit, but never take half of what is added to it.
-        missing_bytes = 2 * error.missing_bytes + max(-self._budget_bytes, 0) + 2_000_000
+        # Minimums grow with the limit, by up to two thirds of what is added to it.
+        missing_bytes = 3 * error.missing_bytes + max(-self._budget_bytes, 0) + 2_000_000
+        missing_bytes = max(missing_bytes, self._start_up_bytes - self.limit_bytes)
         enough_megabytes = -(-(self.limit_bytes + missing_bytes) // 10_000_000) * 10
         reason = (
             "the interpreter and libraries leave too little" if self._budget_bytes < 1e6 else error

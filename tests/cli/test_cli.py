@@ -113,6 +113,23 @@ def test_the_limit_that_an_error_suggests_works_and_holds(large, tmp_path):
     assert run.peak_bytes <= suggested * 10**6 < 250 * 10**6
 
 
+def test_a_limit_that_starting_up_has_passed_is_refused(small, tmp_path):
+    command = ["copy", small, "-o", tmp_path / "out.parquet", "--memory"]
+    start_up_bytes = measure([*SPILL, *command, "20MB"]).peak_bytes
+    assert "leave too little" in cli(*command, start_up_bytes - 3_000_000).stderr
+
+
+def test_two_scans_of_many_large_pages_fit_the_suggested_limit(tmp_path):
+    pq.write_table(table := workload("nested", 60), source := tmp_path / "in.parquet")
+    output = tmp_path / "out.parquet"
+    command = ["join", source, source, "-o", output, "--on", "id", "--suffix", "_r", "--memory"]
+    suggested = int(re.search(r"A limit of (\d+)MB would do", cli(*command, "20MB").stderr)[1])
+    run = measure([*SPILL, *command, f"{suggested}MB"])
+    assert run.exit_code == 0, run.output
+    assert run.peak_bytes <= suggested * 10**6 < 300 * 10**6
+    assert pq.read_table(output, columns=table.column_names).equals(table)
+
+
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 @pytest.mark.sampled(2)
 def test_the_limit_holds_as_seen_from_outside(name, tmp_path):
