@@ -7,6 +7,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -83,22 +84,35 @@ def run_once(
         entry.runs.append(run)
 
 
+def fastest(entries: list[Entry]) -> Entry:
+    return min(entries, key=lambda entry: entry.seconds)
+
+
+def take_turns(
+    contenders: dict[str, list[Entry]], rounds: int, run: Callable[[Entry], None]
+) -> dict[str, Entry]:
+    """Tries every setting of each engine once, and then repeats each engine's best."""
+    for entry in itertools.chain(*contenders.values()):
+        run(entry)
+    for runs_due in range(2, rounds + 1):
+        for entries in contenders.values():
+            # A setting can finish once and fail the next time. The next best then catches up.
+            while not (best := fastest(entries)).failure and len(best.runs) < runs_due:
+                run(best)
+    return {engine: fastest(entries) for engine, entries in contenders.items()}
+
+
 def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
-    """Engines take turns. The first round tries every setting, and later rounds repeat the best."""
     inputs = [table_path(options.data, name, options.gigabytes, job.suffix) for name in job.tables]
     expected = Expected(job, inputs)
-    best = {}
     ours = ["spill", "spill-never"][: 1 + (job.operation == "pipeline")]
-    for engine in options.engines if job.has_peers else ours:
-        entries = [Entry(engine, setting) for setting in SETTINGS[engine]]
-        for entry in entries:
-            run_once(entry, job, inputs, expected, options)
-        best[engine] = min(entries, key=lambda entry: entry.seconds)
-    for _ in range(options.rounds - 1):
-        for entry in best.values():
-            if not entry.failure:
-                run_once(entry, job, inputs, expected, options)
-    return best
+    contenders = {
+        engine: [Entry(engine, setting) for setting in SETTINGS[engine]]
+        for engine in (options.engines if job.has_peers else ours)
+    }
+    return take_turns(
+        contenders, options.rounds, lambda entry: run_once(entry, job, inputs, expected, options)
+    )
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ import pytest
 from benchmarks import jobs
 from benchmarks.catalog import JOBS
 from benchmarks.verify import Expected
+from spill_stress.measure import Measurement
 
 
 def test_a_job_is_run_and_verified_beside_a_peer(tmp_path):
@@ -38,3 +39,19 @@ def test_a_wrong_output_is_noticed(spoil, tmp_path):
     assert not expected.problem_with(output)
     pq.write_table(spoil(table.sort_by("key")), output)
     assert expected.problem_with(output)
+
+
+@pytest.mark.parametrize(
+    ("steady_fails", "failure", "runs"), [(False, None, 3), (True, "fails", 1)], ids=["one", "both"]
+)
+def test_a_peer_fails_only_when_every_setting_has(steady_fails, failure, runs):
+    steady, flaky = jobs.Entry("peer", "steady"), jobs.Entry("peer", "flaky")
+
+    def run(entry):
+        fails = len(entry.runs) == 2 if entry is flaky else steady_fails
+        entry.failure = "fails" if fails else None
+        entry.runs.append(Measurement(int(fails), 1.0 if entry is flaky else 2.0, 0, ""))
+
+    best = jobs.take_turns({"peer": [steady, flaky]}, 3, run)["peer"]
+    assert flaky.failure
+    assert (best.failure, len(steady.runs)) == (failure, runs)
