@@ -29,6 +29,10 @@ _SQL = {
     "distinct": "SELECT DISTINCT ON (key) * FROM a",
     "group": 'SELECT a."user", count(*) AS n, sum(quantity)::BIGINT AS total FROM a GROUP BY 1',
 }
+# With `ORDER BY random()`, DataFusion leaves neighbours together once it spills.
+_DATAFUSION_SQL = _SQL | {
+    "shuffle": "SELECT * EXCLUDE (draw) FROM (SELECT *, random() AS draw FROM a) ORDER BY draw"
+}
 
 
 def run_spill(setting: str, job: Job, limit: int, output: Path, inputs: list[str]) -> None:
@@ -116,7 +120,8 @@ def run_datafusion(setting: str, job: Job, limit: int, output: Path, inputs: lis
     for name, path in zip("ab", inputs, strict=False):
         context.register_parquet(name, path)
     quoted = str(output).replace("'", "''")
-    context.sql(f"COPY ({_SQL[job.operation]}) TO '{quoted}' STORED AS PARQUET").collect()
+    query = _DATAFUSION_SQL[job.operation]
+    context.sql(f"COPY ({query}) TO '{quoted}' STORED AS PARQUET").collect()
 
 
 _RUNNERS = {

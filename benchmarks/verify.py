@@ -51,16 +51,19 @@ class Expected:
             known, found = expected.column(0).to_numpy(), actual.column(0).to_numpy()
             rows = np.empty(len(found), np.int64)
             rows[np.argsort(found)] = np.argsort(known)
-        if (
-            self._operation == "shuffle"
-            and abs(np.corrcoef(rows, np.arange(len(rows)))[0, 1]) > 0.05
-        ):
+        if self._operation == "shuffle" and not _is_shuffled(rows):
             return "is not shuffled"
         for start in range(0, len(rows), _ROWS_PER_COMPARISON):
             part = slice(start, start + _ROWS_PER_COMPARISON)
             if not _equal(actual[part], expected.take(rows[part])):
                 return "has wrong rows"
         return None
+
+
+def _is_shuffled(rows: np.ndarray) -> bool:
+    """Where a row came from must follow neither from its place nor from the row before it."""
+    pairs = (rows, np.arange(len(rows))), (rows[1:], rows[:-1])
+    return all(abs(np.corrcoef(*pair)[0, 1]) < 0.05 for pair in pairs)
 
 
 def _equal(actual: pa.Table, expected: pa.Table) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -39,6 +40,17 @@ def test_a_wrong_output_is_noticed(spoil, tmp_path):
     assert not expected.problem_with(output)
     pq.write_table(spoil(table.sort_by("key")), output)
     assert expected.problem_with(output)
+
+
+def test_a_shuffle_that_keeps_neighbours_together_is_noticed(tmp_path):
+    source, output = jobs.table_path(tmp_path, "flat", 0.005), tmp_path / "out.parquet"
+    expected, table = Expected(JOBS["shuffle-nested"], [source]), pq.read_table(source)
+    draws = np.random.default_rng(0).random(len(table))
+    pq.write_table(table.take(np.argsort(draws)), output)
+    assert not expected.problem_with(output)
+    by_fours = draws[np.arange(len(table)) // 4]
+    pq.write_table(table.take(np.argsort(by_fours)), output)
+    assert expected.problem_with(output) == "is not shuffled"
 
 
 @pytest.mark.parametrize(
