@@ -19,7 +19,9 @@ lint: .venv/with-lint
 	$(BIN)/lint-imports
 
 fuzz: .venv/with-test
-	$(BIN)/python tests/fuzz.py
+	PYTHONPATH=tests $(BIN)/python -m fuzz rows --inputs 1000000
+	PYTHONPATH=tests $(BIN)/python -m fuzz pages --inputs 1000000
+	PYTHONPATH=tests $(BIN)/python -m fuzz files --inputs 200000
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.formats

@@ -4,6 +4,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+_DAMAGED = "a flatbuffer points to nothing"
+
 
 class Table:
     """Raises struct.error where the data is damaged."""
@@ -12,6 +14,8 @@ class Table:
         self._data = data
         self._at = reference + self._unpack("<I", reference)
         self._slots = self._at - self._unpack("<i", self._at)
+        if self._at % 4 or self._slots % 2:
+            raise struct.error(_DAMAGED)
 
     def position(self, field: int) -> int:
         """0 if the field is absent."""
@@ -27,25 +31,27 @@ class Table:
         return Table(self._data, self.position(field))
 
     def tables(self, field: int) -> Iterator["Table"]:
-        start, count = self._vector(field)
+        start, count = self.vector(field)
         return (Table(self._data, start + 4 * index) for index in range(count))
 
     def structs(self, field: int, layout: str) -> Iterator[tuple[Any, ...]]:
-        start, count = self._vector(field)
+        start, count = self.vector(field)
         return struct.iter_unpack(layout, self._data[start:][: count * struct.calcsize(layout)])
 
     def text(self, field: int) -> str:
-        start, count = self._vector(field)
+        start, count = self.vector(field)
         return self._data[start : start + count].decode()
 
-    def _vector(self, field: int) -> tuple[int, int]:
+    def vector(self, field: int) -> tuple[int, int]:
         """Where its items start, and how many there are."""
         if not (at := self.position(field)):
             return 0, 0
         at += self._unpack("<I", at)
-        return at + 4, self._unpack("<I", at)
+        if (count := self._unpack("<I", at)) > len(self._data) - at:
+            raise struct.error(_DAMAGED)
+        return at + 4, count
 
     def _unpack(self, layout: str, at: int) -> int:
-        if at < 0:
-            raise struct.error
+        if at < 0 or at % struct.calcsize(layout):
+            raise struct.error(_DAMAGED)
         return int(struct.unpack_from(layout, self._data, at)[0])

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spill import metadata
 from spill.plan import execution
 from spill.plan.node import Node, column_indices
 from spill.plan.rows import ProjectNode
@@ -23,7 +24,6 @@ from spill.readers.rows import RowChoice, checked_ranges, checked_selection
 from spill.runtime.options import RunOptions
 from spill_memory import MemoryManager, Size
 from spill_rowformat.jit import Int64s
-from spill_rowformat.parts import schema_at
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,7 @@ def open_reader(
     source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     filesystem: Any = None,
+    union_by_name: bool = False,
     memory: Size | MemoryManager | None = None,
     threads: int | None = None,
     late_materialization: bool = True,
@@ -54,7 +55,8 @@ def open_reader(
     """
     options = RunOptions(memory=memory, threads=threads, spill_dir=spill_dir)
     paths = [source] if isinstance(source, str | os.PathLike) else source
-    return Reader(Dataset(find_files(paths, filesystem)), options, late_materialization)
+    dataset = Dataset(find_files(paths, filesystem), union_by_name=union_by_name)
+    return Reader(dataset, options, late_materialization)
 
 
 class Reader:
@@ -80,7 +82,7 @@ class Reader:
     @property
     def schema(self) -> pa.Schema:
         """Of the batches."""
-        return schema_at(self.file_schema, self._columns)
+        return self._schema
 
     @property
     def next_row(self) -> int:
@@ -120,6 +122,10 @@ class Reader:
             None if predicate is None else Predicate(predicate, schema),
             None if selection is None else checked_selection(selection, self.num_rows),
         )
+        chosen = [schema.field(column) for column in self._columns]
+        self._schema = metadata.of_some_rows(
+            metadata.described(chosen, metadata.Origin(schema, self._columns))
+        )
         self.seek(0)
 
     def set_read_ranges(self, ranges: Iterable[range | tuple[int, int]] | None) -> None:
@@ -151,7 +157,9 @@ class Reader:
             return None
         self._row_numbers = numbered.column(len(self._columns)).to_numpy()
         self._next_row = int(self._row_numbers[-1]) + 1
-        return numbered.select(range(len(self._columns)))
+        return numbered.select(range(len(self._columns))).replace_schema_metadata(
+            self._schema.metadata
+        )
 
     def close(self) -> None:
         """Free its threads, memory and files. Batches already given stay valid."""

@@ -13,6 +13,8 @@ from spill_memory.system import libc
 
 _MAX_BUFFERS_PER_WRITE = 1024
 _PUNCH_HOLE_KEEP_SIZE = 0x03
+_START_WRITING_BACK = 0x02
+_WORKING_FOLDER, _RENAME_EXCHANGE = -100, 0x02
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 libc.mmap.restype = ctypes.c_void_p
@@ -78,6 +80,31 @@ class FileSystem:
 
     def rename(self, source: Path, target: Path) -> None:
         os.replace(source, target)
+
+    def exchange(self, one: Path, other: Path) -> bool:
+        """Swap two names in one step. False if the system cannot."""
+        if not hasattr(libc, "renameat2"):
+            return False
+        names = _WORKING_FOLDER, bytes(one), _WORKING_FOLDER, bytes(other)
+        if libc.renameat2(*names, _RENAME_EXCHANGE) == 0:
+            return True
+        if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+            return False
+        raise OSError(code, os.strerror(code))
+
+    def start_sync(self, descriptor: int, offset: int, size: int) -> None:
+        """Have the system start to put these bytes on the disk. `sync` reports any failure."""
+        if hasattr(libc, "sync_file_range"):
+            span = ctypes.c_int64(offset), ctypes.c_int64(size)
+            libc.sync_file_range(descriptor, *span, _START_WRITING_BACK)
+
+    def sync(self, descriptor: int) -> None:
+        """Wait until a file, or a folder's names, would outlast a power cut."""
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # It has no such notion.
+                raise
 
     def write(self, descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
         """May write less than it is given."""

@@ -145,20 +145,61 @@ class SpillSpace:
             raise SpillFileError(f"cannot use {where}: {error.strerror or error}") from error
 
 
-class SpillFile:
-    """An append-only temporary file. One thread may append while others map what is there."""
+class _TemporaryFile:
+    """Any thread may close it. Its descriptor lasts until the calls under way have ended."""
 
     def __init__(self, space: SpillSpace, real: _RealFile) -> None:
         self._space, self._real = space, real
+        self._holders = 1  # Its owner, and each call under way.
+        self.closed = False
+
+    def close(self) -> None:
+        with self._space._lock:
+            was_closed, self.closed = self.closed, True
+        if not was_closed:
+            self._let_go()
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
+        """Or the system could give the descriptor to another file in the middle of a call."""
+        with self._space._lock:
+            self._check_open()
+            self._holders += 1
+        try:
+            yield
+            self._check_open()
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        with self._space._lock:
+            self._holders -= 1
+            is_last = not self._holders
+        if is_last:
+            self._release()
+
+    def _release(self) -> None:
+        raise NotImplementedError
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError("the spill file is closed")
+
+
+class SpillFile(_TemporaryFile):
+    """An append-only temporary file. One thread may append while others map what is there."""
+
+    def __init__(self, space: SpillSpace, real: _RealFile) -> None:
+        super().__init__(space, real)
         self._starts: list[int] = []  # Of each append, in this file.
         self._extents: list[tuple[int, int]] = []  # And where it lies in the real one.
         self.size = 0
-        self.closed = False
 
     def append(self, buffers: Sequence[object]) -> None:
         """Write buffers end to end. A failure leaves the file as it was."""
         views = filesystem.as_bytes(buffers)
-        self._append(sum(map(len, views)), [views])
+        with self._held():
+            self._append(sum(map(len, views)), [views])
 
     def fill(self, size: int, pieces: Iterable[bytes]) -> PagedWindow:
         """Append `size` bytes as they come, and map them. They are checked once, as they lie."""
@@ -169,18 +210,18 @@ class SpillFile:
                 written.update(piece)
                 yield filesystem.as_bytes([piece])
 
-        self._append(size, hashed())
-        with self._space._explained():
-            window = PagedWindow(self._real.descriptor, self._extents[-1][0], size)
-            for start in range(0, size, HUGE_PAGE_BYTES):
-                found.update(window.data[start : start + HUGE_PAGE_BYTES])
-                window.drop_pages()
-            if found.digest() != written.digest():
-                raise OSError(errno.EIO, "a spill file is damaged")
+        with self._held():
+            self._append(size, hashed())
+            with self._space._explained():
+                window = PagedWindow(self._real.descriptor, self._extents[-1][0], size)
+                for start in range(0, size, HUGE_PAGE_BYTES):
+                    found.update(window.data[start : start + HUGE_PAGE_BYTES])
+                    window.drop_pages()
+                if found.digest() != written.digest():
+                    raise OSError(errno.EIO, "a spill file is damaged")
         return window
 
     def _append(self, size: int, writes: Iterable[list[memoryview]]) -> None:
-        self._check_open()
         if not size:
             return
         offset = at = self._space._claim(self._real, whole_pages(size))
@@ -202,59 +243,50 @@ class SpillFile:
 
     def discard_before(self, offset: int) -> None:
         """Give back the disk under the appends that end by `offset`. Windows on them are void."""
-        self._check_open()
-        count = bisect.bisect_right(self._starts, offset) - (offset < self.size)
-        for start, size in _joined(self._extents[:count]):
-            self._space._discard(self._real, start, size)
-        del self._starts[:count], self._extents[:count]
+        with self._held():
+            count = bisect.bisect_right(self._starts, offset) - (offset < self.size)
+            for start, size in _joined(self._extents[:count]):
+                self._space._discard(self._real, start, size)
+            del self._starts[:count], self._extents[:count]
 
     def map(self, offset: int, size: int, reservation: Reservation) -> memoryview:
         """A window on bytes that one `append` wrote. They are void once the file is closed."""
-        real_offset = self._real_offset(offset, size)
-        with self._space._explained():
+        with self._held(), self._space._explained():
+            real_offset = self._real_offset(offset, size)
             return map_window(self._real.descriptor, real_offset, size, reservation)
 
     def will_need(self, offset: int, size: int) -> None:
         """Have the system start to read what `map` will be asked for."""
-        files, start = filesystem.current, self._real_offset(offset, size)
-        if not files.is_cached(self._real.descriptor, start + size - 1):
-            files.will_need(self._real.descriptor, start, size)
+        with self._held():
+            files, start = filesystem.current, self._real_offset(offset, size)
+            if not files.is_cached(self._real.descriptor, start + size - 1):
+                files.will_need(self._real.descriptor, start, size)
 
-    def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self._space._release(self, self._real, self._extents)
-            self._starts, self._extents = [], []
+    def _release(self) -> None:
+        self._space._release(self, self._real, self._extents)
+        self._starts, self._extents = [], []
 
     def _real_offset(self, offset: int, size: int) -> int:
-        self._check_open()
         index = bisect.bisect_right(self._starts, offset) - 1
         if index < 0 or offset + size > self._starts[index] + self._extents[index][1]:
             raise ValueError(f"bytes {offset} to {offset + size} were not written together")
         return self._extents[index][0] + offset - self._starts[index]
 
-    def _check_open(self) -> None:
-        if self.closed:
-            raise ValueError("the spill file is closed")
 
-
-class SparseFile:
+class SparseFile(_TemporaryFile):
     """A temporary file with a descriptor of its own, written anywhere, each part at most once."""
 
-    def __init__(self, space: SpillSpace, real: _RealFile) -> None:
-        self._space, self._real, self.descriptor = space, real, real.descriptor
-        self.closed = False
+    @property
+    def descriptor(self) -> int:
+        return self._real.descriptor
 
     def write(self, offset: int, data: bytes) -> None:
-        self._space._claim(self._real, whole_pages(len(data)))
-        with self._space._explained():
+        with self._held(), self._space._explained():
+            self._space._claim(self._real, whole_pages(len(data)))
             filesystem.write_all(self.descriptor, filesystem.as_bytes([data]), offset)
 
-    def close(self) -> None:
+    def _release(self) -> None:
         with self._space._lock:
-            if self.closed:
-                return
-            self.closed = True
             self._space.used_bytes -= self._real.used_bytes
         with contextlib.suppress(OSError):
             filesystem.current.close(self.descriptor)

@@ -14,6 +14,12 @@ def child_fields(data_type: pa.DataType) -> list[pa.Field]:
     return [data_type.field(index) for index in range(data_type.num_fields)]
 
 
+def storage_of(data_type: pa.DataType) -> pa.DataType:
+    while isinstance(data_type, pa.BaseExtensionType):
+        data_type = data_type.storage_type
+    return data_type
+
+
 def same_schema(one: pa.Schema, other: pa.Schema, *, check_metadata: bool = False) -> bool:
     # To Arrow, any two dictionaries whose values hold an extension type are equal.
     return bool(one.equals(other, check_metadata)) and str(one.types) == str(other.types)

@@ -1,14 +1,14 @@
 """Checks on arrays that came from bytes we cannot trust."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from spill_rowformat.errors import CorruptDataError, UnsupportedTypeError
-from spill_rowformat.nodes import Kind, kind_and_width
-from spill_rowformat.parts import offsets_of, split_nested
+from spill_rowformat.errors import CorruptDataError
+from spill_rowformat.parts import split_nested
 
 
 def validate_values(array: pa.Array) -> None:
@@ -28,24 +28,13 @@ def validate_values(array: pa.Array) -> None:
             raise CorruptDataError(f"a value is not valid for {data_type}: {error}") from None
 
 
-def validate_slice(array: pa.Array) -> None:
-    """Check all that kernels trust in an array from outside, reading no more than its slice.
-
-    Arrow's own full validation would read every child to its end, for each slice.
-    """
-    array.validate()  # The sizes of its buffers, and its first and last offset.
-    while isinstance(array.type, pa.BaseExtensionType):
-        array = array.storage
-    try:
-        kind, _ = kind_and_width(array.type)
-    except UnsupportedTypeError:
-        array.validate(full=True)
-        return
-    if Kind.BINARY <= kind < Kind.FIXED_LIST and len(array):
-        check_ascending(offsets_of(array)[0])
-    if kind > Kind.BINARY:
-        for child in split_nested(array)[1]:
-            validate_slice(child)
+def validate_leaves(arrays: Iterable[pa.Array]) -> None:
+    """`validate_values` at every depth of some plain arrays."""
+    for array in arrays:
+        if array.type.num_fields:
+            validate_leaves(split_nested(array)[1])
+        else:
+            validate_values(array)
 
 
 def check_ascending(offsets: NDArray[Any]) -> None:

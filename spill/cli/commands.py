@@ -7,7 +7,7 @@ import click
 import spill as library
 from spill.cli import options
 from spill.cli.failures import ReportingGroup
-from spill.cli.run import filtered, run, scan
+from spill.cli.run import filtered, run, scan, scan_each
 
 
 @click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -18,9 +18,11 @@ def spill() -> None:
 
 @spill.command()
 @options.inputs
-@click.option("--by", required=True, metavar="KEYS", help="Columns, each with an optional :desc.")
+@options.repeatable(
+    "--by", required=True, metavar="KEYS", help="Columns, each with an optional :desc."
+)
 @options.common
-def sort(inputs: tuple[str, ...], by: str, **common: Any) -> None:
+def sort(inputs: tuple[str, ...], by: tuple[str, ...], **common: Any) -> None:
     """Sort rows. Ties keep their order, and nulls come last.
 
     \b
@@ -33,9 +35,9 @@ def sort(inputs: tuple[str, ...], by: str, **common: Any) -> None:
 @spill.command()
 @click.argument("left")
 @click.argument("right")
-@click.option("--on", metavar="NAMES", help="Keys that both sides have.")
-@click.option("--left-on", metavar="NAMES", help="Keys, if the sides name them differently.")
-@click.option("--right-on", metavar="NAMES")
+@options.repeatable("--on", metavar="NAMES", help="Keys that both sides have.")
+@options.repeatable("--left-on", metavar="NAMES", help="Keys, if the sides name them differently.")
+@options.repeatable("--right-on", metavar="NAMES")
 @click.option(
     "--how", type=click.Choice(["inner", "left", "right", "full", "semi", "anti"]), default="inner"
 )
@@ -49,23 +51,24 @@ def join(left: str, right: str, how: Any, suffix: str | None, **common: Any) -> 
       spill join docs/ vectors.parquet -o joined.parquet --on id --how left
     """
     given = {name: common.pop(name) for name in ("on", "left_on", "right_on")}
-    keys = {name: options.names(text) for name, text in given.items() if text is not None}
-    joined = library.scan(left).join(right, how=how, suffix=suffix, **keys)
-    del common["late_materialization"]  # Nothing is filtered until the rows have been joined.
+    keys = {name: options.names(texts) for name, texts in given.items() if texts}
+    left_plan, right_plan = scan_each([[left], [right]], common)
+    joined = left_plan.join(right_plan, how=how, suffix=suffix, **keys)
     run(filtered(joined, common.pop("where")), **common)
 
 
 @spill.command()
 @options.inputs
-@click.option("--by", required=True, metavar="NAMES", help="The keys.")
-@click.option(
+@options.repeatable("--by", required=True, metavar="NAMES", help="The keys.")
+@options.repeatable(
     "--agg",
-    multiple=True,
     metavar="NAME=FUNCTION[:COLUMN]",
     help="count, count_distinct, sum, mean, min, max, first, last or list. Repeat it for more.",
 )
 @options.common
-def group(inputs: tuple[str, ...], by: str, agg: tuple[str, ...], **common: Any) -> None:
+def group(
+    inputs: tuple[str, ...], by: tuple[str, ...], agg: tuple[str, ...], **common: Any
+) -> None:
     """Give one row for each group, in order of first appearance.
 
     \b
@@ -78,17 +81,17 @@ def group(inputs: tuple[str, ...], by: str, agg: tuple[str, ...], **common: Any)
 
 @spill.command()
 @options.inputs
-@click.option("--on", metavar="NAMES", help="The keys.  [default: all columns]")
+@options.repeatable("--on", metavar="NAMES", help="The keys.  [default: all columns]")
 @click.option("--keep", type=click.Choice(["first", "last"]), default="first", show_default=True)
-@click.option(
+@options.repeatable(
     "--order-by", metavar="KEYS", help="What first and last mean.  [default: input order]"
 )
 @options.common
 def distinct(
     inputs: tuple[str, ...],
-    on: str | None,
+    on: tuple[str, ...],
     keep: Any,
-    order_by: str | None,
+    order_by: tuple[str, ...],
     **common: Any,
 ) -> None:
     """Keep one row for each key, in input order.
@@ -97,8 +100,7 @@ def distinct(
     Example:
       spill distinct crawl/ -o newest.parquet --on url --order-by fetched:desc
     """
-    keys = None if on is None else options.names(on)
-    order = None if order_by is None else options.sort_keys(order_by)
+    keys, order = options.names(on) or None, options.sort_keys(order_by) or None
     run(scan(inputs, common).distinct(keys, keep=keep, order_by=order), **common)
 
 
@@ -118,10 +120,10 @@ def shuffle(inputs: tuple[str, ...], seed: int | None, **common: Any) -> None:
 
 @spill.command()
 @options.inputs
-@click.option("--by", required=True, metavar="NAMES", help="The keys to hash.")
+@options.repeatable("--by", required=True, metavar="NAMES", help="The keys to hash.")
 @click.option("--partitions", required=True, type=click.IntRange(min=1), metavar="N")
 @options.common
-def partition(inputs: tuple[str, ...], by: str, **common: Any) -> None:
+def partition(inputs: tuple[str, ...], by: tuple[str, ...], **common: Any) -> None:
     """Split rows into a folder of files, so that equal keys share a file.
 
     \b

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from spill.cli.display import display
+from spill.cli.display import notices
 from spill.cli.run import run
 from spill.plan.plan import scan
 from spill.runtime.heap import release_free_memory
@@ -26,7 +26,7 @@ _KINDS = pa.array(["click", "view", "cart", "search", "purchase"])
 
 
 def run_demo(memory_bytes: int, table_bytes: int, folder: str | None) -> None:
-    with display(quiet=False):
+    with notices(quiet=False):
         load_kernels()
     row_count = max(table_bytes * _BATCH_ROWS // _rows(np.arange(_BATCH_ROWS)).nbytes, 1)
     with tempfile.TemporaryDirectory(prefix="spill-demo-", dir=folder) as scratch:

@@ -5,6 +5,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import click
 
@@ -37,12 +38,9 @@ def notices(quiet: bool) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]:
+def progress_bars(quiet: bool) -> AbstractContextManager[Callable[[Progress], None] | None]:
     """Yields the callback that moves the bars, if there is a terminal to draw them on."""
-    is_drawn = sys.stderr.isatty() and not quiet
-    with notices(quiet), _bars() if is_drawn else contextlib.nullcontext() as progress:
-        yield progress
+    return _bars() if sys.stderr.isatty() and not quiet else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from spill.cli.options import StrictCommand
 from spill.text import printable
 
 
@@ -20,6 +21,8 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 class ReportingGroup(click.Group):
+    command_class = StrictCommand
+
     def invoke(self, ctx: click.Context) -> Any:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import spill
-from spill.locations import locate
+from spill.io.locate import locate
 from spill.readers.base import DataFile
 from spill.readers.files import InputFile, reading
 from spill.readers.formats import open_file
@@ -28,7 +28,7 @@ class _Block(NamedTuple):
 
 
 def inspect(path: str, *, list_blocks: bool, verify: bool) -> Iterator[str]:
-    volume, located = locate(path)
+    volume, located, _ = locate(path)
     file = open_file(InputFile.at(located, volume))
     with reading(file.file):
         blocks = list(_blocks(file))
@@ -44,7 +44,7 @@ def inspect(path: str, *, list_blocks: bool, verify: bool) -> Iterator[str]:
         yield from _aligned(_block_table(file, blocks))
     if verify:
         yield ""
-        yield _verified(file)
+        yield _verified(file, path)
 
 
 def _blocks(file: DataFile) -> Iterator[_Block]:
@@ -55,15 +55,15 @@ def _blocks(file: DataFile) -> Iterator[_Block]:
                     codec = codec_tagged(HEADER.unpack(opened.read(entry.offset, HEADER.size))[2])
                     yield _Block(group, column, codec.name, entry.length, entry.body_bytes)
     elif isinstance(file, ParquetFile):
-        for group in range(file.metadata.num_row_groups):
-            row_group = file.metadata.row_group(group)
-            for column, leaves in enumerate(file.leaves):
-                for chunk in map(row_group.column, leaves):
-                    sizes = chunk.total_compressed_size, chunk.total_uncompressed_size
-                    yield _Block(group, column, chunk.compression.lower(), *sizes)
+        columns = [column for column, leaves in enumerate(file.leaves) for _ in leaves]
+        for group in range(len(file.footer.groups)):
+            chunks = file.footer.chunks(group, range(len(columns)))
+            for column, chunk in zip(columns, chunks, strict=True):
+                sizes = chunk.stored_bytes, chunk.uncompressed_bytes
+                yield _Block(group, column, chunk.codec.lower(), *sizes)
     elif isinstance(file, IpcFile):
         for group in range(len(file.group_starts) - 1):
-            for batch in (file.batches[index] for index in file.batches_of(group)):
+            for batch in (file.layout.messages[place] for place in file.batches_of(group)):
                 codec_name = "compressed" if batch.decompressed_bytes else "none"
                 yield _Block(group, None, codec_name, batch.stored_bytes, batch.decoded_bytes)
 
@@ -107,13 +107,10 @@ def _aligned(table: Iterator[Sequence[str]]) -> Iterator[str]:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
-def _verified(file: DataFile) -> str:
+def _verified(file: DataFile, path: str) -> str:
     if isinstance(file, SpillTableFile):
         with reading(file.file):
             file.verify()
-    rows = sum(
-        batch.num_rows
-        for batch in spill.scan(file.file.path, filesystem=file.file.volume.remote).to_reader()
-    )
+    rows = sum(batch.num_rows for batch in spill.scan(path).to_reader())
     checked = "" if isinstance(file, IpcFile) else "every checksum holds, and "
     return f"Verified: {checked}all {rows:,} rows decode."

@@ -1,5 +1,7 @@
 """The options that commands share, and the little languages of their values."""
 
+import collections
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,14 +11,28 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def names(text: str) -> list[str]:
+class StrictCommand(click.Command):
+    """Refuses a repeated option that cannot add up. Click would keep the last, in silence."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = collections.Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        for option, count in given.items():
+            is_switch = getattr(option, "is_flag", False) and not option.secondary_opts
+            if count > 1 and not (option.multiple or is_switch):
+                spellings = " / ".join(option.opts[-1:] + option.secondary_opts)
+                raise click.UsageError(f"{spellings} can be given only once", ctx)
+        return super().parse_args(ctx, args)
+
+
+def names(texts: Sequence[str]) -> list[str]:
     r"""Column names between commas. `\,` is a comma inside a name."""
-    return [name.replace("\\,", ",").strip() for name in re.split(r"(?<!\\),", text)]
+    pieces = (piece for text in texts for piece in re.split(r"(?<!\\),", text))
+    return [name.replace("\\,", ",").strip() for name in pieces]
 
 
-def sort_keys(text: str) -> list[tuple[str, str]]:
+def sort_keys(texts: Sequence[str]) -> list[tuple[str, str]]:
     keys = []
-    for key in names(text):
+    for key in names(texts):
         name, colon, direction = key.rpartition(":")
         has_direction = colon and direction.lower() in ("asc", "ascending", "desc", "descending")
         keys.append((name, direction.lower()) if has_direction else (key, "asc"))
@@ -50,6 +66,7 @@ class SizeType(click.ParamType[int]):
 
 
 SIZE = SizeType()
+repeatable = functools.partial(click.option, multiple=True)
 inputs = click.argument("inputs", nargs=-1, required=True, metavar="IN...")
 
 _COMMON = [
@@ -65,9 +82,10 @@ _COMMON = [
         type=SIZE,
         help="Peak resident size of the process, such as 512MB.  [default: half of what is free]",
     ),
-    click.option("--columns", metavar="NAMES", help="Keep only these columns of the result."),
+    repeatable("--columns", metavar="NAMES", help="Keep only these columns of the result."),
+    repeatable("--where", metavar="SQL", help="Keep only the input rows that meet each condition."),
     click.option(
-        "--where", metavar="SQL", help="Keep only the input rows that meet this condition."
+        "--union-by-name", is_flag=True, help="Fill columns that some input files lack with nulls."
     ),
     click.option(
         "--late-materialization/--no-late-materialization",
@@ -124,6 +142,11 @@ _COMMON = [
         "--timeline", metavar="FILE", help="Record memory over time, for spill-stress to draw."
     ),
     click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+    click.option(
+        "--sync/--no-sync",
+        default=True,
+        help="Have the output on the disk before it appears.  [default: on]",
+    ),
     click.option("-q", "--quiet", is_flag=True, help="Print only errors."),
 ]
 

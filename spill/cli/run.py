@@ -19,20 +19,25 @@ if TYPE_CHECKING:
 
 def scan(inputs: Sequence[str], options: dict[str, Any]) -> "Plan":
     """Takes the options that concern the input out of `options`."""
-    import spill
-    from spill.cli.display import notices
-
-    with notices(options["quiet"]):
-        plan = spill.scan(inputs, late_materialization=options.pop("late_materialization"))
+    (plan,) = scan_each([inputs], options)
     return filtered(plan, options.pop("where"))
 
 
-def filtered(plan: "Plan", where: str | None) -> "Plan":
-    if where is None:
-        return plan
-    from spill.cli.sql import parse_condition
+def scan_each(sides: Sequence[Sequence[str]], options: dict[str, Any]) -> list["Plan"]:
+    import spill
+    from spill.cli.display import notices
 
-    return plan.filter(parse_condition(where, plan.schema))
+    click.get_current_context().with_resource(notices(options["quiet"]))  # Until the command ends.
+    settings = {name: options.pop(name) for name in ("late_materialization", "union_by_name")}
+    return [spill.scan(inputs, **settings) for inputs in sides]
+
+
+def filtered(plan: "Plan", conditions: Sequence[str]) -> "Plan":
+    for condition in conditions:
+        from spill.cli.sql import parse_condition
+
+        plan = plan.filter(parse_condition(condition, plan.schema))
+    return plan
 
 
 def run(
@@ -40,7 +45,7 @@ def run(
     *,
     output: str,
     memory: int | None,
-    columns: str | None = None,
+    columns: Sequence[str] = (),
     unordered: bool = False,
     explain: bool = False,
     stats: str | None = None,
@@ -48,13 +53,13 @@ def run(
     scheduler: str | None = None,
     **options: Any,
 ) -> None:
-    from spill.cli.display import display, summary
+    from spill.cli.display import progress_bars, summary
     from spill.runtime.options import ProcessLimit
     from spill.writers.formats import format_name
     from spill_memory import system
     from spill_memory.timeline import check_json_output
 
-    if columns is not None:
+    if columns:
         plan = plan.select(names(columns))
     if explain:
         name = options["format"] or format_name(Path(output), is_folder=True)
@@ -65,7 +70,7 @@ def run(
         if os.path.realpath(stats) == os.path.realpath(output):
             raise OSError("the stats and the output cannot be the same file")
     system.keep_free_heap()
-    with display(quiet) as progress, _connected(scheduler) as client:
+    with progress_bars(quiet) as progress, _connected(scheduler) as client:
         options |= {"memory": ProcessLimit(memory), "ordered": not unordered, "progress": progress}
         result = plan.write(output, client=client, **options)
     if stats is not None:

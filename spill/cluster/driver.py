@@ -51,20 +51,25 @@ def write(
         raise ValueError("on a cluster, memory is a size for each worker, and there is no timeline")
     execution.check_destination(root, destination)
     # Made here first, so that a type or a codec that will not do is refused before any work.
-    empty_output = output[0](execution.lower_for(root, lazy, ordered, output[0]).schema, output[1])
+    program = execution.lower_for(root, lazy, ordered, output[0])
+    schema = destination.schema_of_each_file(root.schema)
+    empty_output = output[0](program.schema_as(schema), output[1])
     pickle.dumps(root)
     with (
         contextlib.closing(_Driver(client, lazy, options)) as driver,
-        destination.place.staging_for(destination.path) as staging,
+        destination.staging() as staging,
     ):
         planner = Planner(root, driver.workers(), lazy)
         stage = planner.final_stage(root, ordered, is_one_file=not destination.is_folder)
-        work = tasks.Write(stage.root, lazy, destination, staging, *output)
+        work = tasks.Write(stage.root, lazy, destination, staging, schema, *output)
         try:
             staged = [file for files in driver.run(stage, work) for file in files]
         except BaseException:
             driver.close()  # So that tasks stop writing before their folder is removed.
             raise
+        for listing in execution.listings_of(root):
+            for file in listing.files:
+                file.check_unchanged()
         written = destination.publish(staging, staged, empty_output)
     return dataclasses.replace(
         driver.stats(),

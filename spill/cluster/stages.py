@@ -145,7 +145,8 @@ class Planner:
         for source, keys, is_ordered in zip(node.inputs, node.keys, shows_order, strict=True):
             stage = self._stage(source, is_ordered)
             stage = self._numbered(stage) if is_ordered else stage.select(stage.visible)
-            sides.append(self._exchanged(stage, ByHash(keys, node.key_types), self._tasks))
+            by = ByHash(keys, [each.compared for each in node.key_types])
+            sides.append(self._exchanged(stage, by, self._tasks))
         left, right = sides
         joined = JoinNode(left.root, right.root, *node.keys, node.how, node.suffix)
         # The left's hidden columns are now in the middle.

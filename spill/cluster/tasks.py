@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from spill.cluster.blocks import BlockWriter, MapOutput, Routed
 from spill.cluster.exchange import (
     ExchangeSource,
@@ -115,12 +117,13 @@ class Map(Work):
 class Write(Work):
     destination: Destination
     staging: Path
+    schema: pa.Schema
     format: type[Format]
     compression: str | None
 
     def run(self, task: int, host: Host) -> Finished:
         program = execution.lower_for(self.root, self.lazy, False, self.format)
-        output = self.format(program.schema, self.compression)
+        output = self.format(program.schema_as(self.schema), self.compression)
         with program.new_job(host.options) as job:
             sink = program.start(job, output, self.destination)
             job.admit()

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.sizing import held_bytes
+from spill.batches.widening import widened
 from spill_rowformat.jit import Address, Int64s, Record, address_of, inline, kernel
 from spill_rowformat.jit.intrinsics import (
     load64,
@@ -17,7 +18,7 @@ from spill_rowformat.jit.intrinsics import (
 )
 from spill_rowformat.keys import WORD_KEY_BYTES, KeyEncoder, Keys, compare_keys, key_at
 from spill_rowformat.parts import batch_of
-from spill_rowformat.raw import POOL, allocate, copy_padded, low_bits
+from spill_rowformat.raw import allocate, copy_padded, low_bits
 
 NOT_FOUND = -1
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -83,10 +84,7 @@ class Hasher:
         self._encoder = KeyEncoder(self._schema)
 
     def hash(self, batch: pa.RecordBatch, seed: int) -> Hashed:
-        pairs = zip(batch.select(self.columns).columns, self._schema.types, strict=True)
-        columns = [
-            c if c.type == wanted else c.cast(wanted, memory_pool=POOL) for c, wanted in pairs
-        ]
+        columns = list(map(widened, batch.select(self.columns).columns, self._schema.types))
         keys = self._encoder.encode(batch_of(self._schema, columns, batch.num_rows))
         _hash_keys(keys, seed, hashes := np.empty(batch.num_rows, np.int64))
         return Hashed(batch, keys, hashes)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from spill.parquet.contents import STREAMED_CODECS
 from spill.parquet.leaf_reader import LeafReader, Levels
-from spill.parquet.pages import DELTA_BINARY_PACKED, INTEGER_BYTES, PLAIN, Page, Readable
+from spill.parquet.pages import DELTA_BINARY_PACKED, INTEGER_BYTES, PLAIN, Page
 from spill.parquet.profile import ChunkPages
+from spill.parquet.trailer import Readable
 from spill_rowformat.jit import Address, Record, inline, kernel
 from spill_rowformat.jit.intrinsics import (
     bytes_below,
@@ -119,6 +120,7 @@ class _Slots(Record):
     filled: int
     null_count: int
     item_count: int
+    is_in_list: int  # Whether the latest level was one of an item.
 
 
 def _assembled(
@@ -194,7 +196,7 @@ def _count_before_lowest(bits: int, marks: int) -> int:
 def _fill_slots(
     repetitions: Address, definitions: Address, count: int, depth: _Depth, out: _Slots
 ) -> None:
-    """Leaves `filled` over `length` if there are too many."""
+    """Leaves `filled` over `length` if there are too many, or a list goes on that is empty."""
     done = 0
     while done < count:
         inside, defined = low_bits(count - done), definitions + done
@@ -209,8 +211,16 @@ def _fill_slots(
             put_bit(out.validity, filled + _count_before_lowest(slots, nulls), 0)
             nulls &= nulls - 1
         if out.offsets != 0:
-            items = inside & bytes_below(repetitions + done, depth.repetition + 2)
-            items &= ~bytes_below(defined, depth.valid + 1)
+            near = inside & bytes_below(repetitions + done, depth.repetition + 2)
+            in_list = ~bytes_below(defined, depth.valid + 1)
+            items, go_on = (
+                near & in_list,
+                near & ~bytes_below(repetitions + done, depth.repetition + 1),
+            )
+            if go_on & ~(in_list & (in_list << 1 | out.is_in_list)) != 0:
+                out.filled = out.length + 1
+                return
+            out.is_in_list = in_list >> (min(count - done, 64) - 1) & 1
             while slots != 0:
                 start = out.item_count + _count_before_lowest(items, slots)
                 store_offset(out.offsets, out.offset_bytes, filled, start)

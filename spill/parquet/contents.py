@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import pyarrow as pa
 
 from spill.parquet import snappy
-from spill.parquet.pages import Page, Readable
+from spill.parquet.pages import Page
+from spill.parquet.trailer import Readable
 from spill_rowformat.raw import POOL
 
 STREAMED_CODECS = "UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "BROTLI"

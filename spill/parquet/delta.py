@@ -9,6 +9,7 @@ Differences wrap around at the width of the type.
 import pyarrow as pa
 
 from spill.parquet.hybrid import unpacked
+from spill.parquet.varints import MAX_VARINT_BYTES, read_varint, write_varint
 from spill_rowformat.jit import Address, inline, kernel
 from spill_rowformat.jit.intrinsics import (
     leading_zeros,
@@ -25,16 +26,15 @@ from spill_rowformat.varint import unzigzag, zigzag
 
 _BLOCK, _MINIBLOCK = 128, 32
 _MINIBLOCKS = _BLOCK // _MINIBLOCK
-_MAX_VARINT_BYTES = 10
-# Wider differences save little, and would not fit in a word beside the bits left over before them.
-_MAX_WRITTEN_BITS = 56
+# fastparquet misreads wider differences, in silence.
+_MAX_WRITTEN_BITS = 28
 
 
 def encode_deltas(values: pa.Buffer, width: int) -> pa.Buffer | None:
     """Of integers 4 or 8 bytes wide; or None if they are too far apart."""
     count = values.size // width
-    block_bytes = _MAX_VARINT_BYTES + _MINIBLOCKS + _BLOCK * width
-    out = allocate(4 * _MAX_VARINT_BYTES + (count // _BLOCK + 1) * block_bytes)
+    block_bytes = MAX_VARINT_BYTES + _MINIBLOCKS + _BLOCK * width
+    out = allocate(4 * MAX_VARINT_BYTES + (count // _BLOCK + 1) * block_bytes)
     scratch = allocate(8 * _BLOCK)
     size = _encode(values.address, count, width, scratch.address, out.address)
     return out.slice(0, size) if size else None
@@ -50,27 +50,6 @@ def decode_deltas(data: pa.Buffer, count: int, width: int) -> pa.Buffer:
 @inline
 def _minus(left: int, right: int) -> int:
     return ~wrapping_add(~left, right)
-
-
-@inline
-def _write_number(out: Address, value: int) -> Address:
-    """A varint of up to 64 bits."""
-    while shift_right(value, 7) != 0:
-        store8(out, value | 0x80)
-        out, value = out + 1, shift_right(value, 7)
-    store8(out, value)
-    return out + 1
-
-
-@inline
-def _read_number(at: Address, end: Address) -> tuple[int, Address]:
-    """Its end is past `end` if it is cut short or too long."""
-    value = 0
-    for index in range(min(end - at, _MAX_VARINT_BYTES)):
-        value |= (load8(at + index) & 0x7F) << 7 * index
-        if load8(at + index) < 0x80:
-            return value, at + index + 1
-    return 0, end + 1
 
 
 @inline
@@ -112,15 +91,15 @@ def _pack(miniblock: Address, least: int, bits: int, out: Address) -> Address:
 def _encode(at: Address, count: int, width: int, scratch: Address, start: Address) -> int:
     """Returns the size, or 0."""
     first = sign_extend(load_unsigned(at, width), width) if count else 0
-    out = _write_number(_write_number(start, _BLOCK), _MINIBLOCKS)
-    out = _write_number(_write_number(out, count), zigzag(first))
+    out = write_varint(write_varint(start, _BLOCK), _MINIBLOCKS)
+    out = write_varint(write_varint(out, count), zigzag(first))
     left = count - 1
     while left > 0:
         if width == 4:  # A constant width lets the loop take several values at once.
             least = _find_differences(at, min(left, _BLOCK), 4, scratch)
         else:
             least = _find_differences(at, min(left, _BLOCK), 8, scratch)
-        widths = _write_number(out, zigzag(least))
+        widths = write_varint(out, zigzag(least))
         out = widths + _MINIBLOCKS
         for index in range(_MINIBLOCKS):
             miniblock = scratch + 8 * _MINIBLOCK * index
@@ -155,10 +134,10 @@ def _unpacked_long(at: Address, end: Address, index: int, bits: int) -> int:
 @kernel
 def _decode(at: Address, end: Address, count: int, width: int, out: Address) -> int:
     """Returns 0 at damage."""
-    block, at = _read_number(at, end)
-    miniblocks, at = _read_number(at, end)
-    stated_count, at = _read_number(at, end)
-    first, at = _read_number(at, end)
+    block, at = read_varint(at, end)
+    miniblocks, at = read_varint(at, end)
+    stated_count, at = read_varint(at, end)
+    first, at = read_varint(at, end)
     if at > end or stated_count != count or not 0 < miniblocks <= block < 1 << 24:
         return 0
     if block % (8 * miniblocks) != 0:
@@ -166,7 +145,7 @@ def _decode(at: Address, end: Address, count: int, width: int, out: Address) -> 
     value, miniblock = unzigzag(first), block // miniblocks
     out, left = _store(out, width, value), count - 1
     while left > 0:
-        least, widths = _read_number(at, end)
+        least, widths = read_varint(at, end)
         least, at = unzigzag(least), widths + miniblocks
         if at > end:
             return 0

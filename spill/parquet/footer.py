@@ -1,17 +1,14 @@
 """Column chunks, lifted out of one Parquet file or made by us, and the footer that lists them."""
 
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from spill.parquet.encodings import most_useful_entries
-from spill.parquet.pages import DICTIONARY_PAGE, RLE, RLE_DICTIONARY, Readable, dictionary_entries
+from spill.parquet.pages import DICTIONARY_PAGE, RLE, RLE_DICTIONARY, dictionary_entries
 from spill.parquet.thrift import I32, I64, LIST, STRUCT, Struct, read_struct
-
-MAGIC = b"PAR1"
-_TRAILER = struct.Struct("<I4s")
+from spill.parquet.trailer import MAGIC, TRAILER
 
 _FILE_ROWS, _FILE_ROW_GROUPS = 3, 4
 _GROUP_COLUMNS, _GROUP_ROWS, _CHUNK_METADATA = 1, 3, 3
@@ -80,12 +77,12 @@ class Chunk:
 
 def read_footer(writes: Sequence[bytes | pa.Buffer]) -> Struct:
     """The footer of a file that pyarrow has just written, given as the list of its writes."""
-    length, _ = _TRAILER.unpack(b"".join(writes[-2:])[-_TRAILER.size :])
+    length, _ = TRAILER.unpack(b"".join(writes[-2:])[-TRAILER.size :])
     rest = reversed(writes)
     tail = b""
-    while len(tail) < length + _TRAILER.size:
+    while len(tail) < length + TRAILER.size:
         tail = bytes(next(rest)) + tail
-    return read_struct(tail, len(tail) - length - _TRAILER.size)[0]
+    return read_struct(tail, len(tail) - length - TRAILER.size)[0]
 
 
 def chunk_metadata(footer: Struct) -> list[Struct]:
@@ -125,25 +122,14 @@ def place_row_group(chunks: Sequence[Chunk], rows: int, start: int) -> bytes:
 def write_footer(template: Struct, groups: list[bytes], rows: int) -> list[bytes]:
     """The footer of an empty file with these row groups in it, and the trailer."""
     written = template.changed({_FILE_ROWS: rows, _FILE_ROW_GROUPS: (STRUCT, groups)}).to_bytes()
-    return [written, _TRAILER.pack(len(written), MAGIC)]
+    return [written, TRAILER.pack(len(written), MAGIC)]
 
 
-def footer_of(file: Readable) -> Struct:
-    """Of a file that pyarrow has opened, and so found to be sound."""
-    length, _ = _TRAILER.unpack(file.read(file.size - _TRAILER.size, _TRAILER.size))
-    return read_struct(file.read(file.size - _TRAILER.size - length, length))[0]
-
-
-def with_uncompressed_chunks(
-    footer: Struct, group: int, places: dict[int, tuple[int, int]]
-) -> bytes:
-    """A footer and trailer for one row group, some of whose leaves now have these offsets and
-    sizes. The other leaves must not be read."""
-    row_group = footer[_FILE_ROW_GROUPS][1][group]
-    columns = list(row_group[_GROUP_COLUMNS][1])
+def with_uncompressed_chunks(group: bytes, places: dict[int, tuple[int, int]]) -> bytes:
+    """A row group some of whose leaves now have these offsets and sizes."""
+    row_group, _ = read_struct(group)
+    columns = row_group[_GROUP_COLUMNS][1]
     for leaf, (offset, size) in places.items():
         moved = {_CODEC: 0, _COMPRESSED: size, _DATA_OFFSET: offset, _DICTIONARY_OFFSET: None}
-        metadata = columns[leaf][_CHUNK_METADATA].changed(moved)
-        columns[leaf] = columns[leaf].changed({_CHUNK_METADATA: metadata})
-    written = row_group.changed({_GROUP_COLUMNS: (STRUCT, columns)}).to_bytes()
-    return b"".join(write_footer(footer, [written], row_group[_GROUP_ROWS]))
+        columns[leaf][_CHUNK_METADATA] = columns[leaf][_CHUNK_METADATA].changed(moved)
+    return row_group.to_bytes()

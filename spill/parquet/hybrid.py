@@ -2,8 +2,9 @@
 
 import pyarrow as pa
 
+from spill.parquet.varints import read_varint
 from spill_rowformat.jit import Address, inline, kernel
-from spill_rowformat.jit.intrinsics import fill_bytes, load8, load64, shift_right, store32, store64
+from spill_rowformat.jit.intrinsics import fill_bytes, load64, shift_right, store32, store64
 from spill_rowformat.raw import allocate, low_bits, peek
 
 MAX_WIDTH = 32
@@ -28,18 +29,6 @@ def decode_indices(data: pa.Buffer, count: int) -> pa.Array:
 
 
 @inline
-def read_header(at: Address, end: Address) -> tuple[int, Address]:
-    """A varint's value and its end, which is past `end` if it is cut short."""
-    value, shift = 0, 0
-    while at < end:
-        value |= (load8(at) & 0x7F) << min(shift, 55)
-        at, shift = at + 1, shift + 7
-        if load8(at - 1) < 0x80:
-            return value, at
-    return 0, end + 1
-
-
-@inline
 def unpacked(at: Address, end: Address, index: int, width: int) -> int:
     bit = index * width
     return shift_right(peek(at + (bit >> 3), end), bit & 7) & low_bits(width)
@@ -59,13 +48,13 @@ def unpack_eight(word: int, bits: int) -> int:
 def _decode(at: Address, end: Address, width: int, left: int, out_bytes: int, out: Address) -> int:
     """Returns 0 if the bytes end too soon."""
     while left > 0:
-        header, at = read_header(at, end)
+        header, at = read_varint(at, end)
         if at > end or not 0 < header >> 1 < 1 << 31:
             return 0
         is_packed = header & 1
         count = min((header >> 1) << 3 * is_packed, left)
         size = ((count if is_packed else 1) * width + 7) >> 3
-        if at + size > end:
+        if at + size > end or (not is_packed and unpacked(at, end, 0, 8 * size) >> width != 0):
             return 0
         if is_packed and out_bytes == 1:
             for group in range((count + 7) >> 3):

@@ -7,36 +7,34 @@ decodes them in place, and only the part in use need be resident.
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from spill.parquet import footer
 from spill.parquet.contents import page_pieces, stored_pieces
-from spill.parquet.pages import Page, Readable, uncompressed_header
+from spill.parquet.footer import with_uncompressed_chunks
+from spill.parquet.metadata import Footer
+from spill.parquet.pages import Page, uncompressed_header
 from spill.parquet.profile import ChunkPages
-from spill.parquet.thrift import Struct
+from spill.parquet.trailer import MAGIC, Readable
 
 
 class InflatedChunks:
     """The bytes of a file that has just these chunks, and metadata that finds them as group 0."""
 
     def __init__(
-        self, file: Readable, file_footer: Struct, group: int, chunks: Sequence[ChunkPages]
+        self, file: Readable, footer: Footer, group: int, chunks: Sequence[ChunkPages]
     ) -> None:
         self._file = file
         self._pages: list[tuple[bytes, Page, str]] = []
-        self.size, places = len(footer.MAGIC), {}
+        self.size, places = len(MAGIC), {}
         for chunk in chunks:
             start = self.size
             for page in chunk.pages:
                 self._pages.append((header := uncompressed_header(file, page), page, chunk.codec))
                 self.size += len(header) + page.uncompressed_bytes
             places[chunk.leaf] = start, self.size - start
-        tail = footer.with_uncompressed_chunks(file_footer, group, places)
-        self.metadata = pq.read_metadata(pa.BufferReader(footer.MAGIC + tail))
+        moved = with_uncompressed_chunks(footer.group_bytes(group), places)
+        self.metadata = footer.for_pyarrow([moved])
 
     def pieces(self, admit: Callable[[int], None]) -> Iterator[bytes]:
-        yield footer.MAGIC
+        yield MAGIC
         for header, page, codec in self._pages:
             self._verify(page)
             yield header

@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 
 from spill.parquet.delta import decode_deltas
 from spill.parquet.hybrid import decode_indices, decode_levels
-from spill.parquet.pages import DELTA_BINARY_PACKED, Page, Readable
+from spill.parquet.pages import DELTA_BINARY_PACKED, Page
 from spill.parquet.profile import ChunkPages
+from spill.parquet.thrift import read_number
+from spill.parquet.trailer import Readable
 from spill_rowformat.jit import Address, Record, kernel
 from spill_rowformat.jit.intrinsics import (
     bytes_below,
@@ -63,6 +65,7 @@ class LeafReader:
         self._highest = chunk.column.max_repetition_level, chunk.column.max_definition_level
         self._unread: Iterator[Page] = iter(chunk.data)
         self._page: _OpenPage | None = None
+        self._rows_left = chunk.rows
         self._dictionary: pa.Array | None = None
 
     def read(self, rows: int) -> tuple[list[Levels], pa.Array]:
@@ -78,8 +81,11 @@ class LeafReader:
                 page.levels, self._page = Levels(*(each[count:] for each in page.levels)), page
                 break
             self._page = None
-        if advance.rows_left or not levels:
-            raise ValueError("a row group has fewer rows than its footer says")
+        self._rows_left -= rows
+        if advance.rows_left or not levels or (self._page and not self._rows_left):
+            raise ValueError("a row group does not have the rows that its footer says")
+        if levels[0].repetitions[0]:
+            raise ValueError("a page's levels are damaged")
         if len(values) == 1 and page and page.is_indices:
             return levels, values[0]
         return levels, pa.concat_arrays(values, POOL)
@@ -114,7 +120,8 @@ class LeafReader:
         if self._codec is None or page.raw_bytes == stored.size:
             return stored[:split], stored[split:]
         size = page.uncompressed_bytes - split
-        if self._codec.name == "snappy" and _snappy_size(stored[split:]) != size:
+        # Arrow would leave the rest of a larger buffer as it found it.
+        if self._codec.name == "snappy" and read_number(stored[split:], 0)[0] != size:
             raise ValueError("a page is not the size that its header says")
         return stored[:split], self._codec.decompress(stored[split:], size, memory_pool=POOL)
 
@@ -152,16 +159,6 @@ def _length_prefixed(data: pa.Buffer) -> tuple[pa.Buffer, pa.Buffer]:
     if stop > data.size:
         raise ValueError("a page's levels run past their end")
     return data[4:stop], data[stop:]
-
-
-def _snappy_size(block: pa.Buffer) -> int:
-    """Arrow would leave the rest of a larger buffer as it found it."""
-    size = 0
-    for place, byte in enumerate(block[:5].to_pybytes()):
-        size |= (byte & 0x7F) << 7 * place
-        if byte < 0x80:
-            break
-    return size
 
 
 @kernel

@@ -4,12 +4,13 @@ pyarrow works out, counts and encodes two levels for every item; this does so fo
 """
 
 import collections
+import struct
 from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spill.parquet import pages
+from spill.parquet import pages, snappy
 from spill.parquet.delta import encode_deltas
 from spill.parquet.encodings import Dictionary, encode_levels
 from spill.parquet.footer import Chunk
@@ -23,6 +24,7 @@ from spill_rowformat.plain.nested import NestedForm
 from spill_rowformat.raw import POOL, allocate
 
 _PAGE_BYTES, _SAMPLE_BYTES = 1 << 20, 1 << 16
+_LENGTH = struct.Struct("<I")
 _VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "BYTE_ARRAY": 0}
 
 
@@ -131,19 +133,19 @@ class _ChunkWriter:
         definitions = encode_levels(definitions, page.level_count, self._leaf.max_definition_level)
 
         encoding, values = self._encoded(values.slice(0, page.value_bytes), page)
-        stored = self._compressed_if_worthwhile(values)
-
-        counts = page.level_count, page.level_count - page.value_count, stop - start
-        level_bytes = definitions.size, repetitions.size
-        header = pages.data_header(counts, encoding, level_bytes, values.size, stored.size)
-        self._pages += [header, repetitions, definitions, stored]
-        self._counts[pages.DATA_PAGE_V2, encoding] += 1
+        levels = b"".join(
+            part for each in (repetitions, definitions) for part in (_LENGTH.pack(each.size), each)
+        )
+        stored, size = self._stored(levels, values), len(levels) + values.size
+        stored_bytes = sum(map(len, stored))
+        self._pages += [pages.data_header(page.level_count, encoding, size, stored_bytes), *stored]
+        self._counts[pages.DATA_PAGE_V1, encoding] += 1
         self._level_count += page.level_count
-        self._saved_bytes += values.size - stored.size
+        self._saved_bytes += size - stored_bytes
 
     def finish(self, template: Struct) -> Chunk:
         first: list[bytes | pa.Buffer] = []
-        if self._dictionary and self._counts[pages.DATA_PAGE_V2, pages.RLE_DICTIONARY]:
+        if self._dictionary and self._counts[pages.DATA_PAGE_V1, pages.RLE_DICTIONARY]:
             stored = self._compressed(entries := self._dictionary.entries)
             first = [
                 pages.dictionary_header(self._dictionary.entry_count, entries.size, stored.size),
@@ -180,15 +182,25 @@ class _ChunkWriter:
         deltas = encode_deltas(sample, width)
         return deltas is not None and deltas.size < 0.9 * self._compressed(sample).size
 
-    def _compressed_if_worthwhile(self, data: pa.Buffer) -> pa.Buffer:
+    def _stored(self, levels: bytes, values: pa.Buffer) -> list[bytes | pa.Buffer]:
+        """With Snappy, what does not shrink is stored as it is, and so is not even copied."""
+        if self._codec is None:
+            return [levels, values]
+        if self._codec.name != "snappy":
+            return [self._compressed(b"".join([levels, values]))]
+        start = snappy.block_header(len(levels) + values.size) + snappy.literal_tag(len(levels))
+        if (block := self._compressed_if_worthwhile(values)) is not None:
+            return [start + levels, snappy.elements_of(block)]
+        return [start + levels + snappy.literal_tag(values.size), values]
+
+    def _compressed_if_worthwhile(self, data: pa.Buffer) -> pa.Buffer | None:
         """After a page that does not shrink, as one of floats seldom does, a sample goes first."""
         if self._is_incompressible and data.size > 4 * _SAMPLE_BYTES:
             sample = data.slice(data.size // 2, _SAMPLE_BYTES)
             if self._compressed(sample).size >= sample.size:
-                return data
-        stored = min(data, self._compressed(data), key=len)
-        self._is_incompressible = stored is data
-        return stored
+                return None
+        self._is_incompressible = (stored := self._compressed(data)).size >= data.size
+        return None if self._is_incompressible else stored
 
-    def _compressed(self, data: pa.Buffer) -> pa.Buffer:
+    def _compressed(self, data: bytes | pa.Buffer) -> pa.Buffer:
         return self._codec.compress(data, memory_pool=POOL) if self._codec else data

@@ -1,29 +1,23 @@
 """Page headers: read, since a reader's memory depends on its pages, and written."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from spill.parquet.thrift import FALSE, I32, STRUCT, TRUE, Struct, read_struct
+from spill.parquet.metadata import ChunkPlace
+from spill.parquet.thrift import I32, STRUCT, Struct, read_struct
+from spill.parquet.trailer import Readable
 
-DICTIONARY_PAGE, DATA_PAGE_V2 = 2, 3
+DATA_PAGE_V1, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
 PLAIN, RLE, DELTA_BINARY_PACKED, DELTA_BYTE_ARRAY, RLE_DICTIONARY = 0, 3, 5, 7, 8
 INTEGER_BYTES = {"INT32": 4, "INT64": 8}
 _TYPE, _UNCOMPRESSED, _COMPRESSED, _CRC, _DATA_V1, _DICTIONARY, _DATA_V2 = 1, 2, 3, 4, 5, 7, 8
-_VALUES, _V1_ENCODING, _V1_DEFINITIONS, _V1_REPETITIONS = 1, 2, 3, 4
-_V2_ROWS, _V2_ENCODING = 3, 4
-_V2_DEFINITION_BYTES, _V2_REPETITION_BYTES, _V2_IS_COMPRESSED = 5, 6, 7
+_VALUES, _V1_ENCODING, _V2_IS_COMPRESSED = 1, 2, 7
 _DICTIONARY_ENCODINGS = 2, RLE_DICTIONARY
 _MAX_HEADER_BYTES = 16 << 20
-
-
-class Readable(Protocol):
-    size: int
-    native: pa.NativeFile
-
-    def read(self, offset: int, size: int) -> bytes: ...
+# Writers get a chunk's total size wrong, so it is held only against a page of more than this.
+_HARMLESS_BYTES = 4 << 20
 
 
 class Page(NamedTuple):
@@ -46,17 +40,10 @@ class Page(NamedTuple):
         return self.encoding in _DICTIONARY_ENCODINGS
 
 
-def first_page_offset(chunk: pq.ColumnChunkMetaData) -> int:
-    is_first = (
-        chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < chunk.data_page_offset
-    )
-    return int(chunk.dictionary_page_offset if is_first else chunk.data_page_offset)
-
-
-def pages_of(file: Readable, chunk: pq.ColumnChunkMetaData) -> Iterator[Page]:
+def pages_of(file: Readable, chunk: ChunkPlace) -> Iterator[Page]:
     """Raises ValueError if a header is damaged."""
-    at = first_page_offset(chunk)
-    values_left = chunk.num_values
+    at, values_left = chunk.offset, chunk.values
+    most_bytes = min(max(chunk.uncompressed_bytes, _HARMLESS_BYTES), 2**31 - 1)
     while values_left > 0:
         header, length = _read_header(file, at)
         try:
@@ -64,7 +51,12 @@ def pages_of(file: Readable, chunk: pq.ColumnChunkMetaData) -> Iterator[Page]:
         except (KeyError, TypeError, AttributeError):
             raise ValueError("a page header lacks a field") from None
         sizes = page.uncompressed_bytes, page.values, page.rows or 0, *(page.level_bytes or ())
-        if min(*sizes, page.stored_bytes - page.raw_bytes) < 0 or max(sizes) >> 31:
+        most_values = 8 * page.uncompressed_bytes if page.is_dictionary else values_left
+        if (
+            min(*sizes, page.stored_bytes - page.raw_bytes) < 0
+            or page.uncompressed_bytes > most_bytes
+            or page.values > min(most_values, 2**31 - 1)
+        ):
             raise ValueError("a page header has an impossible size")
         if (at := page.offset + page.stored_bytes) > file.size:
             raise ValueError("a page runs past the end of the file")
@@ -78,19 +70,27 @@ def dictionary_entries(header: bytes | pa.Buffer) -> int:
 
 
 def _page(header: Struct, header_offset: int, offset: int) -> Page:
-    stored_bytes, crc = int(header[_COMPRESSED]), header.get(_CRC)
-    start = header_offset, offset, stored_bytes, int(header[_UNCOMPRESSED]), crc
-    if data := header.get(_DATA_V2):
-        levels = int(data[_V2_REPETITION_BYTES]), int(data[_V2_DEFINITION_BYTES])
-        raw_bytes = sum(levels) if data.get(_V2_IS_COMPRESSED, True) else stored_bytes
-        values, rows = int(data[_VALUES]), int(data[_V2_ROWS])
-        return Page(*start, values, data[_V2_ENCODING], False, rows, levels, raw_bytes)
-    if data := header.get(_DATA_V1):
-        is_hybrid = data.get(_V1_DEFINITIONS) == data.get(_V1_REPETITIONS) == RLE
-        return Page(*start, int(data[_VALUES]), data[_V1_ENCODING], has_hybrid_levels=is_hybrid)
-    if data := header.get(_DICTIONARY):
-        return Page(*start, int(data[_VALUES]), is_dictionary=True)
+    kind, uncompressed_bytes, stored_bytes = _required(header, 3)
+    crc = header[_CRC] if header.wire_types.get(_CRC) == I32 else None
+    start = header_offset, offset, stored_bytes, uncompressed_bytes, crc
+    if kind == DATA_PAGE_V2:
+        values, _, rows, encoding, definitions, repetitions = _required(header[_DATA_V2], 6)
+        is_compressed = header[_DATA_V2].get(_V2_IS_COMPRESSED) is not False
+        raw_bytes = repetitions + definitions if is_compressed else stored_bytes
+        return Page(*start, values, encoding, False, rows, (repetitions, definitions), raw_bytes)
+    if kind == DATA_PAGE_V1:
+        values, encoding, *of_levels = _required(header[_DATA_V1], 4)
+        return Page(*start, values, encoding, has_hybrid_levels=of_levels == [RLE, RLE])
+    if kind == DICTIONARY_PAGE:
+        return Page(*start, _required(header[_DICTIONARY], 2)[0], is_dictionary=True)
     return Page(*start)
+
+
+def _required(header: Struct, count: int) -> list[int]:
+    """Each part of a header starts with some numbers."""
+    if any(header.wire_types[number] != I32 for number in range(1, count + 1)):
+        raise KeyError
+    return [header[number] for number in range(1, count + 1)]
 
 
 def _read_header(file: Readable, offset: int) -> tuple[Struct, int]:
@@ -119,19 +119,11 @@ def dictionary_header(entries: int, uncompressed_bytes: int, stored_bytes: int) 
     return _header(DICTIONARY_PAGE, uncompressed_bytes, stored_bytes, _DICTIONARY, dictionary)
 
 
-def data_header(
-    counts: tuple[int, int, int],
-    encoding: int,
-    level_bytes: tuple[int, int],
-    uncompressed_bytes: int,
-    stored_bytes: int,
-) -> bytes:
-    """Counts are of levels, nulls and rows; level bytes of definitions and repetitions."""
-    numbers = enumerate((*counts, encoding, *level_bytes), _VALUES)
-    is_compressed = _V2_IS_COMPRESSED, TRUE if stored_bytes < uncompressed_bytes else FALSE, True
-    data = Struct.of(*((number, I32, value) for number, value in numbers), is_compressed)
-    sizes = uncompressed_bytes + sum(level_bytes), stored_bytes + sum(level_bytes)
-    return _header(DATA_PAGE_V2, *sizes, _DATA_V2, data)
+def data_header(levels: int, encoding: int, uncompressed_bytes: int, stored_bytes: int) -> bytes:
+    """Of version 1, since fastparquet reads no lists from version 2."""
+    numbers = enumerate((levels, encoding, RLE, RLE), _VALUES)
+    data = Struct.of(*((number, I32, value) for number, value in numbers))
+    return _header(DATA_PAGE_V1, uncompressed_bytes, stored_bytes, _DATA_V1, data)
 
 
 def _header(kind: int, uncompressed: int, stored: int, field: int, details: Struct) -> bytes:

@@ -5,9 +5,9 @@ dictionary or a run of prefixes are. Where that could matter, the page itself is
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,10 @@ import pyarrow.parquet as pq
 
 from spill.parquet import pages as encodings
 from spill.parquet.contents import PageStream, page_pieces
-from spill.parquet.pages import Page, Readable, pages_of
+from spill.parquet.metadata import Footer
+from spill.parquet.pages import Page, pages_of
 from spill.parquet.sums import delta_totals, hybrid_totals, plain_totals
+from spill.parquet.trailer import Readable
 from spill_rowformat.jit import Float64s, Int64s
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12}
@@ -36,11 +38,14 @@ class ChunkPages:
     pages: list[Page]
 
     @classmethod
-    def read(cls, file: Readable, metadata: pq.FileMetaData, group: int, leaf: int) -> "ChunkPages":
-        row_group = metadata.row_group(group)
-        chunk = row_group.column(leaf)
-        pages = list(pages_of(file, chunk))
-        return cls(leaf, metadata.schema.column(leaf), chunk.compression, row_group.num_rows, pages)
+    def read(cls, file: Readable, footer: Footer, group: int, leaves: Sequence[int]) -> list[Self]:
+        rows, chunks = int(footer.groups["rows"][group]), []
+        for leaf, place in zip(leaves, footer.chunks(group, leaves), strict=True):
+            column = footer.without_groups.schema.column(leaf)
+            if place.values < rows or (place.values > rows and not column.max_repetition_level):
+                raise ValueError(_miscount(column))
+            chunks.append(cls(leaf, column, place.codec, rows, list(pages_of(file, place))))
+        return chunks
 
     @functools.cached_property
     def dictionary(self) -> Page | None:
@@ -92,11 +97,15 @@ class Profiler:
         self._resolution_bytes = resolution_bytes
 
     def profile(self) -> Profile:
+        """Raises ValueError if the chunk has other than its group's rows, which would shift."""
         try:
             parts = [self._measure(page) for page in self._chunk.data]
         except (ValueError, pa.ArrowException, OSError):
             # An old encoding; or damage, of which the reader will give a better account.
             parts = [self._guess(page) for page in self._chunk.data]
+        else:
+            if sum(rows[-1] for rows, _ in parts) != self._chunk.rows:
+                raise ValueError(_miscount(self._chunk.column))
         first_rows = np.cumsum([0.0, *(rows[-1] for rows, _ in parts)])
         first_bytes = np.cumsum([0.0, *(sizes[-1] for _, sizes in parts)])
         rows, sizes = (
@@ -119,12 +128,10 @@ class Profiler:
         marks = np.arange(1, count + 1) * page.values // count
         stream = self._stream(page)
 
-        known_rows = chunk.rows if len(chunk.data) == 1 else page.rows
-        if not chunk.column.max_repetition_level:
-            rows = marks
-        elif count == 1 and known_rows is not None and string_bytes is not None:
-            rows = np.array([known_rows])
-        else:
+        rows = marks
+        if chunk.column.max_repetition_level:
+            if not page.has_hybrid_levels:
+                raise ValueError("its levels are in the old encoding")
             rows = self._count_levels(stream, page, marks, is_repetition=True)
         if string_bytes is not None:
             return rows, (marks * (size / page.values)).astype(np.int64)
@@ -187,6 +194,10 @@ class Profiler:
         if page.encoding == encodings.DELTA_BYTE_ARRAY:  # Those were prefixes; suffixes follow.
             totals += delta_totals(stream, values)
         return totals
+
+
+def _miscount(column: pq.ColumnSchema) -> str:
+    return f"column {column.path!r} does not have the rows that the footer says"
 
 
 def _by_row(rows: Float64s, sizes: Float64s) -> tuple[Float64s, Float64s]:

@@ -1,9 +1,12 @@
 """Snappy, a piece at a time. Libraries decode only whole blocks, and a Parquet page is one."""
 
+import struct
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import pyarrow as pa
 
+from spill.parquet.thrift import read_number, write_number
 from spill_rowformat.jit import Address, Record, kernel
 from spill_rowformat.jit.intrinsics import copy_bytes, load8, store8
 from spill_rowformat.raw import low_bits, peek
@@ -20,6 +23,21 @@ class _State(Record):
     history: Address
     out: Address
     limit: Address
+
+
+def block_header(uncompressed_bytes: int) -> bytes:
+    write_number(header := bytearray(), uncompressed_bytes)
+    return bytes(header)
+
+
+def literal_tag(size: int) -> bytes:
+    """What goes before bytes that a block holds as they are."""
+    return struct.pack("<BI", 63 << 2, size - 1) if size else b""
+
+
+def elements_of(block: pa.Buffer) -> pa.Buffer:
+    """They refer only to each other, so they may follow any others."""
+    return block[read_number(block, 0)[1] :]
 
 
 def decode_in_pieces(read: Callable[[int, int], bytes], stored_bytes: int) -> Iterator[bytes]:

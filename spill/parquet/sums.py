@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from spill.parquet.contents import PageStream
-from spill.parquet.hybrid import MAX_WIDTH, read_header, unpack_eight, unpacked
+from spill.parquet.hybrid import MAX_WIDTH, unpack_eight, unpacked
+from spill.parquet.varints import read_varint
 from spill_rowformat.jit import Address, Int64s, Record, inline, kernel
 from spill_rowformat.jit.intrinsics import count_ones, load8, load32, load64, store64
 from spill_rowformat.raw import LOW_BIT_OF_EACH_BYTE, peek, zero_bytes
@@ -98,7 +99,7 @@ def _weight(walk: _Walk, value: int) -> int:
 def _walk_hybrid(walk: _Walk, at: Address, end: Address) -> Address:
     width = walk.width
     while walk.mark < walk.mark_count:
-        header, data = read_header(at, end)
+        header, data = read_varint(at, end)
         count = header >> 1
         if data <= end and not 0 < count < 1 << 31:
             return _DAMAGED
@@ -138,7 +139,7 @@ def _walk_delta(walk: _Walk, at: Address, end: Address) -> Address:
     if walk.seen == 0:
         _add(walk, 1, walk.previous)
     while walk.seen < walk.value_count:
-        zigzag, widths = read_header(at, end)
+        zigzag, widths = read_varint(at, end)
         data = stop = widths + walk.miniblocks
         if data > end:
             break

@@ -4,7 +4,7 @@ from typing import Any
 
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID = range(1, 14)
 _FIXED_SIZES = {BYTE: 1, DOUBLE: 8, UUID: 16}
-_MAX_DEPTH = 32
+MAX_DEPTH = 32
 
 
 class Struct(dict[int, Any]):
@@ -26,6 +26,14 @@ class Struct(dict[int, Any]):
         """A copy with other values for some of its fields. None removes one."""
         return self.of(*((n, self.wire_types[n], values.get(n, v)) for n, v in self.items()))
 
+    def only(self, *numbers: int) -> "Struct":
+        return self.changed(dict.fromkeys(self.keys() - numbers))
+
+    def merged(self, other: "Struct") -> "Struct":
+        """With the other's fields too."""
+        fields = {n: (n, each.wire_types[n], each[n]) for each in (self, other) for n in each}
+        return self.of(*map(fields.__getitem__, sorted(fields)))
+
     def to_bytes(self) -> bytes:
         _write_struct(written := bytearray(), self)
         return bytes(written)
@@ -33,7 +41,7 @@ class Struct(dict[int, Any]):
 
 def read_struct(data: bytes, at: int = 0, depth: int = 0) -> tuple[Struct, int]:
     """Raises IndexError if the data ends too soon, and ValueError if it is not Thrift."""
-    if depth > _MAX_DEPTH:
+    if depth > MAX_DEPTH:
         raise ValueError("its metadata is nested too deeply")
     struct, number = Struct(), 0
     while header := data[at]:
@@ -41,16 +49,16 @@ def read_struct(data: bytes, at: int = 0, depth: int = 0) -> tuple[Struct, int]:
         if header >> 4:
             number += header >> 4
         else:
-            number, at = _read_value(data, at, I16, depth)
+            number, at = read_value(data, at, I16, depth)
         struct.wire_types[number] = wire_type
         if wire_type in (TRUE, FALSE):
             struct[number] = wire_type == TRUE
         else:
-            struct[number], at = _read_value(data, at, wire_type, depth)
+            struct[number], at = read_value(data, at, wire_type, depth)
     return struct, at + 1
 
 
-def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+def read_number(data: bytes, at: int) -> tuple[int, int]:
     value = 0
     for shift in range(0, 70, 7):
         byte, at = data[at], at + 1
@@ -60,23 +68,27 @@ def _read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise ValueError("its metadata has an endless number")
 
 
-def _read_value(data: bytes, at: int, wire_type: int, depth: int) -> tuple[Any, int]:
+def read_list_header(data: bytes, at: int) -> tuple[int, int, int]:
+    """The number of items, their wire type, and where they start."""
+    count, start = (data[at] >> 4, at + 1) if data[at] >> 4 < 15 else read_number(data, at + 1)
+    return count, data[at] & 15, start
+
+
+def read_value(data: bytes, at: int, wire_type: int, depth: int = 0) -> tuple[Any, int]:
     if I16 <= wire_type <= I64:
-        value, at = _read_varint(data, at)
+        value, at = read_number(data, at)
         return value >> 1 ^ -(value & 1), at
     if wire_type == STRUCT:
         return read_struct(data, at, depth + 1)
-    if wire_type in (LIST, SET) and depth <= _MAX_DEPTH:
-        count, item_type, at = data[at] >> 4, data[at] & 15, at + 1
-        if count == 15:
-            count, at = _read_varint(data, at)
+    if wire_type in (LIST, SET) and depth <= MAX_DEPTH:
+        count, item_type, at = read_list_header(data, at)
         items = []
         for _ in range(count):
-            item, at = _read_value(data, at, max(item_type, BYTE), depth + 1)
+            item, at = read_value(data, at, max(item_type, BYTE), depth + 1)
             items.append(item)
         return (item_type, items), at
     if wire_type == BINARY:
-        size, at = _read_varint(data, at)
+        size, at = read_number(data, at)
     elif (size := _FIXED_SIZES.get(wire_type, 0)) == 0:
         raise ValueError(f"its metadata has the unknown type {wire_type}")
     if at + size > len(data):
@@ -92,34 +104,34 @@ def _write_struct(out: bytearray, struct: Struct) -> None:
             out.append((number - previous) << 4 | wire_type)
         else:
             out.append(wire_type)
-            _write_value(out, number, I16)
+            write_value(out, number, I16)
         if wire_type not in (TRUE, FALSE):
-            _write_value(out, value, wire_type)
+            write_value(out, value, wire_type)
         previous = number
     out.append(0)
 
 
-def _write_varint(out: bytearray, value: int) -> None:
+def write_number(out: bytearray, value: int) -> None:
     while value >= 0x80:
         out.append(value & 0x7F | 0x80)
         value >>= 7
     out.append(value)
 
 
-def _write_value(out: bytearray, value: Any, wire_type: int) -> None:
+def write_value(out: bytearray, value: Any, wire_type: int) -> None:
     """A struct may also be given as the bytes that it was already written to."""
     if I16 <= wire_type <= I64:
-        _write_varint(out, value << 1 ^ value >> 63)
+        write_number(out, value << 1 ^ value >> 63)
     elif isinstance(value, Struct):
         _write_struct(out, value)
     elif wire_type in (LIST, SET):
         item_type, items = value
         out.append(min(len(items), 15) << 4 | item_type)
         if len(items) >= 15:
-            _write_varint(out, len(items))
+            write_number(out, len(items))
         for item in items:
-            _write_value(out, item, item_type)
+            write_value(out, item, item_type)
     else:
         if wire_type == BINARY:
-            _write_varint(out, len(value))
+            write_number(out, len(value))
         out += value

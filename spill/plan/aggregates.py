@@ -40,6 +40,10 @@ class Call:
         """Whether it moves values without reading them. Those that do depend on the rows' order."""
         return self.function in ("first", "last", "list")
 
+    @property
+    def picks_a_value(self) -> bool:
+        return self.function in ("first", "last", "min", "max")
+
     def result_form(self, source: Form | None) -> Form:
         """Where values pass through, so does their form, which knows a dictionary's order."""
         if source is None or not (self.only_carries or self.function in ("min", "max")):
@@ -79,7 +83,8 @@ def _result_field(function: str, field: pa.Field) -> pa.Field:
             check_has_order(field)
             return field
         case "list":
-            return pa.field(field.name, pa.list_(field.type), nullable=False)
+            items = pa.field("item", field.type, metadata=field.metadata)
+            return pa.field(field.name, pa.list_(items), nullable=False)
     if (total := _total_type(field, function == "mean")) is None:
         raise UnsupportedTypeError(
             f"cannot take the {function} of column {field.name!r} ({field.type})"
@@ -88,8 +93,10 @@ def _result_field(function: str, field: pa.Field) -> pa.Field:
 
 
 def _is_number(data_type: pa.DataType) -> bool:
+    """Or a boolean, which counts as 0 or 1."""
     return bool(
         pa.types.is_integer(data_type)
+        or pa.types.is_boolean(data_type)
         or pa.types.is_floating(data_type)
         or pa.types.is_decimal(data_type)
     )

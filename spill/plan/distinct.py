@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from spill import metadata
 from spill.errors import PlanError
 from spill.operators.distinct import Distinct
 from spill.plan.flow import Flow, Uses
@@ -18,7 +19,7 @@ class DistinctNode(Node):
             raise PlanError("distinct needs at least one column")
         if keep not in ("first", "last"):
             raise PlanError(f"keep must be first or last, not {keep!r}")
-        super().__init__(source.schema, source)
+        super().__init__(metadata.of_some_rows(source.schema), source)
         self.keys, self.order, self.keep = keys, order, keep
 
     @property

@@ -13,6 +13,7 @@ from spill.operators.scan import Scan
 from spill.plan.flow import LAZY_MODES, OUTPUT, STORAGE
 from spill.plan.node import Lowering, Node
 from spill.plan.scan import ScanNode
+from spill.readers.paths import Listing
 from spill.runtime.job import Job
 from spill.runtime.options import RunOptions, check_choice
 from spill.runtime.stats import Stats
@@ -40,6 +41,10 @@ class Program:
 
     def new_job(self, options: RunOptions) -> Job:
         return Job(options, sum(operator.holds_rows for operator in self.operator.walk()))
+
+    def schema_as(self, schema: pa.Schema) -> PlainSchema:
+        """The same columns, with other metadata."""
+        return PlainSchema(schema, self.schema.forms)
 
     def prepare(self, job: Job) -> None:
         scans = [each for each in self.last.walk() if isinstance(each, Scan)]
@@ -84,9 +89,26 @@ def lower_for(root: Node, lazy: str, ordered: bool, output: type[Format]) -> Pro
     return lower(root, lazy, ordered, nested if output.stores_lazy_rows else None)
 
 
-def check_destination(root: Node, destination: Destination) -> None:
+def listings_of(root: Node) -> list[Listing]:
     scans = [node for _, node in root.walk() if isinstance(node, ScanNode)]
-    destination.check([scan.source.listing for scan in scans if scan.source.listing])
+    return [scan.source.listing for scan in scans if scan.source.listing]
+
+
+def check_destination(root: Node, destination: Destination) -> None:
+    destination.check(listings_of(root))
+    destination.check_size(_stored_bytes_if_all_are_kept(root))
+
+
+def _stored_bytes_if_all_are_kept(node: Node) -> int:
+    """Of the files that a plan only puts in another order. For any other plan, 0."""
+    while not isinstance(node, ScanNode):
+        if [(each.row_count, len(each.schema)) for each in node.inputs] != [
+            (node.row_count, len(node.schema))
+        ]:
+            return 0
+        (node,) = node.inputs
+    is_whole = node.source.listing and node.row_count == node.source.row_count
+    return node.source.stored_bytes or 0 if is_whole else 0
 
 
 def write(program: Program, destination: Destination, output: Format, options: RunOptions) -> Stats:

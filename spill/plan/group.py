@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
+from spill import metadata
 from spill.errors import PlanError
 from spill.operators.distinct import Distinct
 from spill.operators.group import Group
@@ -25,15 +26,24 @@ class GroupNode(Node):
         if taken := set(key_schema.names) & set(aggregates):
             raise PlanError(f"the aggregate {min(taken)!r} has the name of a key")
         calls = [Call.parse(source.schema, name, spec) for name, spec in aggregates.items()]
-        super().__init__(
-            pa.schema([*key_schema, *(c.result for c in calls)], source.schema.metadata), source
+        picked = [call.column if call.picks_a_value else None for call in calls]
+        schema = metadata.described(
+            [*key_schema, *(call.result for call in calls)],
+            metadata.Origin(source.schema, keys),
+            metadata.Origin(source.schema, [*[None] * len(keys), *picked]),
         )
+        super().__init__(metadata.of_some_rows(schema), source)
         self.keys, self._calls = keys, dict(enumerate(calls, len(keys)))
         self.aggregates = dict(aggregates)
 
     @property
     def unique_columns(self) -> set[int]:
         return set(range(len(self.keys)))
+
+    @property
+    def compared_columns(self) -> list[int]:
+        calls = (call for call in self._calls.values() if call.function in ("min", "max"))
+        return [call.column for call in calls if call.column is not None]
 
     def describe(self) -> str:
         source = self.inputs[0].schema

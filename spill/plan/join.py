@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 
+from spill import metadata
+from spill.batches.widening import MismatchError, Widening, in_seconds
 from spill.errors import PlanError
-from spill.operators.join import JOIN_TYPES, Join
+from spill.operators.join import JOIN_TYPES, Join, KeyTypes
 from spill.operators.rows import POSITION
 from spill.plan.flow import Column, Flow, Uses, helper_column
 from spill.plan.node import Lowering, Node
 from spill_rowformat.errors import UnsupportedTypeError
-from spill_rowformat.parts import child_fields
 from spill_rowformat.plain import form_of
 from spill_rowformat.plain.repeats import OrderedDictionaryForm
-
-_FLAVOURS = [(pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())]
 
 
 class JoinNode(Node):
@@ -36,7 +34,7 @@ class JoinNode(Node):
         self._pairs = [
             (left.schema[i], right.schema[j]) for i, j in zip(left_keys, right_keys, strict=True)
         ]
-        self.key_types = [_key_type(*pair) for pair in self._pairs]
+        self.key_types = [_key_types(*pair) for pair in self._pairs]
         self._merges_keys = how in ("right", "full")
         others = [index for index in range(len(right.schema)) if index not in right_keys]
         self._right_columns = [] if how in ("semi", "anti") else others
@@ -46,14 +44,22 @@ class JoinNode(Node):
             left_keys, self._pairs, self.key_types, strict=True
         ):
             if self._merges_keys:
-                merged = one if one.type == other.type else one.with_type(key_type)
+                merged = one if one.type == other.type else one.with_type(key_type.merged)
                 fields[index] = merged.with_nullable(one.nullable or other.nullable)
         for field in (right.schema[index] for index in self._right_columns):
             name = _right_name(field.name, left.schema.names, right.schema.names, suffix)
             fields.append(
                 field.with_name(name).with_nullable(field.nullable or how in ("left", "full"))
             )
-        super().__init__(pa.schema(fields, left.schema.metadata), left, right)
+        partners = dict(zip(left_keys, right_keys, strict=True)) if self._merges_keys else {}
+        schema = metadata.described(
+            fields,
+            metadata.Origin.whole(left.schema),
+            metadata.Origin(
+                right.schema, [*map(partners.get, range(len(left.schema))), *self._right_columns]
+            ),
+        )
+        super().__init__(metadata.of_some_rows(schema), left, right)
 
     def describe(self) -> str:
         names = (a.name if a.name == b.name else f"{a.name} = {b.name}" for a, b in self._pairs)
@@ -125,38 +131,14 @@ def _right_name(
     return name + suffix
 
 
-def _key_type(left: pa.Field, right: pa.Field) -> pa.DataType:
-    if (common := _common_type(form_of(left).plain_type, form_of(right).plain_type)) is None:
+def _key_types(left: pa.Field, right: pa.Field) -> KeyTypes:
+    forms = form_of(left), form_of(right)
+    try:
+        common = Widening(prefers_large_lists=True).common_type(*(f.plain_type for f in forms))
+    except MismatchError:
         raise UnsupportedTypeError(
             f"cannot join {left.name!r} ({left.type}) to {right.name!r} ({right.type})"
-        )
-    return common
-
-
-def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
-    """A plain type that holds the values of both, if they differ only in width or flavour."""
-    types = pa.types
-    if one == other or types.is_null(other):
-        return one
-    if types.is_null(one):
-        return other
-    if types.is_integer(one) and types.is_integer(other):
-        common = np.promote_types(str(one), str(other))
-        return pa.decimal128(20) if common.kind == "f" else pa.from_numpy_dtype(common)
-    if flavour := next((pair for pair in _FLAVOURS if one in pair and other in pair), None):
-        return flavour[1]
-    are_lists = all(types.is_list(each) or types.is_large_list(each) for each in (one, other))
-    are_structs = types.is_struct(one) and types.is_struct(other) and one.names == other.names
-    if not (are_lists or are_structs):
-        return None
-    children = [
-        _common_type(a.type, b.type)
-        for a, b in zip(child_fields(one), child_fields(other), strict=True)
-    ]
-    if any(child is None for child in children):
-        return None
-    return (
-        pa.large_list(children[0])
-        if are_lists
-        else pa.struct(zip(one.names, children, strict=True))
-    )
+        ) from None
+    units = {getattr(each.type, "unit", None) for form in forms for each in form.walk()} - {None}
+    may_overflow = len(units) > 1 and forms[0].plain_type != forms[1].plain_type
+    return KeyTypes(in_seconds(common) if may_overflow else common, common)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from spill import metadata
 from spill.errors import PlanError
 from spill.operators.partition import Partition
 from spill.plan.flow import Flow, Uses
@@ -16,7 +17,7 @@ class PartitionNode(Node):
             raise PlanError("partition_by and partitions go together")
         if not 1 <= partitions <= _MAX_PARTITIONS:
             raise PlanError(f"partitions must be from 1 to {_MAX_PARTITIONS:,}, not {partitions}")
-        super().__init__(source.schema, source)
+        super().__init__(metadata.of_some_rows(source.schema), source)
         self.keys, self.partitions = keys, partitions
 
     @property

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spill.errors import PlanError
-from spill.locations import locate
+from spill.io.locate import locate
 from spill.plan import execution
 from spill.plan.distinct import DistinctNode
 from spill.plan.explain import explanation
@@ -22,7 +22,14 @@ from spill.plan.partition import PartitionNode
 from spill.plan.rows import FilterNode, ProjectNode, renamed
 from spill.plan.scan import ScanNode
 from spill.plan.slices import sharded, sliced
-from spill.plan.sort import OrderSpec, ShuffleNode, SortNode, sort_key, sort_keys
+from spill.plan.sort import (
+    OrderSpec,
+    ShuffleNode,
+    SortNode,
+    sort_key,
+    sort_keys,
+    warn_of_dictionary_order,
+)
 from spill.predicates import Predicate
 from spill.readers.sources import open_source
 from spill.runtime.options import RunOptions
@@ -34,17 +41,24 @@ from spill_memory import MemoryManager, Size, parse_size
 Lazy = Literal["auto", "always", "never"]
 
 
-def scan(source: Any, *, filesystem: Any = None, late_materialization: bool = True) -> "Plan":
+def scan(
+    source: Any,
+    *,
+    filesystem: Any = None,
+    union_by_name: bool = False,
+    late_materialization: bool = True,
+) -> "Plan":
     """Start a plan from a path, a URI, a glob, a list of them, or any Arrow table or stream.
 
     Paths are on `filesystem`, one of pyarrow's or fsspec's, if that is given.
     Files are recognised by their content. Only their metadata is read until the plan runs.
+    With `union_by_name`, a column or a field that some of them lack is null there.
     A filter that follows reads its own columns first, and the others only where it matches;
     without `late_materialization`, every column is read and decoded before it.
     """
     if isinstance(source, Plan):
         return source
-    return Plan(ScanNode(open_source(source, filesystem), late_materialization))
+    return Plan(ScanNode(open_source(source, filesystem, union_by_name), late_materialization))
 
 
 class Plan:
@@ -100,7 +114,9 @@ class Plan:
         whose `order_by` is null loses to any other.
         """
         keys = range(len(self.schema)) if on is None else column_indices(self.schema, on)
-        return Plan(DistinctNode(self._node, keys, sort_keys(self.schema, order_by), keep))
+        order = sort_keys(self.schema, order_by)
+        warn_of_dictionary_order(self.schema, [key.column for key in order])
+        return Plan(DistinctNode(self._node, keys, order, keep))
 
     def join(
         self,
@@ -130,7 +146,9 @@ class Plan:
 
     def sort(self, *keys: OrderSpec) -> "Plan":
         """Each key is a name, or a name and "ascending" or "descending". Stable; nulls last."""
-        return Plan(SortNode(self._node, [sort_key(self.schema, key) for key in keys]))
+        order = [sort_key(self.schema, key) for key in keys]
+        warn_of_dictionary_order(self.schema, [key.column for key in order])
+        return Plan(SortNode(self._node, order))
 
     def explain(self, *, lazy: Lazy = "auto", ordered: bool = True, format: str = "parquet") -> str:
         """The steps, which columns stay lazy, and why the others do not."""
@@ -150,6 +168,7 @@ class Plan:
         partition_by: str | Sequence[str] | None = None,
         partitions: int | None = None,
         overwrite: bool = False,
+        sync: bool = True,
         spill_dir: str | os.PathLike[str] | None = None,
         max_disk: Size | None = None,
         spill_codec: str = "auto",
@@ -172,6 +191,7 @@ class Plan:
             compression: Of the output. By default Snappy for Parquet, and otherwise none.
             max_file_size: Split the output into files whose name order is row order.
             partition_by, partitions: Split it into this many files by a hash of these columns.
+            sync: Whether a local output is on the disk before it appears, to outlast a power cut.
             spill_dir: Where spill files go. By default, the temporary folder.
             max_disk: The most that spill files may take at once.
             spill_codec: "none", "lz4", "zstd" or "snappy", or "auto" for whichever is fastest.
@@ -185,13 +205,13 @@ class Plan:
         node = self._node
         if partition_by is not None or partitions is not None:
             node = PartitionNode(node, column_indices(self.schema, partition_by or []), partitions)
-        volume, given = locate(path, filesystem)
+        volume, given, _ = locate(path, filesystem)
         ends_in_slash = (
-            os.fspath(path).partition("?")[0] if volume.remote else os.fspath(path)
+            os.fspath(path).partition("?")[0] if volume.is_remote else os.fspath(path)
         ).endswith("/")
         is_folder = ends_in_slash or (max_file_bytes, partitions) != (None, None)
         destination = Destination(
-            volume, volume.real(given), is_folder, overwrite, max_file_bytes, partitions
+            volume, volume.real(given), is_folder, overwrite, max_file_bytes, partitions, sync
         )
         options = RunOptions(
             memory=memory,
@@ -210,7 +230,8 @@ class Plan:
                 client, node, destination, (output, compression), lazy, ordered, options
             )
         program = execution.lower_for(node, lazy, ordered, output)
-        return execution.write(program, destination, output(program.schema, compression), options)
+        schema = program.schema_as(destination.schema_of_each_file(node.schema))
+        return execution.write(program, destination, output(schema, compression), options)
 
     def to_reader(
         self,
@@ -251,7 +272,7 @@ class Plan:
             timeline=timeline,
         )
         program = execution.lower(sharded(self._node, shard, skip_rows), lazy, ordered)
-        return PlanReader(self.schema, execution.stream(program, options, batch_rows))
+        return PlanReader(program.root.schema, execution.stream(program, options, batch_rows))
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Lets other engines read the plan. Each call runs it afresh, with the default options."""
@@ -274,7 +295,9 @@ class GroupBy:
         mean, min and max, which skip nulls, and first, last and list, which do not. Sum and mean
         also take vectors, element by element.
         """
-        return Plan(GroupNode(self._node, self._keys, aggregates))
+        node = GroupNode(self._node, self._keys, aggregates)
+        warn_of_dictionary_order(self._node.schema, node.compared_columns)
+        return Plan(node)
 
 
 def _names(given: Sequence[str | Sequence[str]]) -> list[str]:

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-import pyarrow as pa
-
+from spill import metadata
 from spill.errors import PlanError
 from spill.operators.rows import Filter
 from spill.plan.flow import Flow, Uses
@@ -16,7 +15,9 @@ class ProjectNode(Node):
         fields = [
             source.schema.field(i).with_name(name) for i, name in zip(columns, names, strict=True)
         ]
-        super().__init__(pa.schema(fields, source.schema.metadata), source)
+        super().__init__(
+            metadata.described(fields, metadata.Origin(source.schema, columns)), source
+        )
         self.columns = list(columns)
 
     @property
@@ -66,7 +67,7 @@ def renamed(source: Node, new_names: Mapping[str, str]) -> ProjectNode:
 
 class FilterNode(Node):
     def __init__(self, source: Node, predicate: Predicate) -> None:
-        super().__init__(source.schema, source)
+        super().__init__(metadata.of_some_rows(source.schema), source)
         self.predicate = predicate
 
     @property

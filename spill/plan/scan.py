@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Sequence
 
+from spill import metadata
 from spill.operators.scan import Scan
 from spill.plan.flow import Bundle, Column, Flow, Slot, Uses
 from spill.plan.node import Lowering, Node
@@ -48,7 +49,7 @@ class ScanNode(Node):
     def within(self, rows: range) -> "ScanNode":
         """Reading only these rows of its source."""
         node = copy.copy(self)
-        node._rows = self._rows.clipped(rows)
+        node._rows, node.schema = self._rows.clipped(rows), metadata.of_some_rows(self.schema)
         return node
 
     def split(self, count: int) -> list[range]:
@@ -68,6 +69,7 @@ class ScanNode(Node):
         if not self.source.can_filter:
             return None
         node = copy.copy(self)
+        node.schema = metadata.of_some_rows(self.schema)
         node._conditions = [*self._conditions, Condition(predicate, columns)]
         return node
 
@@ -81,6 +83,7 @@ class ScanNode(Node):
     def lower(self, lowering: Lowering, uses: Uses, ordered: bool) -> Flow:
         probed = {position for condition in self._conditions for position in condition.positions}
         needed = sorted({*uses, *probed})
+        self.source.check_readable(needed)
         lowering.dropped += [name for i, name in enumerate(self.schema.names) if i not in needed]
         columns = {position: lowering.new_column(self.schema[position]) for position in needed}
         lazy = self._lazy_columns(lowering) - probed

@@ -3,6 +3,7 @@
 import operator
 import sys
 
+from spill import metadata
 from spill.errors import PlanError
 from spill.operators.rows import Slice
 from spill.plan.flow import Flow, Uses
@@ -12,7 +13,7 @@ from spill.plan.sort import ShuffleNode
 
 class SliceNode(Node):
     def __init__(self, source: Node, rows: range) -> None:
-        super().__init__(source.schema, source)
+        super().__init__(metadata.of_some_rows(source.schema), source)
         self.rows = rows
 
     @property

@@ -3,11 +3,13 @@
 import copy
 import operator
 import secrets
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
+from spill import metadata
 from spill.errors import PlanError
 from spill.operators.rows import ShuffleRanks
 from spill.operators.sort import Sort
@@ -16,6 +18,7 @@ from spill.plan.node import Lowering, Node, column_index
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.nodes import is_compound_interval
 from spill_rowformat.plain import form_of
+from spill_rowformat.plain.repeats import OrderedDictionaryForm
 
 OrderSpec: TypeAlias = str | tuple[str, str]
 _IS_DESCENDING = {"ascending": False, "asc": False, "descending": True, "desc": True}
@@ -56,6 +59,17 @@ def check_has_order(field: pa.Field) -> None:
         )
 
 
+def warn_of_dictionary_order(schema: pa.Schema, compared: Iterable[int]) -> None:
+    """On behalf of the caller of a plan's method."""
+    for field in (schema.field(column) for column in compared):
+        if any(isinstance(form, OrderedDictionaryForm) for form in form_of(field).walk()):
+            warnings.warn(
+                f"column {field.name!r} is an ordered dictionary, but is compared by value. For "
+                "the dictionary's own order, join a table of each value's rank, and use the rank",
+                stacklevel=3,
+            )
+
+
 def describe_keys(schema: pa.Schema, keys: Sequence[SortKey]) -> str:
     return ", ".join(
         schema.names[column] + " descending" * descending for column, descending in keys
@@ -66,7 +80,7 @@ class _Reordering(Node):
     """With a limit, it keeps no more rows than it may yet give."""
 
     def __init__(self, source: Node) -> None:
-        super().__init__(source.schema, source)
+        super().__init__(metadata.of_reordered_rows(source.schema), source)
         self.limit: int | None = None
 
     @property
@@ -76,6 +90,7 @@ class _Reordering(Node):
 
     def limited(self, count: int) -> Node:
         node = copy.copy(self)
+        node.schema = metadata.of_some_rows(self.schema)
         node.limit = count if self.limit is None else min(count, self.limit)
         return node
 

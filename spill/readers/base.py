@@ -120,6 +120,8 @@ class DataFile:
     """The first row of each group, then the number of rows."""
     lazy_columns: frozenset[int] = frozenset()
     """Those that are stored as lazy rows."""
+    exceeds_nanoseconds = False
+    """Whether it is known to have instants that are out of their range."""
 
     @property
     def row_count(self) -> int:

@@ -5,10 +5,11 @@ import pyarrow as pa
 import xxhash
 
 from spill.readers.files import OpenFile
+from spill.readers.spans import read_fully
 from spill.storage.checksums import hash_state, xxh3
 from spill.storage.container import BlockEntry, ContainerReader
-from spill_rowformat.jit import Address, Int64s, Record, inline, kernel
-from spill_rowformat.jit.intrinsics import copy_bytes, load64, read_file
+from spill_rowformat.jit import Address, Int64s, Record, kernel
+from spill_rowformat.jit.intrinsics import copy_bytes, load64
 from spill_rowformat.raw import allocate
 
 # Small enough to stay in the processor's cache between being read, checked and copied out.
@@ -81,17 +82,6 @@ class CheckedBlock:
         return data
 
 
-@inline
-def _load(block: _Block, start: int, stop: int) -> bool:
-    at = start
-    while at < stop:
-        size = read_file(block.descriptor, block.window + at - start, stop - at, block.offset + at)
-        if size <= 0:
-            return False
-        at += size
-    return True
-
-
 @kernel
 def _read_spans(
     block: _Block, base: int, starts: Int64s, stops: Int64s, count: int, out: Address
@@ -110,7 +100,7 @@ def _read_spans(
                 while later < count and high < limit and base + starts[later] <= high + _GAP_BYTES:
                     high, later = max(high, base + stops[later]), later + 1
                 high = min(high + (-high) % step, limit)
-                if not _load(block, low, high):
+                if not read_fully(block.descriptor, block.window, high - low, block.offset + low):
                     return _UNREADABLE
                 total += high - low
             size = min(stop, high) - at

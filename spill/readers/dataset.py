@@ -1,12 +1,14 @@
 """Files as one table, whose rows are numbered from the first file's to the last's."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from spill import metadata
+from spill.errors import InputError
 from spill.readers.base import Context, DataFile
 from spill.readers.files import InputFile, reading
 from spill.readers.formats import open_file
@@ -16,7 +18,7 @@ from spill.readers.paths import Listing
 from spill.readers.pruning import may_match, may_overlap
 from spill.readers.request import Read, Request, Source
 from spill.readers.shard import Shard
-from spill.readers.unify import matching_columns, unified
+from spill.readers.unify import UNION_ADVICE, Unifier
 from spill_rowformat.plain.form import running_totals
 
 
@@ -24,34 +26,67 @@ class Dataset(Source):
     """Footers are read again when they are needed, since thousands would fill the memory."""
 
     can_filter = True
+    listing: Listing
 
-    def __init__(self, listing: Listing, constants: Mapping[str, pa.Array] | None = None) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        constants: Mapping[str, pa.Array] | None = None,
+        *,
+        union_by_name: bool = False,
+    ) -> None:
         """`constants` have a value for each file, and take the place of its folders' keys."""
         self.listing = listing
         self._files: list[InputFile] = []
         self._latest: DataFile | None = None
         self._heaviest = -1, 0, 0  # Its size, its file and its group.
-        counts, kept = [], []
+        unifier, counts, kept = None, [], []
         for index, file in enumerate(listing.files):
             # Writers often give a file without rows no true types, so it has no say in them.
             if (opened := self._open(file)).row_count:
+                if unifier is None:
+                    unifier = Unifier(opened, union_by_name)
+                else:
+                    unifier.add(opened)
                 self._add(opened)
                 counts.append(opened.row_count)
                 kept.append(index)
-        if not kept:
-            self.schema, kept = self._open(listing.files[0]).schema, [0]
+        if unifier is None:
+            unifier, kept = Unifier(self._open(listing.files[0]), union_by_name), [0]
+        self.schema, self.lazy_columns = unifier.schema, unifier.lazy_columns
+        self.conflicts = unifier.conflicts
 
-        names = [str(listing.files[index]) for index in kept]
-        partitions = [listing.partitions[index] for index in kept]
-        self._constants = partition_columns(partitions, names, self.schema.names)
+        self._constants = self._partition_columns(kept, unifier.incomplete, union_by_name)
         self._constants |= {name: values.take(kept) for name, values in (constants or {}).items()}
-        for name, values in self._constants.items():
-            self.schema = self.schema.append(pa.field(name, values.type))
+        fields = [*self.schema, *(pa.field(name, c.type) for name, c in self._constants.items())]
+        self.schema = metadata.described(fields, metadata.Origin.whole(self.schema))
         self._file_starts = running_totals(np.array(counts, np.int64))
         self.row_count = int(self._file_starts[-1])
         self.stored_bytes = sum(file.size for file in self._files)
         more = f" and {len(listing.files) - 1} more" if len(listing.files) > 1 else ""
         self.description = repr(listing.files[0].path.name) + more
+
+    def _partition_columns(
+        self, kept: list[int], incomplete: set[str], union_by_name: bool
+    ) -> dict[str, pa.Array]:
+        """A file's own column beats a folder's key of the same name."""
+        partitions, stored = [self.listing.partitions[i] for i in kept], self.schema.names
+        columns = partition_columns(partitions)
+        for key in columns.keys() & incomplete:
+            message = f"{key!r} is a column in only some files, and is also a folder's key"
+            self.conflicts[stored.index(key)] = message
+        columns = {key: values for key, values in columns.items() if key not in stored}
+        for column, key in enumerate(() if union_by_name else columns, len(stored)):
+            if lacking := [i for i, each in zip(kept, partitions, strict=True) if key not in each]:
+                self.conflicts[column] = (
+                    f"{str(self.listing.files[lacking[0]])!r} lacks the partition column {key!r}, "
+                    f"which other files have from a folder named {key}=…: {UNION_ADVICE}"
+                )
+        return columns
+
+    def check_readable(self, columns: Sequence[int]) -> None:
+        for column in sorted(self.conflicts.keys() & set(columns)):
+            raise InputError(self.conflicts[column])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": None}
@@ -64,17 +99,6 @@ class Dataset(Source):
         return int(starts[np.abs(starts - row).argmin()])
 
     def _add(self, file: DataFile) -> None:
-        before = self.schema if self._files else file.schema
-        first = self._files[0] if self._files else file.file
-        self.schema = unified(before, file.schema, str(first), str(file.file))
-        # Lazy rows pass as they are only if every file has them, for just the same type.
-        places = matching_columns(self.schema, file.schema) if file.lazy_columns else []
-        lazy = frozenset(
-            column
-            for column, place in enumerate(places)
-            if place in file.lazy_columns and before[column].type == file.schema[place].type
-        )
-        self.lazy_columns = self.lazy_columns & lazy if self._files else lazy
         size, group = file.heaviest_group
         if size > self._heaviest[0] and file.group_rows(group):
             self._heaviest = size, len(self._files), group
@@ -92,6 +116,7 @@ class Dataset(Source):
             file_start, file_stop = self._file_starts[index : index + 2].tolist()
             if next(request.rows.within(file_start, file_stop), None) is None:
                 continue
+            context.job.depend_on(self._files[index].check_unchanged)
             shard = self._shard(index)
             starts = (file_start + shard.group_starts).tolist()
             for group, is_hopeful in enumerate(_hopeful_groups(shard, request)):

@@ -1,18 +1,19 @@
 """Input files as bytes. A remote one is read through a local copy of just the parts in use."""
 
 import contextlib
-import mmap
 import os
+import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from spill.errors import DamagedFileError, InputError, InputNotFoundError
-from spill.locations import LOCAL, Volume
+from spill.io.stores import Download, Store
+from spill.io.volume import LOCAL, Entry, Stamp, Volume
 from spill_memory import DiskSpaceError, MemoryLimitError, SpillFileError, filesystem
 from spill_memory.space import SparseFile
 from spill_rowformat.jit import Int64s
@@ -22,6 +23,11 @@ _SMALL_GAP_BYTES = 1 << 16
 # Remote bytes are fetched in whole blocks, up to a request's worth at once.
 _BLOCK_BYTES, _BLOCKS_PER_REQUEST = 1 << 18, 32
 REQUEST_BYTES = _BLOCK_BYTES * _BLOCKS_PER_REQUEST
+# A number from a file may be any number, and so miss a table or overflow a C integer.
+_SIGNS_OF_A_BAD_FILE = (
+    *(OSError, ValueError, pa.ArrowException),
+    *(LookupError, ArithmeticError, struct.error),
+)
 
 
 @contextlib.contextmanager
@@ -29,25 +35,34 @@ def reading(name: object) -> Iterator[None]:
     """Gives errors the name of the file."""
     try:
         yield
-    except (InputError, DamagedFileError, MemoryLimitError, DiskSpaceError, SpillFileError):
+    except (InputError, MemoryLimitError, DiskSpaceError, SpillFileError, InterruptedError):
         raise
-    except InterruptedError:
-        raise
-    except FileNotFoundError:
-        raise InputNotFoundError(f"the input {str(name)!r} does not exist") from None
-    except (OSError, ValueError, pa.ArrowException) as error:
+    except _SIGNS_OF_A_BAD_FILE as error:
+        if isinstance(name, InputFile):  # One that is being rewritten looks damaged.
+            with contextlib.suppress(_UnreachableError):
+                name.check_unchanged()
+        if isinstance(error, DamagedFileError):
+            raise
+        if isinstance(error, FileNotFoundError):
+            raise InputNotFoundError(f"the input {str(name)!r} does not exist") from None
         reason = getattr(error, "strerror", None) or str(error).strip()
+        if not isinstance(error, OSError | ValueError | pa.ArrowException):
+            reason = f"it is damaged ({type(error).__name__}: {error})"
         raise InputError(f"cannot read {str(name)!r}: {reason}") from error
+
+
+class _UnreachableError(InputError):
+    """It is not known whether a file has changed."""
 
 
 @dataclass(frozen=True)
 class InputFile:
     """A file as it was when it was found. It holds no descriptor."""
 
-    path: Path
-    size: int
-    modified_ns: int
+    entry: Entry
     volume: Volume = LOCAL
+    facts: dict[str, Any] = field(default_factory=dict, compare=False)
+    """What was learnt when it was first opened, and need not be learnt again."""
 
     @classmethod
     def at(cls, path: Path, volume: Volume = LOCAL) -> Self:
@@ -56,34 +71,69 @@ class InputFile:
                 raise FileNotFoundError
         if entry.kind != "file":
             raise InputError(f"{str(path)!r} is not a regular file")
-        return cls(path, entry.size, entry.modified_ns, volume)
+        return cls(entry, volume)
 
     def __str__(self) -> str:
-        return str(self.path)
+        return self.entry.key or str(self.path)
+
+    @property
+    def path(self) -> Path:
+        return self.entry.path
+
+    @property
+    def size(self) -> int:
+        return self.entry.size
 
     @property
     def is_remote(self) -> bool:
-        return self.volume.remote is not None
+        return self.volume.is_remote
 
     def open(self, scratch: Callable[[int], SparseFile] | None = None) -> "OpenFile":
         """Without `scratch` to copy it into, a remote file serves only to read its metadata."""
-        file: OpenFile
-        with reading(self):
-            if self.is_remote:
-                file = _RemoteFile(self.volume.remote.open_input_file(str(self)), self.size)
-                found = file.native.size(), self.modified_ns
+        with reading(str(self)), contextlib.ExitStack() as undo:
+            file: OpenFile
+            if isinstance(self.volume, Store):
+                file = undo.enter_context(_RemoteFile(download := self.volume.download(str(self))))
+                self._check_version(download)
+                if scratch is not None:
+                    file = _MirroredFile(file, scratch(self.size), self.check_unchanged)
             else:
                 native = pa.OSFile(filesystem.current.open(self.path), memory_pool=POOL)
-                file, status = OpenFile(native, self.size), os.fstat(native.fileno())
-                found = status.st_size, status.st_mtime_ns
-        if found != (self.size, self.modified_ns):
-            file.close()
-            raise InputError(f"{str(self)!r} has changed since it was scanned: scan it again")
-        return _MirroredFile(file, scratch(self.size)) if self.is_remote and scratch else file
+                file = undo.enter_context(OpenFile(native, self.size))
+                self._check_stamp(os.fstat(file.descriptor))
+            undo.pop_all()
+            return file
+
+    def check_unchanged(self) -> None:
+        try:
+            if isinstance(self.volume, Store):
+                (download := self.volume.download(str(self))).file.close()
+                self._check_version(download)
+            else:
+                self._check_stamp(os.stat(self.path))
+        except InputError:
+            raise
+        except FileNotFoundError:
+            raise InputNotFoundError(f"the input {str(self)!r} does not exist any more") from None
+        except OSError as error:
+            raise _UnreachableError(f"cannot read {str(self)!r}: {error}") from error
+
+    def _check_stamp(self, status: os.stat_result) -> None:
+        if self.entry.stamp is None or not Stamp.of(status).has_contents_of(self.entry.stamp):
+            raise self._changed()
+
+    def _check_version(self, download: Download) -> None:
+        """Listings do not give versions, so the one that is first read is the one that counts."""
+        first = self.facts.setdefault("version", download.version)
+        if (download.size, download.version) != (self.size, first):
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(f"{str(self)!r} has changed since it was scanned: scan it again")
 
 
 class OpenFile:
-    """For one thread at a time."""
+    """For one thread at a time. It is never mapped, since truncating it would then kill us."""
 
     def __init__(self, native: pa.NativeFile, size: int) -> None:
         self.native, self.size = native, size
@@ -104,7 +154,7 @@ class OpenFile:
         return data
 
     def fetch(self, starts: Int64s, stops: Int64s, base: int = 0, margin: int = 0) -> None:
-        """Call this before reading these spans through `native`, `descriptor` or `map`."""
+        """Call this before reading these spans through `native` or `descriptor`."""
 
     def will_need(self, starts: Int64s, stops: Int64s, base: int = 0) -> None:
         """Have the system fetch these spans together, unless they seem to be in its cache."""
@@ -114,9 +164,6 @@ class OpenFile:
             starts, stops = starts[np.append(True, is_apart)], stops[np.append(is_apart, True)]
             for start, size in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
                 files.will_need(self.descriptor, base + start, size)
-
-    def map(self) -> mmap.mmap:
-        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
 
     def close(self) -> None:
         self.native.close()
@@ -134,21 +181,29 @@ class OpenFile:
 class _RemoteFile(OpenFile):
     """Small reads of metadata come in runs, so it keeps the bytes after the latest."""
 
-    _kept_offset, _kept = 0, b""
+    def __init__(self, download: Download) -> None:
+        super().__init__(download.file, download.size)
+        self._kept_offset, self._kept = 0, b""
 
     def _read_some(self, offset: int, size: int) -> bytes:
         if size > _SMALL_GAP_BYTES:
-            return bytes(self.native.read_at(size, offset))
+            return self._download(offset, size)
         if not 0 <= offset - self._kept_offset <= len(self._kept) - size:
-            self._kept = self.native.read_at(min(_SMALL_GAP_BYTES, self.size - offset), offset)
+            self._kept = self._download(offset, min(_SMALL_GAP_BYTES, self.size - offset))
             self._kept_offset = offset
         return self._kept[offset - self._kept_offset :][:size]
 
+    def _download(self, offset: int, size: int) -> bytes:
+        self.native.seek(offset)
+        return bytes(self.native.read(size))
+
 
 class _MirroredFile(OpenFile):
-    def __init__(self, remote: OpenFile, mirror: SparseFile) -> None:
+    def __init__(
+        self, remote: OpenFile, mirror: SparseFile, check_unchanged: Callable[[], None]
+    ) -> None:
         super().__init__(pa.OSFile(os.dup(mirror.descriptor), memory_pool=POOL), remote.size)
-        self._remote, self._mirror = remote, mirror
+        self._remote, self._mirror, self._check_unchanged = remote, mirror, check_unchanged
         self._has_block = np.zeros(remote.size // _BLOCK_BYTES + 1, np.bool_)
 
     def fetch(self, starts: Int64s, stops: Int64s, base: int = 0, margin: int = 0) -> None:
@@ -166,6 +221,8 @@ class _MirroredFile(OpenFile):
                 offset, end = block * _BLOCK_BYTES, min(stop * _BLOCK_BYTES, self.size)
                 self._mirror.write(offset, self._remote.read(offset, end - offset))
                 self._has_block[block:stop] = True
+        if len(missing):
+            self._check_unchanged()
 
     def will_need(self, starts: Int64s, stops: Int64s, base: int = 0) -> None:
         """What has been fetched has just been written, and so is in the cache."""

@@ -1,12 +1,11 @@
 """pyarrow's datasets, which are read as files wherever that gives the same rows."""
 
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from spill.errors import InputError
-from spill.locations import locate
+from spill.io.locate import locate
 from spill.readers.dataset import Dataset
 from spill.readers.files import InputFile
 from spill.readers.paths import Listing
@@ -23,15 +22,12 @@ def as_files(dataset: Any) -> Dataset | None:
         return None
     if getattr(dataset, "_scan_options", True) or not dataset.files:  # It has a filter.
         return None
-    volume = locate(dataset.files[0], dataset.filesystem)[0]
+    volume = locate(dataset.files[0], dataset.filesystem).volume
     fragments = list(dataset.get_fragments())
     if any(map(_is_part_of_a_file, fragments)):
         return None
     keys = [ds.get_partition_keys(fragment.partition_expression) for fragment in fragments]
-    paths = (
-        Path(each.path).absolute() if volume.remote is None else Path(each.path)
-        for each in fragments
-    )
+    paths = (locate(each.path, dataset.filesystem).path for each in fragments)
     listing = Listing([InputFile.at(path, volume) for path in paths], [{}] * len(fragments))
     try:
         constants = {
@@ -42,7 +38,7 @@ def as_files(dataset: Any) -> Dataset | None:
         files = Dataset(listing, constants)
     except (InputError, pa.ArrowException):  # pyarrow can make more kinds of file agree.
         return None
-    return files if files.schema == dataset.schema else None
+    return files if files.schema == dataset.schema and not files.conflicts else None
 
 
 def _is_part_of_a_file(fragment: Any) -> bool:

@@ -1,171 +1,199 @@
-"""Arrow IPC files and streams. A batch of any size is mapped, and copied out a slice at a time."""
+"""Arrow IPC files and streams. A batch of any size is read some rows at a time."""
 
+import bisect
+import collections
 import functools
 import itertools
-import mmap
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from spill.readers.base import Context, Cursor, DataFile, Wanted
 from spill.readers.files import InputFile, OpenFile
-from spill.readers.ipc_layout import Message, list_messages
-from spill.readers.plain import WindowCursor
-from spill.readers.rows import Rows
+from spill.readers.ipc_arrays import ArrayReader
+from spill.readers.ipc_body import Body, StoredArray
+from spill.readers.ipc_layout import Layout, Message
+from spill.readers.plain import PlainRows
+from spill.readers.rows import Rows, shifted, split
+from spill.readers.spans import Spans
 from spill_memory import format_size
-from spill_memory.window import HUGE_PAGE_BYTES
-from spill_rowformat.jit import Int64s
+from spill_rowformat.parts import batch_of
 from spill_rowformat.plain.form import running_totals
 from spill_rowformat.raw import POOL
-from spill_rowformat.validation import validate_slice
 
 _GROUP_BYTES = 16_000_000
+# Rows are read by their mean size, which those at hand may exceed by this much.
+_SLACK = 2
 
 
 class IpcFile(DataFile):
     """A group is some consecutive batches."""
 
     def __init__(self, file: InputFile, is_stream: bool) -> None:
-        self.file, self.is_stream = file, is_stream
+        self.file = file
         self.format = "Arrow IPC stream" if is_stream else "Arrow IPC file"
         with file.open() as opened:
-            messages = list_messages(opened, is_stream)
-            opened.native.seek(0)
-            self.schema = self.open_reader(opened.native, []).schema
-        self.batches = [message for message in messages if not message.is_dictionary]
-        self.dictionaries = [message for message in messages if message.is_dictionary]
-        # A stream's dictionaries can change as it goes, so no batch of it can be skipped.
-        self.is_sequential = is_stream and bool(self.dictionaries)
+            self.layout = Layout(opened, is_stream)
+        self.schema, messages = self.layout.schema, self.layout.messages
+        self._batches = [i for i, message in enumerate(messages) if message.dictionary_id is None]
+        self._dictionaries = collections.defaultdict(list)
+        for place, message in enumerate(messages):
+            if message.dictionary_id is not None:
+                self._dictionaries[message.dictionary_id].append(place)
+        # In a file, any dictionary may come before those that its own entries use.
+        self._is_in_order = is_stream
         self._first_batches = [0, *self._group_ends()]
-        rows = np.array([message.rows for message in self.batches], np.int64)
+        rows = np.array([messages[place].rows for place in self._batches], np.int64)
         self.group_starts = running_totals(rows)[self._first_batches]
 
     @property
     def heaviest_group(self) -> tuple[int, int]:
-        size, batch = max((m.decompressed_bytes, i) for i, m in enumerate(self.batches))
-        return size, int(np.searchsorted(self._first_batches, batch, "right")) - 1
+        sizes = [self.layout.messages[place].decompressed_bytes for place in self._batches]
+        return max(sizes), bisect.bisect(self._first_batches, sizes.index(max(sizes))) - 1
 
     def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
         return _IpcCursor(self, self.batches_of(group), columns, context)
 
+    def batches_of(self, group: int) -> list[int]:
+        """As places among the messages."""
+        return self._batches[self._first_batches[group] : self._first_batches[group + 1]]
+
+    def dictionary_parts(self, dictionary_id: int, user: int) -> list[int]:
+        """The messages whose entries it has for the message at this place."""
+        places = self._dictionaries.get(dictionary_id, [])
+        first = stop = bisect.bisect(places, user) if self._is_in_order else len(places)
+        while (first := first - 1) >= 0:
+            if not self.layout.messages[places[first]].is_delta:
+                return places[first:stop]
+        return []
+
     @functools.cached_property
-    def spans_between_batches(self) -> tuple[Int64s, Int64s]:
-        starts = np.array([0, *(each.offset + each.stored_bytes for each in self.batches)])
-        stops = np.array([*(each.offset for each in self.batches), self.file.size])
-        return starts[starts < stops], stops[starts < stops]
-
-    def batches_of(self, group: int) -> range:
-        return range(self._first_batches[group], self._first_batches[group + 1])
-
-    def open_reader(self, source: pa.NativeFile, fields: list[int]) -> pa.ipc.RecordBatchFileReader:
-        """Of all columns, if no fields are given."""
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-        open_reader = pa.ipc.open_stream if self.is_stream else pa.ipc.open_file
-        return open_reader(source, options=options, memory_pool=POOL)
+    def dictionary_bytes(self) -> int:
+        """The most that its dictionaries take at once. Adding to one copies it."""
+        total = 0
+        for places in self._dictionaries.values():
+            size = largest = 0
+            for message in map(self.layout.messages.__getitem__, places):
+                size = size * message.is_delta + message.decoded_bytes
+                largest = max(largest, size * (1 + message.is_delta) + _held_bytes(message))
+            total += largest
+        return total
 
     def _group_ends(self) -> Iterator[int]:
-        size = 0
-        for stop, message in enumerate(self.batches, 1):
-            size += message.decoded_bytes
-            if (size >= _GROUP_BYTES and not self.is_sequential) or stop == len(self.batches):
+        size, least_bytes = 0, max(_GROUP_BYTES, 4 * self.dictionary_bytes)
+        for stop, place in enumerate(self._batches, 1):
+            size += self.layout.messages[place].decoded_bytes
+            if size >= least_bytes or stop == len(self._batches):
                 yield stop
                 size = 0
 
 
-class _IpcCursor(WindowCursor):
-    def __init__(
-        self, file: IpcFile, batches: range, columns: Sequence[Wanted], context: Context
-    ) -> None:
-        super().__init__(columns, context, copies=True)
-        self._file, self._first_batch = file, batches.start
-        self._messages = messages = file.batches[batches.start : batches.stop]
-        self._starts = list(itertools.accumulate((each.rows for each in messages), initial=0))
-        self._mapping: mmap.mmap | None = None
-        self._opened: OpenFile | None = None
-        self._source: Any = None
-        self._reader: Any = None
-        self._index, self._batch = -1, None
-        self._window_start, self._window_batch = 0, None
+class _TooManyRowsError(Exception):
+    pass
 
-        # Asked for some columns, pyarrow copies them out of the mapping. That pays only if it
-        # spares decompressing the others.
-        is_choosy = len(columns) < len(file.schema) and all(m.decompressed_bytes for m in messages)
-        self._decompressed_fields = [column.position for column in columns] if is_choosy else []
-        largest_bytes = max(
-            _resident_bytes(m) + m.stored_bytes * is_choosy if m.decompressed_bytes else 0
-            for m in messages
-        )
-        mapped_bytes = min(
-            max(message.stored_bytes for message in messages),
-            2 * context.batch_bytes + 4 * HUGE_PAGE_BYTES,
-        )
-        self.working_bytes = sum(map(_resident_bytes, file.dictionaries))
-        self.working_bytes += largest_bytes + mapped_bytes + context.batch_bytes
+
+class _IpcCursor(Cursor):
+    def __init__(
+        self, file: IpcFile, places: list[int], columns: Sequence[Wanted], context: Context
+    ) -> None:
+        self._file, self._places, self._columns, self._context = file, places, columns, context
+        self._messages = messages = [file.layout.messages[place] for place in places]
+        self._starts = list(itertools.accumulate((each.rows for each in messages), initial=0))
+        self._plain_rows = PlainRows(columns, context)
+        self._schema = pa.schema([column.field for column in columns])
+        self._opened: OpenFile | None = None
+        self._body: tuple[int, Body] | None = None
+        self._dictionaries: dict[int, tuple[list[int], pa.Array]] = {}
+        self._step = 0
+
+        held_bytes = max(map(_held_bytes, messages))
         self.decoded_bytes = sum(message.decoded_bytes for message in messages)
+        self.working_bytes = file.dictionary_bytes + held_bytes + context.batch_bytes
+        self.working_bytes += min(_SLACK * context.batch_bytes, self.decoded_bytes)
         self.purpose = f"reading {str(file.file)!r}"
-        if largest_bytes:
-            self.purpose += f", which has a compressed batch of {format_size(largest_bytes)},"
+        if held_bytes:
+            self.purpose += f", which has a compressed batch of {format_size(held_bytes)},"
 
     def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
-        for batch in super().take(rows):
-            assert self._mapping is not None
-            self._mapping.madvise(mmap.MADV_DONTNEED)
-            if not self._messages[self._index].decompressed_bytes:
-                self._context.count(stored_bytes=batch.nbytes, rows=batch.num_rows)
-            yield batch
+        while len(rows):
+            index = bisect.bisect(self._starts, rows[0]) - 1
+            inside, _ = split(rows, self._starts[index + 1])
+            batch = self._read_first(index, shifted(inside, -self._starts[index]))
+            rows = rows[batch.num_rows :]
+            yield from self._plain_rows.take(batch, range(batch.num_rows))
             del batch
 
     def close(self) -> None:
-        self._mapping = self._source = self._reader = self._batch = self._window_batch = None
+        self._body = None
+        self._dictionaries.clear()
         if self._opened is not None:
             self._opened.close()
 
-    def _window(self, row: int) -> tuple[int, pa.RecordBatch]:
-        if self._window_batch is None or row >= self._window_start + len(self._window_batch):
-            self._window_batch = None
-            index = int(np.searchsorted(self._starts, row, "right")) - 1
-            batch, message = self._whole_batch(index), self._messages[index]
-            rows = max(
-                int(self._context.batch_bytes / max(message.decoded_bytes / message.rows, 1)), 1
+    def _read_first(self, index: int, rows: Rows) -> pa.RecordBatch:
+        """As many of these rows of a batch as make about one of ours."""
+        message, layout = self._messages[index], self._file.layout
+        if self._body is None or self._body[0] != index:
+            self._body = None
+            self._body = index, Body(self._open(), message, layout.schema.types, layout.ids)
+            self._step = self._context.batch_bytes * message.rows // message.decoded_bytes
+        body, bytes_before = self._body[1], self._body[1].bytes_read
+        while True:
+            rows = rows[: max(self._step, 1)]
+            try:
+                batch, size = self._read(body, self._places[index], rows)
+            except _TooManyRowsError:
+                self._step = len(rows) // 4
+                continue
+            self._step = min(
+                self._context.batch_bytes * len(rows) // (size + 1), 4 * len(rows) + self._step
             )
-            window = batch.slice(row - self._starts[index], rows)
-            for column in window.columns:
-                validate_slice(column)
-            self._window_start, self._window_batch = row, window
-        return self._window_start, self._window_batch
+            self._context.count(stored_bytes=body.bytes_read - bytes_before, rows=len(rows))
+            return batch
 
-    def _whole_batch(self, index: int) -> pa.RecordBatch:
-        if self._mapping is None:
-            self._opened = opened = self._context.open(self._file.file)
-            # The schema, the dictionaries and the footer are all that is not a batch.
-            opened.fetch(*self._file.spans_between_batches)
-            self._mapping = opened.map()
-            self._source = pa.BufferReader(pa.py_buffer(self._mapping))
-            self._reader = self._file.open_reader(self._source, self._decompressed_fields)
-        while self._index < index:
-            self._batch, self._index = None, self._index + 1 if self._file.is_sequential else index
-            self._batch = batch = self._read(message := self._messages[self._index])
-            if batch is None or batch.num_rows != message.rows:
-                raise ValueError("a batch differs from its header")
-            if not self._decompressed_fields:
-                self._batch = batch.select([column.position for column in self._columns])
-            if message.decompressed_bytes:  # Its columns' share of the stored bytes is not shown.
-                share = min(batch.get_total_buffer_size() / message.decompressed_bytes, 1)
-                self._context.count(stored_bytes=message.stored_bytes * share, rows=message.rows)
-            del batch
-        return self._batch
+    def _read(self, body: Body, place: int, rows: Rows) -> tuple[pa.RecordBatch, int]:
+        spent_bytes, spans, arrays = 0, Spans.of_rows(rows), list[pa.Array]()
 
-    def _read(self, message: Message) -> pa.RecordBatch | None:
-        assert self._opened is not None
-        self._opened.fetch(np.array([0]), np.array([message.stored_bytes]), message.offset)
-        if not self._file.is_stream:
-            return self._reader.get_batch(self._first_batch + self._index)
-        if not self._file.is_sequential:
-            self._source.seek(message.offset)
-        return next(self._reader, None)
+        def spend(nbytes: int) -> None:
+            nonlocal spent_bytes
+            if (spent_bytes := spent_bytes + nbytes) > _SLACK * self._context.batch_bytes:
+                if len(rows) > 1:
+                    raise _TooManyRowsError
+                purpose = (
+                    f"a row with {format_size(nbytes)} in column {self._schema[len(arrays)].name!r}"
+                )
+                self._context.job.make_room_for_row(spent_bytes, purpose)
+
+        reader = self._reader(body, place, spend)
+        for column in self._columns:
+            arrays.append(reader.read(body.columns[column.position], spans))
+        return batch_of(self._schema, arrays, len(rows)), spent_bytes
+
+    def _reader(self, body: Body, place: int, spend: Callable[[int], None]) -> ArrayReader:
+        dictionary_of = functools.partial(self._dictionary, user=place)
+        return ArrayReader(body, self._file.layout.is_big_endian, dictionary_of, spend)
+
+    def _dictionary(self, stored: StoredArray, user: int) -> pa.Array:
+        key, value_type = stored.ids.dictionary, stored.type.value_type
+        parts = self._file.dictionary_parts(key, user)
+        known, entries = self._dictionaries.pop(key, ([], None))
+        if known != parts[: len(known)] or entries is None or entries.type != value_type:
+            known, entries = [], pa.nulls(0, value_type)
+        pieces = [entries] if known or not parts else []
+        for place in parts[len(known) :]:
+            body = Body(self._open(), self._file.layout.messages[place], [value_type], [stored.ids])
+            everything = Spans.of_rows(range(body.columns[0].length))
+            pieces.append(
+                self._reader(body, place, lambda _: None).read(body.columns[0], everything)
+            )
+        entries = pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces, POOL)
+        self._dictionaries[key] = parts, entries
+        return entries
+
+    def _open(self) -> OpenFile:
+        self._opened = self._opened or self._context.open(self._file.file)
+        return self._opened
 
 
-def _resident_bytes(message: Message) -> int:
-    return message.stored_bytes + message.decompressed_bytes
+def _held_bytes(message: Message) -> int:
+    return message.decompressed_bytes and message.stored_bytes + message.decompressed_bytes

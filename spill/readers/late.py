@@ -57,6 +57,8 @@ class GroupRead:
                     columns = [columns[self._places[c.position]] for c in self._request.columns]
                     if self._request.is_numbered:
                         columns.append(int64s(as_array(shifted(rows, first_row))))
+                    if not self._file.file.is_remote:  # A download has been checked already.
+                        self._file.file.check_unchanged()
                     yield batch_of(schema, columns, len(rows))
                     del columns
 

@@ -4,7 +4,7 @@ pyarrow cannot skip inside a row group: to reach a row, it decodes all those bef
 """
 
 import contextlib
-import functools
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 
 from spill.batches.gather import MIN_ROW_BYTES
 from spill.batches.sizing import least_row_bytes, side_by_side
-from spill.parquet import footer
+from spill.parquet import int96
+from spill.parquet.annotations import annotated
 from spill.parquet.assembly import ListReader
 from spill.parquet.inflating import InflatedChunks
 from spill.parquet.leaves import leaves_by_field
-from spill.parquet.pages import first_page_offset
+from spill.parquet.metadata import Footer
 from spill.parquet.profile import ChunkPages, Profiler
-from spill.parquet.thrift import Struct
 from spill.readers.base import Bounds, Context, Cursor, DataFile, Wanted, forms_of, schema_of
 from spill.readers.files import InputFile, OpenFile
 from spill.readers.parquet_bounds import column_bounds
@@ -38,6 +38,7 @@ from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import Form, form_of
 from spill_rowformat.plain.form import running_totals
 from spill_rowformat.raw import POOL
+from spill_rowformat.validation import validate_leaves
 
 # A batch exists as levels, as values in a builder that doubles, and as the result.
 _COPIES_OF_A_BATCH = 3
@@ -51,31 +52,49 @@ class ParquetFile(DataFile):
     format = "Parquet"
 
     def __init__(self, file: InputFile) -> None:
-        self.file = file
+        self.file, self._int96_unit = file, "ns"
         with file.open() as opened:
-            parquet = pq.ParquetFile(opened.native, memory_pool=POOL)
-            self.schema, self.metadata = parquet.schema_arrow, parquet.metadata
-        groups = [self.metadata.row_group(i) for i in range(self.metadata.num_row_groups)]
-        self.group_starts = running_totals(np.array([g.num_rows for g in groups], np.int64))
-        if (np.diff(self.group_starts) < 0).any():
-            raise ValueError("a row group has a negative number of rows")
-        self._heaviest = max(((g.total_byte_size, i) for i, g in enumerate(groups)), default=(0, 0))
+            self.footer = footer = Footer(opened)
+            if int96.has_int96(footer) and int96.is_by_spark(footer):
+                self._int96_unit = "us"
+            elif int96.has_int96(footer):
+                if "INT96" not in file.facts:
+                    file.facts["INT96"] = int96.lossless_unit(opened, footer)
+                self._int96_unit = file.facts["INT96"]
+            schema = self.for_pyarrow(opened.native, footer.without_groups).schema_arrow
+        self.exceeds_nanoseconds = self._int96_unit == "us"
+        # pyarrow takes the keys inside its own for all that there are.
+        keys = (schema.metadata or {}) | (footer.without_groups.metadata or {})
+        keys.pop(b"ARROW:schema", None)
+        self.schema = annotated(schema.with_metadata(keys) if keys else schema, footer)
+        self.group_starts = running_totals(footer.groups["rows"])
         self.leaves = leaves_by_field(self.schema)
+        if sum(map(len, self.leaves)) != footer.leaf_count:
+            raise ValueError("its schema is damaged")
+
+    def for_pyarrow(
+        self, source: pa.NativeFile, metadata: pq.FileMetaData, buffer_bytes: int = 0
+    ) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            source,
+            metadata=metadata,
+            pre_buffer=False,
+            buffer_size=buffer_bytes,
+            coerce_int96_timestamp_unit=self._int96_unit,
+            page_checksum_verification=True,
+            memory_pool=POOL,
+        )
 
     @property
     def heaviest_group(self) -> tuple[int, int]:
-        return self._heaviest
-
-    @functools.cached_property
-    def footer(self) -> Struct:
-        with self.file.open() as opened:
-            return footer.footer_of(opened)
+        sizes = self.footer.groups["uncompressed_bytes"]
+        return int(sizes.max()), int(sizes.argmax())
 
     def bounds(self, column: int) -> Bounds | None:
-        data_type = form_of(self.schema.field(column)).plain_type
-        if pa.types.is_nested(data_type):
+        field = self.schema.field(column)
+        if pa.types.is_nested(data_type := form_of(field).plain_type):
             return None
-        return column_bounds(self.metadata, self.leaves[column][0], data_type)
+        return column_bounds(self.footer, self.leaves[column][0], field.with_type(data_type))
 
     def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
         return _ParquetCursor(self, group, columns, context)
@@ -87,8 +106,9 @@ class _ParquetCursor(WindowCursor):
     def __init__(
         self, file: ParquetFile, group: int, columns: Sequence[Wanted], context: Context
     ) -> None:
-        super().__init__([_as_plain(column) for column in columns], context, copies=False)
+        super().__init__([_as_plain(column) for column in columns], context)
         self._file, self._group, self._wanted = file, group, columns
+        self._leaves = [leaf for column in columns for leaf in file.leaves[column.position]]
         self._batches = self._read()
         self._start, self._batch = 0, None
         all_bytes = max(int(context.job.share_bytes * _PAGES_SHARE_OF_MEMORY), _LEAST_PAGES_BYTES)
@@ -98,19 +118,16 @@ class _ParquetCursor(WindowCursor):
                 self._weigh(opened)
             return
         # Each page header would be a request, so until the chunks are here, this is a guess.
-        sizes = [chunk.total_uncompressed_size for chunk in self._chunks()]
+        sizes = [chunk.uncompressed_bytes for chunk in file.footer.chunks(group, self._leaves)]
         self.decoded_bytes = sum(sizes)
         self.working_bytes = min(
             sum(min(2 * size, _USUAL_PAGES_BYTES) for size in sizes), self._allowance_bytes
         )
         self.working_bytes += int(_COPIES_OF_A_BATCH * BATCH_SLACK * context.batch_bytes)
 
-    def _chunks(self) -> list[pq.ColumnChunkMetaData]:
-        leaves = (leaf for column in self._wanted for leaf in self._file.leaves[column.position])
-        return list(map(self._file.metadata.row_group(self._group).column, leaves))
-
     def _fetch(self, opened: OpenFile) -> None:
-        spans = np.array([(first_page_offset(c), c.total_compressed_size) for c in self._chunks()])
+        chunks = self._file.footer.chunks(self._group, self._leaves)
+        spans = np.array([(chunk.offset, chunk.stored_bytes) for chunk in chunks])
         opened.fetch(spans[:, 0], np.minimum(spans.sum(axis=1), opened.size), margin=BUFFER_BYTES)
         guessed_bytes = self.working_bytes
         self._weigh(opened)
@@ -121,8 +138,11 @@ class _ParquetCursor(WindowCursor):
 
     def _weigh(self, opened: OpenFile) -> None:
         file, group, context = self._file, self._group, self._context
-        read = functools.partial(ChunkPages.read, opened, file.metadata, group)
-        pages = [ColumnChunks(c, list(map(read, file.leaves[c.position]))) for c in self._wanted]
+        chunks = iter(ChunkPages.read(opened, file.footer, group, self._leaves))
+        pages = [
+            ColumnChunks(column, list(itertools.islice(chunks, len(file.leaves[column.position]))))
+            for column in self._wanted
+        ]
         self._strands = strands_of(pages, self._allowance_bytes)
         self.decoded_bytes = sum(c.likely_decoded_bytes for each in pages for c in each.chunks)
         row_bytes = self.decoded_bytes // file.group_rows(group)
@@ -199,28 +219,31 @@ class _ParquetCursor(WindowCursor):
             self._context.job.make_room(nbytes, self.purpose)
 
     def _decoded(self, opened: OpenFile, strand: Strand) -> Generator[pa.RecordBatch, None, None]:
-        job = self._context.job
+        job, footer = self._context.job, self._file.footer
         if not strand.is_inflated:
             # With any other buffering, pyarrow holds the whole row group.
-            file = _open(opened.native, self._file.metadata, BUFFER_BYTES)
+            metadata = footer.for_pyarrow([footer.group_bytes(self._group)])
+            file = self._file.for_pyarrow(opened.native, metadata, BUFFER_BYTES)
             lists = {
                 place: ListReader(opened, each.column.field, each.chunks)
                 for place, each in enumerate(strand.columns)
                 if each.is_assembled
             }
-            yield from self._planned_batches(file, self._group, strand, lists)
+            yield from self._planned_batches(file, strand, lists)
             return
-        inflated = InflatedChunks(opened, self._file.footer, self._group, strand.chunks)
+        inflated = InflatedChunks(opened, footer, self._group, strand.chunks)
         with contextlib.closing(job.scratch_file()) as scratch:
             window = scratch.fill(inflated.size, job.checked(inflated.pieces(self._admit_page)))
-            file = _open(pa.BufferReader(pa.py_buffer(window.data)), inflated.metadata, 0)
-            for batch in self._planned_batches(file, 0, strand, {}):
+            file = self._file.for_pyarrow(
+                pa.BufferReader(pa.py_buffer(window.data)), inflated.metadata
+            )
+            for batch in self._planned_batches(file, strand, {}):
                 window.drop_pages()
                 yield batch
                 del batch
 
     def _planned_batches(
-        self, file: pq.ParquetFile, group: int, strand: Strand, lists: dict[int, ListReader]
+        self, file: pq.ParquetFile, strand: Strand, lists: dict[int, ListReader]
     ) -> Iterator[pa.RecordBatch]:
         """pyarrow reads the columns that have no place in `lists`."""
         others = [each for place, each in enumerate(strand.columns) if place not in lists]
@@ -228,7 +251,7 @@ class _ParquetCursor(WindowCursor):
         forms = forms_of([each.column for each in others])
         schema = schema_of([each.column for each in strand.columns])
         job, counts = self._context.job, np.diff(self._cuts).tolist()
-        batches = file.reader.iter_batches(counts[0], [group], leaves, use_threads=False)
+        batches = file.reader.iter_batches(counts[0], [0], leaves, use_threads=False)
         for count, size in job.checked(zip(counts, self._batch_sizes.tolist(), strict=True)):
             file.reader.set_batch_size(count)
             while count > 0:  # A batch comes in parts where its strings overflow their offsets.
@@ -239,6 +262,7 @@ class _ParquetCursor(WindowCursor):
                     columns = forms.to_plain(batch).columns
                     for place, reader in lists.items():
                         columns.insert(place, reader.read(batch.num_rows))
+                    validate_leaves(columns)
                     batch = batch_of(schema, columns, batch.num_rows)
                 count -= batch.num_rows
                 del columns
@@ -257,14 +281,3 @@ class _ParquetCursor(WindowCursor):
 
 def _as_plain(column: Wanted) -> Wanted:
     return column._replace(field=column.plain_field, form=Form(column.form.plain_type))
-
-
-def _open(source: pa.NativeFile, metadata: pq.FileMetaData, buffer_bytes: int) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        source,
-        metadata=metadata,
-        pre_buffer=False,
-        buffer_size=buffer_bytes,
-        page_checksum_verification=True,
-        memory_pool=POOL,
-    )

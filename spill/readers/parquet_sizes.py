@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from spill.batches.sizing import least_row_bytes
 from spill.parquet.assembly import can_assemble, decoded_page_bytes
 from spill.parquet.contents import STREAMED_CODECS
 from spill.parquet.profile import ChunkPages, Profile
@@ -23,6 +24,15 @@ BATCH_SLACK = 1.4
 class ColumnChunks:
     column: Wanted
     chunks: list[ChunkPages]
+
+    def __post_init__(self) -> None:
+        """A damaged type is not to be taken for a row that needs more memory."""
+        pages = (page for chunk in self.chunks for page in chunk.pages)
+        most_bytes = sum(page.uncompressed_bytes + 32 * page.values for page in pages)
+        if least_row_bytes(self.column.form.plain_type) > max(most_bytes, 1 << 20):
+            raise ValueError(
+                f"the type of column {self.column.field.name!r} is wider than its pages"
+            )
 
     @functools.cached_property
     def is_assembled(self) -> bool:
@@ -92,12 +102,12 @@ def _dictionary_bytes(chunk: ChunkPages) -> int:
 
 
 def plan_batches(
-    profiles: Sequence[Profile], rows: int, least_row_bytes: int, batch_bytes: int
+    profiles: Sequence[Profile], rows: int, floor_bytes: int, batch_bytes: int
 ) -> tuple[Int64s, Int64s]:
     """The row at which each batch starts, then the end; and the decoded bytes of each batch."""
     edges = np.unique(np.concatenate([[0.0, rows], *(profile.rows for profile in profiles)]))
     totals = sum((np.interp(edges, p.rows, p.decoded_bytes) for p in profiles), 0 * edges)
-    totals = np.cumsum([0, *np.maximum(np.diff(totals), np.diff(edges) * least_row_bytes)])
+    totals = np.cumsum([0, *np.maximum(np.diff(totals), np.diff(edges) * floor_bytes)])
     count = min(int(totals[-1] / (BATCH_SLACK * batch_bytes)) + 1, 4 * rows)
     cuts = np.unique(np.interp(np.linspace(0, totals[-1], count + 1), totals, edges).round())
     return cuts.astype(np.int64), np.diff(np.interp(cuts, edges, totals)).astype(np.int64)

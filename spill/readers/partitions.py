@@ -8,8 +8,6 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from spill.errors import InputError
-
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # Only what would be written back the same way: 007 is a name, not a number.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
@@ -25,20 +23,10 @@ def partition_of(folders: Sequence[str]) -> dict[str, str | None]:
     }
 
 
-def partition_columns(
-    partitions: Sequence[dict[str, str | None]], names: Sequence[str], taken: Sequence[str]
-) -> dict[str, pa.Array]:
-    """For each key that is not `taken` by a column in the files, its value for each file."""
-    keys = dict.fromkeys(key for each in partitions for key in each if key not in taken)
-    for key in keys:
-        if lacking := [
-            name for name, each in zip(names, partitions, strict=True) if key not in each
-        ]:
-            raise InputError(
-                f"{lacking[0]!r} lacks the partition column {key!r}, "
-                f"which other files have from a folder named {key}=…"
-            )
-    return {key: _typed([each[key] for each in partitions]) for key in keys}
+def partition_columns(partitions: Sequence[dict[str, str | None]]) -> dict[str, pa.Array]:
+    """For each key, its value for each file."""
+    keys = dict.fromkeys(key for each in partitions for key in each)
+    return {key: _typed([each.get(key) for each in partitions]) for key in keys}
 
 
 def _typed(values: list[str | None]) -> pa.Array:

@@ -1,27 +1,32 @@
 """From the paths, folders and patterns that a user gives, to the files to read."""
 
+import contextlib
 import fnmatch
 import glob
 import itertools
-import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from spill.errors import InputError, InputNotFoundError
-from spill.locations import Entry, Volume, locate
+from spill.io.locate import locate
+from spill.io.volume import UNFINISHED_MARK, Entry, Volume
+from spill.readers import huggingface
 from spill.readers.files import InputFile, reading
+from spill.readers.formats import has_data
 from spill.readers.partitions import partition_of
+from spill.readers.tables import TableGuard
 
 logger = logging.getLogger("spill")
 
-# What writers and people leave beside data. A partition's key may begin with an underscore.
-_NOT_DATA = re.compile(r"\..*|_[^=]*|.*\.(crc|md)|(readme|licen[cs]e)(\.\w+)?|.*_\$folder\$", re.I)
-_TABLE_FORMATS = {"_delta_log": "a Delta Lake table", ".hoodie": "a Hudi table"}
+# A partition's key may begin with an underscore.
+_HIDDEN = re.compile(r"\.(?!\.$).*|_[^=]*", re.DOTALL)
+# What writers and people leave beside data. The contents of such a file decide.
+_SIDE_FILE = re.compile(r".*\.(crc|md)|(readme|licen[cs]e)(\.\w+)?|.*_\$folder\$", re.IGNORECASE)
 
 
 class _Given(NamedTuple):
@@ -48,7 +53,7 @@ class Listing:
                 continue
             if output.is_relative_to(root := volume.real(given.root.path)):
                 parts = output.relative_to(root).parts
-                is_data = not any(map(_NOT_DATA.fullmatch, parts))
+                is_data = not any(map(_HIDDEN.fullmatch, parts))
                 if is_data and _may_match(given.pattern, parts, is_folder):
                     return str(given)
         return None
@@ -65,20 +70,21 @@ def find_files(paths: Sequence[str | os.PathLike[str]], filesystem: Any = None) 
     shared = len(
         list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False)))
     )
+    guard = TableGuard()
     for given in listing.given:
-        for file in _expand(given):
+        for file in _expand(given, guard):
             listing.files.append(file)
             listing.partitions.append(partition_of(file.path.parts[shared:-1]))
     return listing
 
 
 def _parse(given: str | os.PathLike[str], filesystem: Any) -> _Given:
-    volume, path = locate(given, filesystem)
+    volume, path, _ = location = locate(given, filesystem)
     fixed = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
     with reading(path):
-        root = volume.entry(path) or (volume.entry(fixed) if fixed != path else None)
+        root = location.entry() or (volume.entry(fixed) if fixed != path else None)
     if root is None:
-        shown = os.fspath(given) if volume.remote is None else str(path)
+        shown = str(path) if volume.is_remote else os.fspath(given)
         raise InputNotFoundError(f"the input {shown!r} does not exist")
     return _Given(volume, root, path.parts[len(root.path.parts) :])
 
@@ -93,9 +99,8 @@ def _may_match(pattern: Sequence[str], parts: Sequence[str], is_folder: bool) ->
     return is_match and _may_match(pattern[1:], parts[1:], is_folder)
 
 
-def _expand(given: _Given) -> list[InputFile]:
-    found = _walk(given.volume, given.root, {given.pattern}, ())
-    files = [InputFile(e.path, e.size, e.modified_ns, given.volume) for e in found]
+def _expand(given: _Given, guard: TableGuard) -> list[InputFile]:
+    files = list(_walk(given.volume, given.root, {given.pattern}, (), guard))
     if given.root.kind == "file" and files:
         return files
     if empty := [file for file in files if not file.size]:
@@ -107,70 +112,68 @@ def _expand(given: _Given) -> list[InputFile]:
 
 
 def _walk(
-    volume: Volume, entry: Entry, patterns: set[tuple[str, ...]], above: tuple[Path, ...]
-) -> Iterator[Entry]:
+    volume: Volume,
+    entry: Entry,
+    patterns: set[tuple[str, ...]],
+    above: tuple[Path, ...],
+    guard: TableGuard,
+) -> Iterator[InputFile]:
     """The files at or under an entry that match any of these remainders of a pattern."""
     patterns = patterns | {each[1:] for each in patterns if each[:1] == ("**",)}
     is_wanted = () in patterns
     if entry.kind != "folder":
-        if is_wanted and entry.kind != "file":
-            raise InputError(
-                f"{str(entry.path)!r} is not a regular file: in Python, scan a pipe as a stream"
-            )
-        yield from [entry] * is_wanted
+        if is_wanted and not (above and _is_side_file(volume, entry)):
+            guard.check_above(volume, entry.path)
+            yield _regular_file(volume, entry)
         return
     if (real := volume.real(entry.path)) in above:
         raise InputError(f"the link {str(entry.path)!r} leads to a folder that holds it")
     with reading(entry.path):
-        children = {child.path.name: child for child in volume.entries(entry.path)}
-        if is_wanted:
-            _check_is_plain_folder(volume, entry.path, children)
-        saved = _saved_files(volume, children) if is_wanted else None
+        children = volume.entries(entry)
+        named = {child.path.name: child for child in children}
+        # A pattern may pass through a table on its way to other files.
+        with contextlib.nullcontext() if is_wanted else contextlib.suppress(InputError):
+            guard.check(volume, entry.path, named)
+        _check_is_finished(entry.path, named)
+        saved = huggingface.saved_files(volume, entry.path, named) if is_wanted else None
     if saved is not None:
-        yield from saved
+        yield from (InputFile(each, volume) for each in saved)
         return
-    for name in sorted(children, key=_natural_order):
-        if rests := {rest for each in patterns for rest in _remainders(each, name)}:
-            yield from _walk(volume, children[name], rests, (*above, real))
+    for child in sorted(children, key=lambda each: (_natural_order(each.path.name), each.key)):
+        if is_wanted and child.path.name == huggingface.SPLITS_FILE:
+            continue
+        if rests := {rest for each in patterns for rest in _remainders(each, child.path.name)}:
+            yield from _walk(volume, child, rests, (*above, real), guard)
 
 
 def _remainders(pattern: tuple[str, ...], name: str) -> Iterator[tuple[str, ...]]:
     """What is left of a pattern below this name. One that asks for hidden names gets them."""
     first = pattern[0] if pattern else "**"
-    is_visible = first.startswith((".", "_")) or not _NOT_DATA.fullmatch(name)
+    is_visible = first.startswith((".", "_")) or not _HIDDEN.fullmatch(name)
     if is_visible and fnmatch.fnmatchcase(name, first):
         yield pattern if first == "**" else pattern[1:]
 
 
-def _check_is_plain_folder(volume: Volume, folder: Path, children: dict[str, Entry]) -> None:
-    """Refuse those whose files, taken together, would be wrong rows."""
-    for marker in _TABLE_FORMATS.keys() & children:
+def _is_side_file(volume: Volume, entry: Entry) -> bool:
+    if not _SIDE_FILE.fullmatch(entry.path.name):
+        return False
+    return entry.kind != "file" or not has_data(InputFile(entry, volume))
+
+
+def _regular_file(volume: Volume, entry: Entry) -> InputFile:
+    if entry.kind != "file":
         raise InputError(
-            f"{str(folder)!r} is {_TABLE_FORMATS[marker]}, which may hold deleted rows: "
-            "scan a stream from its own reader"
+            f"{str(entry.path)!r} is not a regular file: in Python, scan a pipe as a stream"
         )
-    if children.pop("dataset_dict.json", None):
-        splits = sorted(name for name in children if volume.entry(folder / name / "state.json"))
-        if len(splits) > 1:
-            raise InputError(
-                f"{str(folder)!r} has the splits {', '.join(splits)}: "
-                f"name the ones to read, such as {str(folder / splits[0])!r}"
-            )
+    return InputFile(entry, volume)
 
 
-def _saved_files(volume: Volume, children: dict[str, Entry]) -> list[Entry] | None:
-    """Those of a Hugging Face `save_to_disk`, which may leave caches of other rows beside them."""
-    if (state := children.get("state.json")) is None:
-        return None
-    with InputFile(state.path, state.size, state.modified_ns, volume).open() as file:
-        text = file.read(0, state.size)
-    try:
-        names = [entry["filename"] for entry in json.loads(text)["_data_files"]]
-    except (ValueError, LookupError, TypeError):
-        return None
-    if missing := [name for name in names if name not in children]:
-        raise InputNotFoundError(f"{str(state.path)!r} lists {missing[0]!r}, which is not there")
-    return [children[name] for name in names]
+def _check_is_finished(folder: Path, names: Collection[str]) -> None:
+    if UNFINISHED_MARK in names:
+        raise InputError(
+            f"{str(folder)!r} holds {UNFINISHED_MARK!r}: it is being written, "
+            "or its job was stopped with only some of its files in place"
+        )
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:

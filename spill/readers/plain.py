@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from spill.batches.gather import keep_rows
-from spill.batches.sizing import concat, cut
+from spill.batches.sizing import cut
 from spill.readers.base import Context, Cursor, Wanted, forms_of, schema_of
 from spill.readers.rows import Rows, as_array, shifted, split
 from spill_memory import format_size
@@ -22,11 +22,10 @@ def admit_row(context: Context, names: Sequence[str], sizes: Sequence[int]) -> N
 
 
 class PlainRows:
-    def __init__(self, columns: Sequence[Wanted], context: Context, *, copies: bool) -> None:
-        """If it `copies`, no result points into the batch that it came from."""
+    def __init__(self, columns: Sequence[Wanted], context: Context) -> None:
         self._forms, self._schema = forms_of(columns), schema_of(columns)
         self._table = NodeTable(self._schema)
-        self._context, self._copies = context, copies
+        self._context = context
 
     def take(self, batch: pa.RecordBatch, rows: Rows) -> Iterator[pa.RecordBatch]:
         if not len(rows):
@@ -47,15 +46,15 @@ class PlainRows:
         plain = batch_of(self._schema, self._forms.to_plain(batch).columns, batch.num_rows)
         if len(rows) < batch.num_rows:
             return keep_rows(self._table, plain, as_array(rows))
-        return concat([plain]) if self._copies else plain
+        return plain
 
 
 class WindowCursor(Cursor):
     """For formats that give consecutive rows in their own Arrow types, a window at a time."""
 
-    def __init__(self, columns: Sequence[Wanted], context: Context, *, copies: bool) -> None:
+    def __init__(self, columns: Sequence[Wanted], context: Context) -> None:
         self._columns, self._context = columns, context
-        self._plain_rows = PlainRows(columns, context, copies=copies)
+        self._plain_rows = PlainRows(columns, context)
 
     def _window(self, row: int) -> tuple[int, pa.RecordBatch]:
         """A batch that holds this row, and the number of its first."""

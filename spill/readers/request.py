@@ -78,6 +78,9 @@ class Source:
     is_parallel = True
     """Whether its reads may run on other threads, several at once."""
 
+    def check_readable(self, columns: Sequence[int]) -> None:
+        """Raises InputError for a column whose type in `schema` does not hold throughout."""
+
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
         raise NotImplementedError
 

@@ -7,20 +7,11 @@ import pyarrow as pa
 
 from spill.batches.gather import MIN_ROW_BYTES
 from spill.batches.sizing import compact, least_row_bytes
+from spill.batches.widening import matching_names, widened
 from spill.readers.base import Bounds, Context, Cursor, DataFile, Wanted, schema_of
 from spill.readers.rows import Rows
-from spill.readers.unify import matching_columns
-from spill_rowformat.nodes import Kind, kind_and_width
-from spill_rowformat.parts import (
-    assemble,
-    batch_of,
-    child_fields,
-    offset_dtype,
-    offsets_of,
-    schema_at,
-    split_nested,
-)
-from spill_rowformat.plain import form_of
+from spill_rowformat.parts import batch_of
+from spill_rowformat.plain import Form, form_of
 from spill_rowformat.plain.repeats import OrderedDictionaryForm
 from spill_rowformat.raw import POOL
 
@@ -30,19 +21,25 @@ class Shard(DataFile):
         """The last columns of `schema` have these values throughout."""
         self._inner, self.schema = inner, schema
         self.file, self.group_starts = inner.file, inner.group_starts
-        stored = range(len(schema) - len(constants))
-        self._places = matching_columns(schema_at(schema, stored), inner.schema)
-        self._constants = dict(enumerate(constants, len(stored)))
+        stored_count = len(schema) - len(constants)
+        places = matching_names(schema.names[:stored_count], inner.schema.names)
+        self._places = {column: place for column, place in enumerate(places) if place is not None}
+        self._constants = dict(enumerate(constants, stored_count))
+        self._constants |= {c: pa.scalar(None) for c, place in enumerate(places) if place is None}
 
     def bounds(self, column: int) -> Bounds | None:
-        groups = len(self.group_starts) - 1
+        groups, plain_type = len(self.group_starts) - 1, form_of(self.schema[column]).plain_type
         if (value := self._constants.get(column)) is not None:
             values, is_valid = pa.repeat(value, groups), np.full(groups, value.is_valid)
-            return Bounds(values, values, is_valid, ~is_valid, np.zeros(groups, np.bool_))
-        if (bounds := self._inner.bounds(self._places[column])) is None:
+            bounds = Bounds(values, values, is_valid, ~is_valid, np.zeros(groups, np.bool_))
+        elif (stored := self._inner.bounds(self._places[column])) is None:
             return None
-        plain_type = form_of(self.schema.field(column)).plain_type
-        least, greatest = (_widened(end, plain_type) for end in bounds[:2])
+        else:
+            bounds = stored
+        try:
+            least, greatest = (widened(end, plain_type) for end in bounds[:2])
+        except pa.ArrowInvalid:
+            return None
         return bounds._replace(least=least, greatest=greatest)
 
     def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
@@ -65,14 +62,19 @@ class Shard(DataFile):
         field = self._inner.schema.field(place := self._places[column.position])
         if field.type == column.field.type and not pa.types.is_dictionary(field.type):
             return column._replace(position=place, field=field)
-        form = form_of(field)
-        own, shared = (
-            [each for each in root.walk() if isinstance(each, OrderedDictionaryForm)]
-            for root in (form, column.form)
-        )
-        for one, other in zip(own, shared, strict=True) if len(own) == len(shared) else ():
-            one.share_order_with(other)
+        _share_orders(form := form_of(field), column.form)
         return Wanted(place, field, form, column.is_lazy)
+
+
+def _share_orders(own: Form, shared: Form) -> None:
+    if isinstance(own, OrderedDictionaryForm) and isinstance(shared, OrderedDictionaryForm):
+        own.share_order_with(shared)
+    pairs = list(zip(own.children, shared.children, strict=False))
+    if pa.types.is_struct(own.type) and pa.types.is_struct(shared.type):
+        places = zip(own.children, matching_names(own.type.names, shared.type.names), strict=True)
+        pairs = [(child, shared.children[place]) for child, place in places if place is not None]
+    for pair in pairs:
+        _share_orders(*pair)
 
 
 def _is_same(own: Wanted, wanted: Wanted) -> bool:
@@ -106,29 +108,21 @@ class _ConformedCursor(Cursor):
                 count = min(self._max_rows, batch.num_rows - start)
                 part = compact(batch.slice(start, count))
                 columns = [
-                    _widened(part.column(source), field.type)
-                    if isinstance(source, int)
-                    else pa.repeat(source, count, POOL)
-                    for source, field in zip(self._sources, self._schema, strict=True)
+                    part.column(each) if isinstance(each, int) else pa.repeat(each, count, POOL)
+                    for each in self._sources
                 ]
-                yield batch_of(self._schema, columns, count)
+                yield batch_of(self._schema, list(map(_conformed, columns, self._schema)), count)
 
     def close(self) -> None:
         if self._inner is not None:
             self._inner.close()
 
 
-def _widened(array: pa.Array, data_type: pa.DataType) -> pa.Array:
-    """Between plain types that `unified` found to agree."""
-    if array.type == data_type:
-        return array
-    if pa.types.is_null(array.type):
-        return pa.nulls(len(array), data_type, POOL)
-    if (kind := kind_and_width(data_type)[0]) == Kind.BINARY:
-        return array.cast(data_type, memory_pool=POOL)
-    buffers, children = split_nested(array)
-    if kind == Kind.LIST:
-        offsets = offsets_of(array)[0]
-        buffers[1] = pa.py_buffer(offsets.astype(offset_dtype(data_type), copy=False))
-    types = (field.type for field in child_fields(data_type))
-    return assemble(data_type, len(array), buffers, list(map(_widened, children, types)))
+def _conformed(array: pa.Array, field: pa.Field) -> pa.Array:
+    try:
+        return widened(array, field.type)
+    except pa.ArrowInvalid:
+        raise ValueError(
+            f"column {field.name!r} has a time that does not fit in {field.type}, "
+            "which other files need"
+        ) from None

@@ -22,10 +22,10 @@ from spill.readers.request import Read, Request, Source
 _spent_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def open_source(data: Any, filesystem: Any = None) -> Source:
+def open_source(data: Any, filesystem: Any = None, union_by_name: bool = False) -> Source:
     paths = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
-        return Dataset(find_files(paths, filesystem))
+        return Dataset(find_files(paths, filesystem), union_by_name=union_by_name)
     if filesystem is not None:
         raise TypeError(f"a filesystem goes with paths, not with {type(data).__name__}")
     if isinstance(data, pa.Table):
@@ -115,7 +115,7 @@ class StreamSource(Source):
 def _plain(
     batches: Iterable[pa.RecordBatch], request: Request, context: Context
 ) -> Iterator[pa.RecordBatch]:
-    plain_rows = PlainRows(request.columns, context, copies=False)
+    plain_rows = PlainRows(request.columns, context)
     positions = [column.position for column in request.columns]
     for whole in batches:
         for batch in plain_rows.take(whole.select(positions), range(whole.num_rows)):

@@ -65,6 +65,7 @@ class Job:
         self.large_row_turn = threading.Lock()
 
         self._allowances: list[Allowance] = []
+        self._input_checks: set[Callable[[], None]] = set()
         self._pipelines: weakref.WeakSet[Pipeline[Any]] = weakref.WeakSet()
 
         load_kernels()
@@ -209,6 +210,17 @@ class Job:
             self.heap.tend()
             yield batch
             del batch
+
+    def depend_on(self, check_unchanged: Callable[[], None]) -> None:
+        """The job's result stands only if an input is still the same at its end."""
+        with self._lock:
+            self._input_checks.add(check_unchanged)
+
+    def check_inputs(self) -> None:
+        with self._lock:
+            checks = list(self._input_checks)
+        for check_unchanged in checks:
+            check_unchanged()
 
     def count(self, counter: str, amount: int = 1) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
+
+from spill import metadata
 from spill.errors import OutputError
-from spill.locations import Volume
+from spill.io.stores import MAX_S3_COPY_BYTES, Store
+from spill.io.volume import UNFINISHED_MARK, Entry, Volume
 from spill.readers.files import InputFile
 from spill.readers.paths import Listing
 from spill.writers.base import Format, Piece
-from spill.writers.places import Place, place_of
-from spill.writers.staging import OutputFile, already_exists, writing
+from spill.writers.places import LocalPlace, Place, Staged
+from spill.writers.remote import RemotePlace, too_large
+from spill.writers.staging import OutputFile, already_exists, is_staging, writing
 
-_OUR_FILE = re.compile(r"part-\d+(-\d+)?\.\w+")
+_OUR_FILE = re.compile(r"part-[0-9]{5,}(-[0-9]{5,})?\.(parquet|arrow|arrows|spill)")
 _NAME_DIGITS = 5
 
 
@@ -35,39 +41,76 @@ class Destination:
     overwrite: bool
     max_file_bytes: int | None
     partitions: int | None
+    syncs: bool
+
+    @functools.cached_property
+    def place(self) -> Place:
+        return (
+            RemotePlace(self.volume) if isinstance(self.volume, Store) else LocalPlace(self.syncs)
+        )
 
     @property
-    def place(self) -> Place:
-        return place_of(self.volume)
+    def _store_limit_bytes(self) -> int | None:
+        return self.volume.max_file_bytes if isinstance(self.volume, Store) else None
+
+    @property
+    def max_shard_bytes(self) -> int | None:
+        """Left to us, the files of a folder on S3 are small enough to be moved there cheaply."""
+        is_left_to_us = self.is_folder and not (self.max_file_bytes or self.partitions)
+        if is_left_to_us and self._store_limit_bytes:
+            return MAX_S3_COPY_BYTES
+        return self.max_file_bytes
+
+    def schema_of_each_file(self, schema: pa.Schema) -> pa.Schema:
+        return metadata.of_some_rows(schema) if self.is_folder else schema
 
     def check(self, inputs: Sequence[Listing]) -> None:
         """Refuse before the work starts what would be refused after it."""
-        path, volume = self.path, self.volume
-        with writing(path):
-            if volume.remote is None and not path.parent.is_dir():
-                raise OutputError(f"the folder of the output {str(path)!r} does not exist")
-            kind = volume.kind(path)
+        with writing(self.path):
             for listing in inputs:
-                self._check_apart_from(listing, exists=kind is not None)
-            if kind is None:
-                return
-            if kind != ("folder" if self.is_folder else "file"):
+                self._check_apart_from(listing)
+            self._check_may_replace()
+            self.place.check(self.path, self.is_folder)
+
+    def check_size(self, expected_bytes: int) -> None:
+        file_bytes = expected_bytes // (self.partitions or 1)
+        file_bytes = min(file_bytes, self.max_shard_bytes or file_bytes)
+        if (limit_bytes := self._store_limit_bytes) and file_bytes > limit_bytes:
+            raise too_large(self.path, limit_bytes)
+
+    def _check_may_replace(self) -> None:
+        path = self.path
+        with writing(path):
+            if (kind := self._kind()) not in (None, "folder" if self.is_folder else "file"):
                 wanted = "a folder" if self.is_folder else "a regular file"
                 raise OutputError(f"the output {str(path)!r} exists, and is not {wanted}")
-            names = [entry.path.name for entry in volume.entries(path)] if self.is_folder else []
-        if (names or not self.is_folder) and not self.overwrite:
+            entries = self.volume.entries_at(path) if self.is_folder else []
+        if self.volume.is_remote:
+            entries = [entry for entry in entries if not is_staging(entry.path.name)]
+        if (entries or kind == "file") and not self.overwrite:
             raise already_exists(path)
-        if stranger := next((name for name in names if not _OUR_FILE.fullmatch(name)), None):
+        if stranger := next((entry for entry in entries if not _is_ours(entry)), None):
             raise OutputError(
-                f"not replacing {str(path)!r}: it holds {stranger!r}, which is not ours"
+                f"not replacing {str(path)!r}: it holds {stranger.path.name!r}, which is not ours"
             )
+
+    def _kind(self) -> str | None:
+        try:
+            return self.volume.kind(self.path)
+        except OSError:  # Credentials for all under a prefix do not cover the prefix itself.
+            if self.volume.is_remote and self.is_folder:
+                return None
+            raise
+
+    def staging(self) -> contextlib.AbstractContextManager[Path]:
+        return self.place.staging_for(self.path, self.is_folder)
 
     def write(
         self, pieces: Iterable[Piece], output: Format, hold: Callable[[int], None]
     ) -> list[Written]:
         """`hold` is told how much metadata is kept in memory, as that grows."""
         if self.is_folder:
-            with self.place.staging_for(self.path) as staging:
+            with self.staging() as staging:
                 return self.publish(staging, self.stage(staging, "", pieces, output, hold), output)
         with contextlib.closing(
             _OpenFile(self.place.new_file(self.path, self.path), output)
@@ -86,7 +129,12 @@ class Destination:
         """Write files into a staging folder, which writers with other prefixes may share."""
         with contextlib.closing(_Shards(self, staging / f".{prefix}-", output)) as shards:
             _write_behind(pieces, shards.add, hold)
-            return shards.finish()
+            return self._synced(shards.finish())
+
+    def _synced(self, staged: list[Written]) -> list[Written]:
+        with writing(self.path):
+            self.place.sync([file.path for file in staged])
+        return staged
 
     def publish(self, staging: Path, staged: Sequence[Written], output: Format) -> list[Written]:
         """The staged files, in row order within each partition, become the output."""
@@ -94,14 +142,16 @@ class Destination:
             # Readers need the schema, and a file for each number.
             for partition in set(range(self.partitions or 1)) - {each.partition for each in staged}:
                 empty.start_file(partition)
-            staged = sorted([*staged, *empty.finish()], key=lambda each: each.partition)
-        self.check([])
+            staged = [*staged, *self._synced(empty.finish())]
+        staged.sort(key=lambda each: each.partition)
+        self._check_may_replace()
         with writing(self.path):
             if not self.is_folder:
-                self.place.publish_file(staged[0].path, self.path)
+                self.place.publish_file(Staged(staged[0].path, staged[0].size), self.path)
                 return [staged[0]._replace(path=self.path)]
             names = self._final_names(staged, output.extension)
-            self.place.publish_folder(staging, self.path, names)
+            files = {names[each.path.name]: Staged(each.path, each.size) for each in staged}
+            self.place.publish_folder(staging, self.path, files)
         return [each._replace(path=self.path / names[each.path.name]) for each in staged]
 
     def _final_names(self, staged: Sequence[Written], extension: str) -> dict[str, str]:
@@ -115,8 +165,9 @@ class Destination:
             counts[each.partition] += 1
         return names
 
-    def _check_apart_from(self, listing: Listing, exists: bool) -> None:
+    def _check_apart_from(self, listing: Listing) -> None:
         output = repr(str(self.path))
+        exists = self.volume.is_remote or self.path.exists()
         if clash := next(filter(self._would_replace, listing.files if exists else ()), None):
             raise OutputError(f"the output {output} would replace the input {str(clash)!r}")
         if given := listing.would_include(self.volume, self.path, self.is_folder):
@@ -126,14 +177,18 @@ class Destination:
             )
 
     def _would_replace(self, file: InputFile) -> bool:
-        if file.is_remote or self.volume.remote is not None:
+        if file.is_remote or self.volume.is_remote:
             # Two objects may stand for one store, so the paths alone decide.
-            return file.is_remote == (self.volume.remote is not None) and file.path.is_relative_to(
-                self.path
-            )
+            is_alike = file.is_remote == self.volume.is_remote
+            return is_alike and file.path.is_relative_to(self.path) and self._kind() is not None
         return file.path.exists() and (
             file.path.samefile(self.path) or self.path in file.path.resolve().parents
         )
+
+
+def _is_ours(entry: Entry) -> bool:
+    name = entry.path.name
+    return entry.kind == "file" and (name == UNFINISHED_MARK or bool(_OUR_FILE.fullmatch(name)))
 
 
 def _write_behind(
@@ -188,7 +243,7 @@ class _Shards:
         self._partition = -1
 
     def add(self, piece: Piece) -> int:
-        max_bytes = self._destination.max_file_bytes
+        max_bytes = self._destination.max_shard_bytes
         file = self._file if piece.partition == self._partition else None
         if file is None or (max_bytes and not file.has_room(piece, max_bytes)):
             file = self.start_file(piece.partition)

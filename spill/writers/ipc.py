@@ -1,19 +1,23 @@
 """Arrow IPC files and streams."""
 
 import io
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
+from spill.flatbuffers import Table
+from spill.readers.ipc_layout import BLOCK, FOOTER_DICTIONARIES
 from spill.runtime.options import check_choice
 from spill.writers.base import Format, Piece
 from spill.writers.staging import OutputFile
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
+from spill_rowformat.raw import POOL
 
 COMPRESSIONS = "none", "lz4", "zstd"
-_FOOTER_BYTES_PER_BATCH = 24
+_FOOTER_BYTES_PER_BATCH, _TRAILER_BYTES = BLOCK.size, 10
 
 
 class IpcStreamFormat(Format):
@@ -58,8 +62,7 @@ def survives_ipc(field: pa.Field) -> bool:
 class _Appender(io.RawIOBase):
     """pyarrow writes each buffer and its padding apart. They go to the file a batch at a time."""
 
-    def __init__(self, file: OutputFile) -> None:
-        self._file = file
+    def __init__(self) -> None:
         self._pending: list[Any] = []
 
     def writable(self) -> bool:
@@ -69,16 +72,17 @@ class _Appender(io.RawIOBase):
         self._pending.append(data)
         return len(data)
 
-    def hand_on(self) -> None:
+    def take(self) -> list[Any]:
         pending, self._pending = self._pending, []
-        self._file.append(pending)
+        return pending
 
 
 class _IpcWriter:
     def __init__(
         self, new_writer: Any, file: OutputFile, schema: PlainSchema, options: Any
     ) -> None:
-        self._schema, self._appender = schema, _Appender(file)
+        self._schema, self._file, self._options = schema, file, options
+        self._appender, self._latest = _Appender(), None
         self._writer = new_writer(self._appender, schema.original, options=options)
         self._footer_bytes = 2 * len(schema.original.serialize()) + 256
         self._has_footer = new_writer is pa.ipc.new_file
@@ -97,10 +101,33 @@ class _IpcWriter:
                     f"an Arrow file cannot hold these dictionaries, "
                     f"but a stream (.arrows) can: {error}"
                 ) from None
-            self._appender.hand_on()
+            self._file.append(self._appender.take())
             if self._has_footer:
+                self._latest = batch[:0] if self._schema.dictionaries else None
                 self._footer_bytes += _FOOTER_BYTES_PER_BATCH * (1 + len(self._schema.dictionaries))
 
     def finish(self) -> None:
+        has_deltas = self._has_footer and self._writer.stats.num_dictionary_deltas
         self._writer.close()
-        self._appender.hand_on()
+        ending = self._appender.take()
+        self._file.append(self._with_whole_dictionaries(b"".join(ending)) if has_deltas else ending)
+
+    def _with_whole_dictionaries(self, ending: bytes) -> list[Any]:
+        """Polars reads no deltas. They stay for those who read the file as a stream."""
+        (length,) = struct.unpack_from("<i", ending, len(ending) - _TRAILER_BYTES)
+        stream_end = len(ending) - _TRAILER_BYTES - length
+        footer, written = bytearray(ending[stream_end:]), [ending[:stream_end]]
+        offset, blocks = self._file.size + stream_end, []
+        with pa.ipc.new_stream(
+            self._appender, self._schema.original, options=self._options
+        ) as writer:
+            writer.write_batch(self._latest)
+        for message in pa.ipc.MessageReader.open_stream(b"".join(self._appender.take())):
+            if message.type == "dictionary":
+                written.append(whole := message.serialize(memory_pool=POOL))
+                blocks.append(BLOCK.pack(offset, whole.size - message.body.size, message.body.size))
+                offset += whole.size
+        listed = struct.pack("<I", len(blocks)) + b"".join(blocks)
+        start = Table(bytes(footer)).vector(FOOTER_DICTIONARIES)[0] - 4
+        footer[start : start + len(listed)] = listed
+        return [*written, footer]

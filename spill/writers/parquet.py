@@ -8,10 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spill.parquet import footer, lists
+from spill.parquet import annotations, footer, lists
 from spill.parquet.footer import Chunk
 from spill.parquet.leaves import leaf_types, leaves_by_field
 from spill.parquet.thrift import Struct
+from spill.parquet.trailer import MAGIC
 from spill.runtime.options import check_choice
 from spill.writers.base import Format, Piece
 from spill.writers.staging import OutputFile
@@ -44,7 +45,8 @@ class ParquetFormat(Format):
         self._check_storable("Parquet", _reads_back)
         empty = _empty_file(schema.original, self._compression)
         self._template = footer.read_footer([empty])
-        self._template_bytes = len(empty)
+        unordered = annotations.restore(schema.original, self._template)
+        self._template_bytes = len(self._template.to_bytes()) + 64
 
         columns = pq.read_metadata(pa.BufferReader(empty)).schema
         leaves = [columns.column(index) for index in range(len(columns))]
@@ -52,7 +54,11 @@ class ParquetFormat(Format):
         types = [leaf for field in schema.original for leaf in leaf_types(field.type)]
         self._is_dictionary = [pa.types.is_dictionary(each) for each in types]
         # No reader skips row groups by the statistics of list items, and they take time.
-        self._statistics_paths = [leaf.path for leaf in leaves if not leaf.max_repetition_level]
+        self._statistics_paths = [
+            leaf.path
+            for index, leaf in enumerate(leaves)
+            if not leaf.max_repetition_level and index not in unordered
+        ]
         self._group_numbers = itertools.count()
 
         templates = footer.chunk_metadata(self._template)
@@ -133,7 +139,7 @@ class _ParquetWriter:
         self._groups: list[bytes] = []
         self._rows = 0
         self.held_bytes = template_bytes + 16
-        file.append([footer.MAGIC])
+        file.append([MAGIC])
 
     def add(self, piece: Piece) -> None:
         self._groups.append(footer.place_row_group(piece.contents, piece.rows, self._file.size))

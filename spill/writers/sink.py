@@ -54,6 +54,7 @@ class Sink:
             self._job.report_progress("write")
             yield piece
             del piece
+        self._job.check_inputs()
 
     def hold_metadata(self, nbytes: int) -> None:
         """A file's footer grows with its pieces, and takes its memory from theirs."""

@@ -182,3 +182,23 @@ def test_copy_to_spill_and_inspect():
     Path("t.spill").write_bytes(data)
     output("inspect t.spill")
     assert "fails its checksum" in output("inspect t.spill --verify", exit_code=1)
+
+
+def test_repeated_flags_add_up(run):
+    assert run("distinct orders.parquet --on day --on user")["quantity"] == [5, 6, 7, None]
+    assert run("sort orders.parquet --by user --by day:desc")["quantity"] == [6, 7, 5, None]
+    assert run("group orders.parquet --by user --by day --agg n=count")["n"] == [1] * 4
+    assert run("join orders.parquet orders.parquet --on user --on day --how semi")["day"]
+    wanted = "--columns day --columns user --where 'user = 2 OR user = 3' --where 'day < 3'"
+    assert run(f"copy orders.parquet {wanted}") == {"day": [1, 2], "user": [2, 2]}
+
+
+@pytest.mark.parametrize("flags", ["--memory 1GB --memory 2GB", "-o b.arrow", "--sync --no-sync"])
+def test_other_flags_cannot_be_repeated(flags):
+    result = CliRunner().invoke(commands.spill, f"copy in.parquet -o a.arrow {flags}")
+    assert (result.exit_code, "only once" in result.output) == (2, True)
+
+
+def test_union_by_name(run):
+    united = run("copy orders.parquet users.parquet --union-by-name")
+    assert united["quantity"] == [5, 6, 7, None, None, None, None]

@@ -28,6 +28,7 @@ from support.plans import collect, workload
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore:.*is an ordered dictionary"),
     pytest.mark.xdist_group("cluster"),
 ]
 TABLE = workload("nested", 8)

@@ -1,24 +1,24 @@
 """Inputs and outputs on an S3 server of our own, through pyarrow and through fsspec."""
 
 import itertools
-import logging
 import pickle
 import subprocess
 import sys
 
+import boto3
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import s3fs
-from moto.server import ThreadedMotoServer
 from pyarrow import fs
 
 import spill
+from spill.io import stores
 from spill.readers import files
-from spill.writers import places
 from support.files import write_file
 from support.plans import collect, workload
+from support.s3 import Server, is_copy
 
 TABLE = workload("nested", 6)
 BUCKETS = (f"bucket-{number}" for number in itertools.count())
@@ -26,18 +26,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::Depr
 
 
 @pytest.fixture(scope="module")
-def endpoint():
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    with pytest.MonkeyPatch.context() as patch:
-        # Nothing may go looking for credentials, or a region, anywhere else.
-        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-            patch.setenv(name, "test")
-        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("NO_PROXY", "127.0.0.1")
-        (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-        yield f"127.0.0.1:{server.get_host_and_port()[1]}"
-        server.stop()
+def server():
+    with Server().running() as server:
+        yield server
+
+
+@pytest.fixture
+def endpoint(server):
+    return server.endpoint
+
+
+@pytest.fixture
+def client(endpoint):
+    """For keys that a file system would not write."""
+    return boto3.client("s3", endpoint_url=f"http://{endpoint}")
 
 
 @pytest.fixture
@@ -121,21 +123,88 @@ def test_a_failure_leaves_nothing(output, store, s3, bucket):
     assert keys_in(s3, bucket) == []
 
 
-def test_a_move_that_fails_brings_the_old_folder_back(s3, bucket, monkeypatch):
-    options = {"filesystem": s3, "partition_by": "id", "partitions": 2, "overwrite": True}
-    spill.scan(TABLE[:9]).write(f"{bucket}/out", **options)
-    move, calls = places._Remote.publish_file, itertools.count()
+def parquet_bytes(**columns):
+    pq.write_table(pa.table(columns), sink := pa.BufferOutputStream())
+    return sink.getvalue().to_pybytes()
 
-    def flaky(*arguments):
-        if next(calls) == 3:
-            raise OSError("the connection was reset")
-        move(*arguments)
 
-    monkeypatch.setattr(places._Remote, "publish_file", flaky)
-    with pytest.raises(spill.OutputError, match="was reset"):
-        spill.scan(TABLE[:50]).write(f"{bucket}/out", **options)
-    assert len(keys_in(s3, bucket)) == 2
-    assert len(pq.read_table(f"{bucket}/out", filesystem=s3)) == 9
+@pytest.mark.parametrize("recovers", [True, False])
+@pytest.mark.parametrize("output", ["out.parquet", "out/"])
+def test_a_final_move_that_fails_leaves_the_old_output(output, recovers, store, s3, bucket, server):
+    options = {"filesystem": store, "overwrite": True}
+    options |= {"partition_by": "id", "partitions": 2} if output == "out/" else {}
+    spill.scan(TABLE[:9]).write(f"{bucket}/{output}", **options)
+    keys, refused = keys_in(s3, bucket), []
+
+    def is_last_move(request):
+        if is_copy(request) and request.path.endswith(keys[-1]) and ".spill-" not in request.path:
+            refused.append(request)
+            return len(refused) == 1 or not recovers
+
+    with server.refusing(is_last_move), pytest.raises(spill.OutputError):
+        spill.scan(TABLE[:50]).write(f"{bucket}/{output}", **options)
+    assert keys_in(s3, bucket) == keys
+    assert len(pq.read_table(f"{bucket}/{output}".rstrip("/"), filesystem=s3)) == 9
+
+
+def test_an_object_replaced_by_one_of_the_same_size(store, client, bucket):
+    client.put_object(Bucket=bucket, Key="t.parquet", Body=parquet_bytes(id=[1, 2]))
+    plan = spill.scan(f"{bucket}/t.parquet", filesystem=store).filter(pc.field("id") > 0)
+    client.put_object(Bucket=bucket, Key="t.parquet", Body=parquet_bytes(id=[3, 4]))
+    with pytest.raises(spill.InputError, match=r"t\.parquet.*changed"):
+        collect(plan)
+
+
+@pytest.mark.parametrize("keys", [["in/a", "in//b"], ["in/a", "in/x//b"], ["in", "in/x", "in/x/a"]])
+def test_odd_keys_are_read(keys, store, client, bucket):
+    files = [key for key in keys if not any(other.startswith(f"{key}/") for other in keys)]
+    for key in keys:
+        body = parquet_bytes(key=[key]) if key in files else b""
+        client.put_object(Bucket=bucket, Key=key, Body=body)
+    found = collect(spill.scan(f"{bucket}/in", filesystem=store))
+    assert sorted(found["key"].to_pylist()) == sorted(files)
+
+
+@pytest.mark.parametrize("output", ["", "a[1].parquet", "a[1]/", "no/such/parent/t.parquet"])
+def test_odd_outputs_are_written(output, store, s3, bucket):
+    for rows in (9, 5):
+        stats = spill.scan(TABLE[:rows]).write(
+            f"{bucket}/{output}", filesystem=store, overwrite=True
+        )
+    assert [f"{bucket}/{key}" for key in keys_in(s3, bucket)] == list(stats.files)
+    assert pq.ParquetFile(stats.files[0], filesystem=s3).read().equals(TABLE[:5])
+
+
+def test_credentials_for_just_the_outputs_prefix(store, s3, bucket, server):
+    def is_elsewhere(request):
+        key = request.path.removeprefix(f"/{bucket}").lstrip("/") or request.args.get("prefix", "")
+        return not key.startswith("out/")
+
+    with server.refusing(is_elsewhere):
+        for rows in (9, 5):
+            spill.scan(TABLE[:rows]).write(f"{bucket}/out/", filesystem=store, overwrite=True)
+    assert pq.read_table(f"{bucket}/out", filesystem=s3).equals(TABLE[:5])
+
+
+def test_what_cannot_be_published_is_refused_before_the_work(store, s3, bucket, server):
+    seen = []
+    with server.refusing(is_copy), pytest.raises(spill.OutputError):
+        spill.scan(TABLE).write(f"{bucket}/t.parquet", filesystem=store, progress=seen.append)
+    assert (seen, keys_in(s3, bucket)) == ([], [])
+
+
+def test_the_limits_of_s3(s3, bucket, server, monkeypatch):
+    """Scaled down: what one request can copy, and how many parts an upload can have."""
+    monkeypatch.setattr(stores, "MAX_S3_COPY_BYTES", 1000)
+    with server.refusing(lambda request: is_copy(request) and request.path.endswith("/t.arrow")):
+        spill.scan(TABLE).write(f"{bucket}/t.arrow", filesystem=s3)
+    assert collect(spill.scan(f"{bucket}/t.arrow", filesystem=s3)).equals(TABLE)
+
+    monkeypatch.setattr(stores, "_MAX_PARTS", 1)
+    plan, seen = spill.scan(pa.concat_tables([TABLE] * 9)), []
+    with pytest.raises(spill.OutputError, match="max_file_size"):
+        plan.write(f"{bucket}/large.arrow", filesystem=s3, progress=seen.append)
+    assert (seen, keys_in(s3, bucket)) == ([], ["t.arrow"])
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".spill"])

@@ -129,3 +129,49 @@ def test_only_a_file_with_a_footer_needs_memory_for_each_batch(tmp_path, manager
         plan.write(tmp_path / "a.arrow", memory=manager("4MB"))
     plan.write(tmp_path / "a.arrows", memory=manager("4MB"))
     assert pa.ipc.open_stream(tmp_path / "a.arrows").read_all() == table
+
+
+@pytest.mark.parametrize("name", ["part-2.mp4", "part-1.bak/notes.txt", "part-00001.parquet/x"])
+def test_files_that_only_look_like_ours_are_kept(name, tmp_path):
+    (stranger := tmp_path / "shards" / name).parent.mkdir(parents=True)
+    stranger.write_text("precious")
+    with pytest.raises(spill.OutputError, match="not ours"):
+        spill.scan(TABLE).write(f"{tmp_path}/shards/", overwrite=True)
+    assert stranger.read_text() == "precious"
+
+
+@pytest.mark.parametrize("output", ["a.parquet", "shards/"])
+def test_a_missing_parent_is_refused_before_the_work(output, tmp_path):
+    seen = []
+    with pytest.raises(spill.OutputError, match=r"folder of the output .* does not exist"):
+        spill.scan(TABLE).write(f"{tmp_path}/nowhere/{output}", progress=seen.append)
+    assert seen == []
+
+
+@pytest.mark.parametrize("output", ["a.parquet", "shards/"])
+def test_an_output_is_on_the_disk_before_it_appears(output, folder, monkeypatch):
+    path, synced = folder / output, []
+
+    def sync(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, path.exists()))
+
+    monkeypatch.setattr(filesystem.current, "sync", sync)
+    spill.scan(TABLE).write(f"{folder}/{output}")
+    before = {(each.stat().st_ino, False) for each in [path, *path.glob("*")]}
+    assert (set(synced[:-1]), synced[-1]) == (before, (folder.stat().st_ino, True))
+
+    synced.clear()
+    spill.scan(TABLE).write(f"{folder}/{output}", overwrite=True, sync=False)
+    assert synced == []
+
+
+@pytest.mark.parametrize("output", ["a.parquet", "shards/"])
+def test_a_failed_sync_leaves_the_old_output(output, folder, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    spill.scan(TABLE).write(f"{folder}/{output}")
+    monkeypatch.setattr(filesystem.current, "sync", fail)
+    with pytest.raises(spill.OutputError, match="Input/output"):
+        spill.scan(TABLE[:1]).write(f"{folder}/{output}", overwrite=True)
+    assert (pq.read_table(folder / output), len(os.listdir(folder))) == (TABLE, 1)

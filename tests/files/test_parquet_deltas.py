@@ -36,7 +36,7 @@ def encodings_of(path):
 @pytest.mark.parametrize(
     ("dtype", "bits"),
     [(dtype, bits) for dtype in ("int32", "uint32") for bits in (17, 21, 25)]
-    + [(dtype, bits) for dtype in ("int64", "uint64") for bits in (17, 24, 33, 47, 54)],
+    + [(dtype, bits) for dtype in ("int64", "uint64") for bits in (17, 24, 26)],
 )
 def test_other_engines_read_our_deltas(dtype, bits, tmp_path):
     rng, path = np.random.default_rng(bits), tmp_path / "t.parquet"

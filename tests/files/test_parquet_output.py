@@ -107,7 +107,9 @@ def test_an_ordered_dictionary_keeps_its_order(suffix, tmp_path, manager):
         indices, ["small", "medium", "large", "unused"], ordered=True
     )
     table, path = pa.table({"size": sizes}), tmp_path / f"out{suffix}"
-    spill.scan(table).sort("size").write(path, memory=manager("4MB"))
+    with pytest.warns(UserWarning, match="compared by value.*join a table of each value's rank"):
+        plan = spill.scan(table).sort("size")
+    plan.write(path, memory=manager("4MB"))
     read = {".parquet": pq.read_table, ".arrow": pa.ipc.open_file, ".arrows": pa.ipc.open_stream}[
         suffix
     ](path)

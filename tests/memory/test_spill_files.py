@@ -128,3 +128,20 @@ def test_a_folder_in_ram_gets_a_warning(setting, monkeypatch, tmp_path, spill_di
 def test_a_missing_folder_is_refused_at_once(tmp_path):
     with pytest.raises(spill.SpillFileError, match="nowhere"):
         spill.MemoryManager("1MB", spill_dir=tmp_path / "nowhere")
+
+
+def test_a_file_closed_during_a_write_keeps_its_descriptor_to_itself(
+    setting, monkeypatch, tmp_path
+):
+    file, write, others = setting()[1].create_file(), filesystem.current.write, []
+
+    def interrupted(*arguments):
+        file.close()
+        others.append((tmp_path / "other").open("wb"))  # It gets the lowest free descriptor.
+        return write(*arguments)
+
+    monkeypatch.setattr(filesystem.current, "write", interrupted)
+    with pytest.raises(ValueError, match="closed"):
+        file.append([b"data"])
+    others[0].close()
+    assert (tmp_path / "other").read_bytes() == b""

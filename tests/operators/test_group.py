@@ -160,3 +160,9 @@ def test_keys_whose_hashes_collide_stay_apart(keys):
     hashed = Hasher(batch.schema, [0]).hash(batch, 0)
     hashed.hashes[:] = 0
     assert KeyTable([hashed]).numbers[0].tolist() == [0, 1, 2, 3] * 2
+
+
+def test_booleans_are_counted_and_shared():
+    table = pa.table({"k": [1, 1, 1, 1, 1, 2], "hit": [True, False, None, True, True, None]})
+    plan = spill.scan(table).group_by("k").aggregate(n=("sum", "hit"), share=("mean", "hit"))
+    assert collect(plan).to_pydict() == {"k": [1, 2], "n": [3, None], "share": [0.75, None]}

@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -161,3 +163,37 @@ def test_mistakes_are_raised_when_the_plan_is_built():
     ]:
         with pytest.raises(error, match=message):
             plan.join(plan, **options)
+
+
+def decimals(precision, scale, *values):
+    return pa.array(map(Decimal, values), pa.decimal128(precision, scale))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (pa.array([1001, 2000], pa.timestamp("ns")), pa.array([1, 2], pa.timestamp("us"))),
+        # In nanoseconds, the right's first would wrap around to the left's first.
+        (pa.array([0, 2000], pa.timestamp("ns")), pa.array([2**61, 2], pa.timestamp("us"))),
+        (
+            pa.array([9, 2], pa.timestamp("s", "Asia/Tokyo")),
+            pa.array([9001, 2000], pa.timestamp("ms", "UTC")),
+        ),
+        (pa.array([1, 2], pa.duration("s")), pa.array([1, 2000], pa.duration("ms"))),
+        (pa.array([1, 2], pa.date32()), pa.array([0, 2 * 86_400_000], pa.date64())),
+        (decimals(10, 2, "1.10", "2.50"), decimals(12, 2, "1.11", "2.50")),
+        (decimals(38, 0, "9" * 38, "2"), decimals(38, 30, "1.5", "2")),
+        (pa.array([1, 2]), decimals(5, 1, "1.1", "2.0")),
+        (pa.array([0.1, 0.5], pa.float32()), pa.array([0.1, 0.5])),
+    ],
+)
+def test_keys_of_different_units_zones_and_scales_are_compared_exactly(left, right):
+    sides = pa.table({"key": left, "l": [0, 1]}), pa.table({"key": right, "r": [0, 1]})
+    joined = collect(spill.scan(sides[0]).join(sides[1], on="key"))
+    assert joined.equals(sides[0][1:].append_column("r", [[1]]))
+
+
+def test_a_local_time_is_not_compared_with_an_instant():
+    local, instant = (pa.table({"at": pa.array([0], pa.timestamp("s", z))}) for z in (None, "UTC"))
+    with pytest.raises(spill.UnsupportedTypeError, match="'at'"):
+        spill.scan(local).join(instant, on="at")

@@ -196,3 +196,11 @@ def test_mistakes_are_raised_when_the_plan_is_built():
         plan.sort("span")
     with pytest.raises(spill.PlanError, match="at least one key"):
         plan.sort()
+
+
+def test_an_ordered_dictionary_sorts_by_value_with_a_warning():
+    levels = pa.DictionaryArray.from_arrays([0, 1, 2], ["low", "mid", "high"], ordered=True)
+    with pytest.warns(UserWarning, match="'level'.*rank") as warned:
+        plan = spill.scan(pa.table({"level": levels})).sort("level")
+    assert warned[0].filename == __file__
+    assert collect(plan)["level"].to_pylist() == ["high", "low", "mid"]

@@ -12,6 +12,7 @@ import pytest
 
 import spill
 from spill.parquet import snappy
+from spill.parquet.metadata import Footer
 from spill.parquet.profile import ChunkPages, Profiler
 from spill.readers import parquet
 from spill.readers.files import InputFile
@@ -161,7 +162,7 @@ def test_a_profile_counts_rows_and_strings_exactly(encoding, version, tmp_path):
         pa.table({"x": rows}), path, data_page_version=version, max_rows_per_page=700, **options
     )
     with InputFile.at(path).open() as file:
-        chunk = ChunkPages.read(file, pq.read_metadata(path), 0, 0)
+        (chunk,) = ChunkPages.read(file, Footer(file), 0, [0])
         profile = Profiler(file, chunk, 1, pytest.fail).profile()
     totals = np.cumsum([0, *(sum(8 + len(word or "") for word in row) for row in rows)])
     assert np.array_equal(profile.rows, np.arange(3001))

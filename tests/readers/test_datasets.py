@@ -80,7 +80,8 @@ def test_a_files_own_column_beats_its_folder_and_a_missing_key_is_named(tmp_path
     assert collect(spill.scan(tmp_path)).to_pylist() == [{"id": 1, "k": 1}]
     write_file(tmp_path / "stray.parquet", ids(2))
     with pytest.raises(spill.InputError, match=r"stray.parquet' lacks the partition column 'k'"):
-        spill.scan(tmp_path)
+        collect(spill.scan(tmp_path))
+    assert collect(spill.scan(tmp_path, union_by_name=True))["k"].to_pylist() == [1, None]
 
 
 @each_format
@@ -139,10 +140,10 @@ def test_formats_mix_and_an_ordered_dictionary_keeps_its_order(tmp_path):
     [
         ({"id": ["x"], "v": [[1]]}, r"column 'id' is string in '.*1.parquet', but int64"),
         ({"id": [1], "v": [[0.5]]}, r"column 'v' is list<.*double> in '.*1.parquet'"),
-        ({"id": [1]}, r"1.parquet' lacks a column 'v', which '.*0.parquet' has"),
+        ({"id": [1]}, r"1.parquet' lacks the column 'v', which '.*0.parquet' has"),
         (
             {"id": [1], "v": [[1]], "w": [1]},
-            r"1.parquet' has a column 'w', which '.*0.parquet' lacks",
+            r"0.parquet' lacks the column 'w', which '.*1.parquet' has",
         ),
     ],
 )
@@ -150,7 +151,7 @@ def test_other_differences_name_the_file_and_the_column(other, message, tmp_path
     write_file(tmp_path / "0.parquet", pa.table({"id": [1], "v": [[1]]}))
     write_file(tmp_path / "1.parquet", pa.table(other))
     with pytest.raises(spill.InputError, match=message):
-        spill.scan(tmp_path)
+        collect(spill.scan(tmp_path))
 
 
 def test_an_output_may_not_become_an_input(tmp_path):

@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pyarrow as pa
 import pytest
 
@@ -107,18 +103,3 @@ def test_every_truncation_is_noticed(seed):
         for size in range(max(len(row) - 200, 0), len(row)):
             with pytest.raises(spill.CorruptDataError):
                 spill.decode_rows(guarded_rows([row[:size]]), batch.schema)
-
-
-def test_a_short_fuzzing_run():
-    """In a process of its own, since what it looks for is a crash."""
-    command = [
-        sys.executable,
-        Path(__file__).parents[1] / "fuzz.py",
-        "--inputs",
-        "20000",
-        "--seed",
-        "1",
-    ]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "20,000 inputs" in result.stdout

@@ -13,5 +13,11 @@ _PATHS = sorted([*FOLDER.glob("arrow/*"), *FOLDER.glob("parquet/*")])
 each_public_file = pytest.mark.parametrize("path", _PATHS, ids=lambda path: path.name)
 
 
+def shared_file(name):
+    if not (path := FOLDER.parent / name).exists():
+        pytest.skip(f"{name} is not beside the checkout")
+    return path
+
+
 def read_public(path):
     return pq.read_table(path) if path.suffix == ".parquet" else pa.ipc.open_file(path).read_all()

@@ -13,8 +13,12 @@ from spill_rowformat.plain.form import Form, running_totals
 
 def with_child_types(data_type: pa.DataType, child_types: Sequence[pa.DataType]) -> pa.DataType:
     """The same nested type, with its fields' names, nullability and metadata, over other types."""
-    fields = [f.with_type(t) for f, t in zip(child_fields(data_type), child_types, strict=True)]
-    types = pa.types
+    pairs = zip(child_fields(data_type), child_types, strict=True)
+    return with_child_fields(data_type, [field.with_type(child) for field, child in pairs])
+
+
+def with_child_fields(data_type: pa.DataType, fields: Sequence[pa.Field]) -> pa.DataType:
+    types, child_types = pa.types, [field.type for field in fields]
     if types.is_struct(data_type):
         return pa.struct(fields)
     if types.is_map(data_type):

@@ -57,15 +57,18 @@ def _total_counts(groups: Groups, column: int) -> Int64s:
 
 
 class ExactSum(Aggregate):
-    """Of integers or decimals, in words enough that only the final total can overflow."""
+    """Of integers, decimals or booleans, in words enough that only the final total can overflow."""
 
     def __init__(self, column: int, field: pa.Field, result_type: pa.DataType) -> None:
+        field = field.with_type(pa.int8()) if pa.types.is_boolean(field.type) else field
         self._words = (field.type.byte_width + 4 + 7) // 8
         super().__init__([column], [pa.binary(8 * self._words)])
         self._name, self.result_types = field.name, [result_type]
         self._input_table = NodeTable(pa.schema([field]))
 
     def initial(self, inputs: pa.RecordBatch) -> list[pa.Array]:
+        if pa.types.is_boolean(inputs.column(0).type):
+            inputs = inputs.rename_columns([self._name]).cast(self._input_table.schema)
         bound, words = (
             self._input_table.bind(inputs),
             np.empty((len(inputs), self._words), np.int64),

@@ -12,7 +12,7 @@ from spill.operators.exchange import MAX_DEPTH, Exchange, fan_out, read_partitio
 from spill.operators.hashing import Hashed
 from spill.operators.join.bloom import BloomFilter
 from spill.operators.join.ranges import KeyRanges
-from spill.operators.join.sides import Output, Side
+from spill.operators.join.sides import KeyTypes, Output, Side
 from spill.operators.join.table import JoinTable, Probe
 from spill.runtime.job import Job
 from spill.storage.runs import Run
@@ -27,17 +27,18 @@ class Join(Operator):
         self,
         inputs: tuple[Operator, Operator],
         keys: tuple[Sequence[int], Sequence[int]],
-        key_types: Sequence[pa.DataType],
+        key_types: Sequence[KeyTypes],
         how: str,
         ordered: bool,
         expected_bytes: tuple[int | None, int | None],
     ) -> None:
+        compared, merged = zip(*key_types, strict=True)
         self._sides = [
-            Side(inputs[i].schema, keys[i], key_types, i == 0, how, ordered) for i in (0, 1)
+            Side(inputs[i].schema, keys[i], compared, i == 0, how, ordered) for i in (0, 1)
         ]
-        self._output = Output(self._sides[0], self._sides[1], how, key_types)
+        self._output = Output(self._sides[0], self._sides[1], how, merged)
         super().__init__(self._output.schema, *inputs)
-        self._key_types, self._expected_bytes = key_types, expected_bytes
+        self._key_types, self._expected_bytes = compared, expected_bytes
         self.is_in_order = True
         """Whether all the output so far has come in the order of its positions."""
 

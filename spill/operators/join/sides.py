@@ -1,6 +1,7 @@
 """The two sides of a join. Either may be the one that is built into a table."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +10,11 @@ from numpy.typing import NDArray
 
 from spill.batches.gather import ROW_BITS, gather, take
 from spill.batches.sizing import compact, with_column
+from spill.batches.widening import widened
 from spill.operators.hashing import Hashed, Hasher
 from spill.operators.join.bloom import BloomFilter
 from spill.operators.rows import POSITION, Numbering
+from spill_rowformat.errors import SizeLimitError
 from spill_rowformat.jit import Int64s
 from spill_rowformat.nodes import BoundBatch, NodeTable
 from spill_rowformat.parts import batch_of, is_valid
@@ -20,6 +23,14 @@ JOIN_TYPES = "inner", "left", "right", "full", "semi", "anti"
 _MATCHED = pa.field("matched", pa.bool_())
 # Unmatched right rows come after every left row.
 _RIGHT_POSITIONS = 1 << 62
+
+
+class KeyTypes(NamedTuple):
+    """For a pair of key columns."""
+
+    compared: pa.DataType
+    merged: pa.DataType
+    """Of the one column that has the values of both, if the output has such."""
 
 
 class Side:
@@ -127,10 +138,13 @@ class Output:
     def _merged_keys(self, left: pa.RecordBatch, right: pa.RecordBatch) -> list[pa.Array]:
         schema, sources = self._merged.schema, []
         for side, batch in ((self._left, left), (self._right, right)):
-            keys = zip(batch.select(side.hasher.columns).columns, schema.types, strict=True)
-            sources.append(
-                self._merged.bind(batch_of(schema, [k.cast(t) for k, t in keys], len(batch)))
-            )
+            try:
+                keys = list(map(widened, batch.select(side.hasher.columns).columns, schema.types))
+            except pa.ArrowInvalid as error:
+                raise SizeLimitError(
+                    f"a join key does not fit in the finer of its two units of time: {error}"
+                ) from None
+            sources.append(self._merged.bind(batch_of(schema, keys, len(batch))))
         # A left row whose key has a null has no partner, and its right side is null throughout.
         has_right = is_valid(right.column(right.num_columns - 1))
         nulls = self._left.null_keys(left)

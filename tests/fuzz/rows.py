@@ -1,52 +1,25 @@
 """Feeds mutated rows and blocks to the decoders, against a guard page.
 
-    python tests/fuzz.py --inputs 1000000
-
 Each input must give a typed error or a fully valid batch. Every buffer that a kernel fills has a
 canary behind its padding, to show writes out of bounds.
 """
 
-import argparse
-import collections
 import ctypes
-import faulthandler
 import functools
-import itertools
 import random
 import struct
 
 import pyarrow as pa
 
 import spill
+from fuzz.mutation import mutate
 from spill_rowformat import decoder, jit, raw
 from support.guard_page import guarded, guarded_rows
 from support.random_data import random_batch, random_schema
-from support.reference_codec import varint
 
 _INPUTS_PER_SCHEMA = 100
 _MAX_BYTES = 1 << 22
 _CANARY = b"nothing may write here"
-_NUMBERS = [0, 1, 2, 127, 128, 255, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**56, 2**63, 2**64, 2**69]
-
-
-def mutate(rng, data):
-    data = bytearray(data)
-    for _ in range(rng.choice([1, 1, 1, 2, 5])):
-        at, size, number = rng.randint(0, len(data)), rng.randint(1, 12), rng.choice(_NUMBERS)
-        replaced, replacement = rng.choice(
-            [
-                (1, bytes(byte ^ 1 << rng.randrange(8) for byte in data[at : at + 1])),
-                (1, bytes([rng.choice([0, 1, 2, 0x7F, 0x80, 0xFF])])),
-                (1, varint(number)),
-                (4, struct.pack("<I", number % 2**32)),
-                (size, rng.randbytes(size)),
-                (size, b""),
-                (0, data[rng.randint(0, len(data)) :][:size]),
-                (len(data), b""),
-            ]
-        )
-        data[at : at + replaced] = replacement
-    return bytes(data)
 
 
 def damaged_rows(rng, rows, schema):
@@ -79,8 +52,8 @@ class Canaries:
         self._buffers.clear()
 
 
-def outcomes(seed, canaries):
-    rng = random.Random(seed)
+def outcomes(seed):
+    rng, canaries = random.Random(seed), Canaries()
     batch = random_batch(rng, random_schema(rng, rng.randint(1, 3)), rng.randint(1, 6))
     other_schema = random_schema(rng, len(batch.schema))
     codec = rng.choice(["none"] * 5 + ["lz4", "zstd", "snappy"])
@@ -100,25 +73,3 @@ def outcomes(seed, canaries):
                 result.validate(full=True)
                 yield kind, "valid"
             canaries.check()
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--inputs", type=int, default=1_000_000)
-    parser.add_argument("--seed", type=int, default=random.randrange(2**32))
-    options = parser.parse_args()
-    faulthandler.enable()
-    print(f"replay with --seed {options.seed}", flush=True)
-
-    counts, canaries = collections.Counter(), Canaries()
-    for schema_number in itertools.count():
-        if counts.total() >= options.inputs:
-            break
-        counts.update(outcomes(options.seed << 32 | schema_number, canaries))
-    print(f"{counts.total():,} inputs, no crash")
-    for (kind, outcome), count in sorted(counts.items()):
-        print(f"  {kind:<6} {outcome:<17} {count:,}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Files as names and bytes, on this machine or in a store."""

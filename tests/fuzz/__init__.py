@@ -1,0 +1,1 @@
+"""Each fuzzer has `outcomes(seed)`, which yields what was tried and how that ended, or raises."""

@@ -1,0 +1,132 @@
+"""A damaged file gives its rows, or those that pyarrow gives and validates, or names itself."""
+
+import contextlib
+import itertools
+import os
+import random
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+import spill
+from fuzz.mutation import mutate, mutate_in_place
+from fuzz.samples import write_sample
+from spill.cli.inspect import inspect
+from support.values import rows_of
+
+_INPUTS_PER_FILE = 50
+_SUFFIXES = [".parquet"] * 6 + [".arrow", ".arrows"] * 2 + [".spill"]
+
+
+def outcomes(seed):
+    rng = random.Random(seed)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        spill.MemoryManager("64MB", spill_dir=folder) as memory,
+    ):
+        path = Path(folder, f"sample{rng.choice(_SUFFIXES)}")
+        sound, expected = _sample(rng, path, memory)
+        for _ in range(_INPUTS_PER_FILE):
+            path.write_bytes(rng.choice([mutate, *[mutate_in_place] * 7])(rng, sound))
+            try:
+                yield path.suffix, _outcome(rng, path, memory, sound, expected)
+            except Exception as error:
+                for name, data in {"sound": sound, "damaged": path.read_bytes()}.items():
+                    kept = Path(tempfile.gettempdir(), f"{name}-{seed}{path.suffix}")
+                    kept.write_bytes(data)
+                    error.add_note(f"the {name} file is {kept}")
+                raise
+
+
+def _sample(rng, path, memory):
+    while True:
+        try:
+            write_sample(rng, path)
+            expected = None if path.suffix == ".spill" else _strictly_read(path)
+        except (pa.ArrowException, OSError, spill.UnsupportedTypeError):
+            continue  # Not every type can be stored.
+        found = rows_of(_read(spill.scan(path), memory))
+        assert expected in (None, found)
+        return path.read_bytes(), found
+
+
+def _read(plan, memory):
+    table = plan.to_reader(memory=memory, threads=1).read_all()
+    table.validate(full=True)
+    return table
+
+
+def _outcome(rng, path, memory, sound, expected):
+    try:
+        table, refusal = _read(plan := spill.scan(path), memory), None
+    except (spill.InputError, spill.CorruptDataError) as error:
+        table, refusal = None, str(error)
+    if rng.random() < 0.1:
+        _check_inspection(path, is_readable=refusal is None)
+    if refusal is not None:
+        assert path.name in refusal
+        return "refused"
+    if (names := plan.schema.names) and names.count(names[0]) == 1 and rng.random() < 0.2:
+        with contextlib.suppress(spill.InputError):  # The statistics are parsed only for this.
+            _read(plan.filter(pc.field(names[0]).is_null()), memory)
+    if (found := rows_of(table)) == expected:
+        return "its rows"
+    assert path.suffix != ".spill"
+    if _is_read_by_pyarrow_as(found, path):
+        return "the rows of pyarrow"
+    # Of several faults, one may have changed a value while another is in a part that we never use.
+    lesser = path.with_stem("lesser")
+    for data in _with_fewer_faults(sound, path.read_bytes()):
+        lesser.write_bytes(data)
+        if _is_read_by_pyarrow_as(found, lesser):
+            return "a harmless fault too"
+    raise AssertionError("other rows than its own or pyarrow's")
+
+
+def _with_fewer_faults(sound, damaged):
+    if len(sound) == len(damaged):
+        places = np.flatnonzero(np.frombuffer(sound, np.uint8) != np.frombuffer(damaged, np.uint8))
+        faults = np.split(places, np.flatnonzero(np.diff(places) > 2) + 1)
+        for count in range(1, len(faults)):
+            for kept in map(np.concatenate, itertools.combinations(faults, count)):
+                data = np.frombuffer(sound, np.uint8).copy()
+                data[kept] = np.frombuffer(damaged, np.uint8)[kept]
+                yield data.tobytes()
+
+
+def _check_inspection(path, is_readable):
+    try:
+        list(inspect(str(path), list_blocks=True, verify=True))
+    except (spill.InputError, spill.CorruptDataError):
+        # A .spill file has checksums even on the bytes that a read does not need.
+        assert not is_readable or path.suffix == ".spill"
+    else:
+        assert is_readable
+
+
+def _strictly_read(path):
+    if path.suffix == ".parquet":
+        file = pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
+        table = file.read(use_threads=False)
+    else:
+        open_reader = pa.ipc.open_stream if path.suffix == ".arrows" else pa.ipc.open_file
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        table = open_reader(pa.BufferReader(path.read_bytes()), options=options).read_all()
+    table.validate(full=True)
+    return rows_of(table)
+
+
+def _is_read_by_pyarrow_as(rows, path):
+    """In a child process, since pyarrow aborts on some damage."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        if child := os.fork():
+            return os.waitpid(child, 0)[1] == 0
+    try:
+        os._exit(_strictly_read(path) != rows)
+    finally:
+        os._exit(1)

@@ -1,0 +1,175 @@
+"""Damaged inputs, and inputs that change. `fuzz/files.py` has the same at random."""
+
+import os
+import struct
+import subprocess
+import sys
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+import spill
+from support.files import each_format, write_file
+from support.plans import collect
+from support.public_files import shared_file
+
+PLAIN = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+
+
+def run_command(*arguments):
+    """In a process of its own, which some of these would kill."""
+    command = [sys.executable, "-m", "spill", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def replace_once(path, old, new):
+    data = path.read_bytes()
+    assert old in data
+    path.write_bytes(data.replace(old, new, 1))
+
+
+def assert_refused(path, reason=""):
+    with pytest.raises(spill.InputError, match=f"{path.name}.*{reason}"):
+        spill.scan(path).to_reader().read_all()
+
+
+@pytest.mark.parametrize("name", ["batch-header.arrows", "list-level.parquet", "footer.parquet"])
+def test_a_read_and_a_verification_both_name_the_file(name, tmp_path):
+    path, output = shared_file(f"damaged/{name}"), tmp_path / "out.arrow"
+    for result in run_command("copy", path, "-o", output), run_command("inspect", path, "--verify"):
+        assert (result.returncode, name in result.stderr) == (1, True)
+        assert "Traceback" not in result.stderr
+    assert not output.exists()
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".arrows"])
+@pytest.mark.parametrize("values", [["abc", "hello"], [["abc"], ["hello"]]])
+def test_text_that_is_not_utf8(suffix, values, tmp_path):
+    table, path = pa.table({"x": values}), tmp_path / f"t{suffix}"
+    pq.write_table(table, path, **PLAIN) if suffix == ".parquet" else write_file(path, table)
+    replace_once(path, b"hello", b"he\xfflo")
+    assert_refused(path, "UTF8")
+
+
+def test_a_name_that_is_not_utf8(tmp_path):
+    path = write_file(tmp_path / "t.arrows", pa.table({"x": [{"inner": 1}]}))
+    replace_once(path, b"inner", b"in\xffer")
+    assert_refused(path)
+
+
+def test_a_null_count_that_the_bits_do_not_bear_out(tmp_path):
+    path = write_file(tmp_path / "t.arrows", pa.table({"x": [1, None, None] + [7] * 34}))
+    replace_once(path, struct.pack("<qq", 37, 2), struct.pack("<qq", 37, 1))
+    assert_refused(path, "nulls")
+
+
+def test_a_stream_that_goes_on_after_its_end(tmp_path):
+    path = write_file(tmp_path / "t.arrows", pa.table({"x": [1, 2]}))
+    path.write_bytes(2 * path.read_bytes())
+    assert_refused(path, "after the end")
+
+
+def test_a_footer_that_leaves_out_a_batch(tmp_path):
+    data = (path := write_file(tmp_path / "t.arrow", pa.table({"x": range(9)}), 3)).read_bytes()
+    first = struct.pack("<q", data.index(b"\xff\xff\xff\xff", 12))
+    replace_once(path, b"\3\0\0\0" + first, b"\2\0\0\0" + first)
+    assert len(pa.ipc.open_file(path).read_all()) == 6
+    assert_refused(path, "leaves out a batch")
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("item", [pa.int32(), pa.int16()], ids=["ours", "pyarrow's"])
+def test_a_level_that_starts_a_row_too_many_gives_no_row_at_all(version, item, tmp_path):
+    table = pa.table({"x": pa.array([[1, 2]] * 4, pa.list_(item))})
+    pq.write_table(table, path := tmp_path / "t.parquet", data_page_version=version, **PLAIN)
+    replace_once(path, bytes([3, 0b10101010]), bytes([3, 0b10101000]))
+    with pytest.raises(spill.InputError, match="does not have the rows"):
+        spill.scan(path).limit(1).to_reader().read_all()
+
+
+@pytest.mark.parametrize("values", [[0x1234567], [[0x1234567]]])
+def test_page_checksums(values, tmp_path):
+    path = tmp_path / "t.parquet"
+    pq.write_table(pa.table({"x": values}), path, write_page_checksum=True, **PLAIN)
+    replace_once(path, struct.pack("<q", 0x1234567), struct.pack("<q", 0x1234566))
+    assert_refused(path, "checksum")
+
+
+def test_a_page_of_impossible_size_is_no_call_for_more_memory(tmp_path):
+    values = np.zeros(1 << 24, np.int64)
+    options = {"data_page_size": 1 << 30, "max_rows_per_page": 1 << 30, "compression": "zstd"}
+    pq.write_table(
+        pa.table({"x": values}), path := tmp_path / "t.parquet", 1 << 24, **PLAIN | options
+    )
+    data = bytearray(path.read_bytes())
+    assert (data[6], data[11]) == (0x15, 1)  # The header's second field, and its fifth byte.
+    data[11] = 15
+    path.write_bytes(data)
+    assert_refused(path, "impossible size")
+
+
+def numbers(first):
+    return pa.table({"x": np.arange(first, first + 400_000), "y": np.zeros(400_000)})
+
+
+def when_reading_has_begun(change):
+    def progress(state):
+        if state.rows and not done:
+            done.append(change())
+
+    done = []
+    return progress
+
+
+@each_format
+def test_an_input_rewritten_in_place_during_a_job(suffix, tmp_path, manager):
+    path, other = tmp_path / f"in{suffix}", tmp_path / f"other{suffix}"
+    for each, first in (path, 0), (other, 10**6):
+        if suffix == ".parquet":
+            pq.write_table(numbers(first), each, **PLAIN)
+        else:
+            write_file(each, numbers(first))
+
+    def rewrite():
+        with path.open("r+b") as file:
+            file.write(other.read_bytes())
+
+    with pytest.raises(spill.InputError, match=f"in{suffix}' has changed"):
+        spill.scan(path).sort("y").write(
+            tmp_path / "out.parquet",
+            memory=manager("30MB"),
+            threads=1,
+            progress=when_reading_has_begun(rewrite),
+        )
+    assert not (tmp_path / "out.parquet").exists()
+
+
+def test_an_input_replaced_after_it_was_read(tmp_path):
+    paths = [write_file(tmp_path / f"{n}.arrow", numbers(n)) for n in (0, 1)]
+    with spill.scan(paths).sort("y").to_reader(threads=1, memory="200MB") as reader:
+        reader.read_next_batch()
+        os.replace(write_file(tmp_path / "new.arrow", numbers(5)), paths[0])
+        with pytest.raises(spill.InputError, match=r"0.arrow' has changed"):
+            reader.read_all()
+
+
+def test_an_arrow_file_cut_short_while_it_is_read(tmp_path):
+    program = """if True:
+        import os, sys, spill
+        reader = spill.scan(sys.argv[1]).to_reader(memory=spill.MemoryManager("8MB"), threads=1)
+        reader.read_next_batch()
+        os.truncate(sys.argv[1], 5000)
+        reader.read_all()
+    """
+    path = write_file(tmp_path / "t.arrow", numbers(0))
+    result = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True)
+    assert (result.returncode, "t.arrow' has changed" in result.stderr) == (1, True)
+
+
+def test_deprecated_bounds_of_bytes_are_not_believed():
+    plan = spill.scan(shared_file("public-files/parquet/fixed_length_decimal.parquet"))
+    assert collect(plan.filter(pc.field("value") < Decimal(2))).num_rows == 1

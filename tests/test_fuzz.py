@@ -1,0 +1,18 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(("fuzzer", "inputs"), [("rows", 5000), ("pages", 5000), ("files", 2500)])
+def test_a_seeded_sample(fuzzer, inputs):
+    result = subprocess.run(
+        [sys.executable, "-m", "fuzz", fuzzer, "--inputs", str(inputs), "--seed", "0"],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert f"{inputs:,} inputs, no crash" in result.stdout
