@@ -140,6 +140,7 @@ def test_a_final_move_that_fails_leaves_the_old_output(output, recovers, store, 
         if is_copy(request) and request.path.endswith(keys[-1]) and ".spill-" not in request.path:
             refused.append(request)
             return len(refused) == 1 or not recovers
+        return False
 
     with server.refusing(is_last_move), pytest.raises(spill.OutputError):
         spill.scan(TABLE[:50]).write(f"{bucket}/{output}", **options)
@@ -193,7 +194,7 @@ def test_what_cannot_be_published_is_refused_before_the_work(store, s3, bucket, 
     assert (seen, keys_in(s3, bucket)) == ([], [])
 
 
-def test_the_limits_of_s3(s3, bucket, server, monkeypatch):
+def test_the_limits_of_s3(s3, bucket, server, monkeypatch, tmp_path):
     """Scaled down: what one request can copy, and how many parts an upload can have."""
     monkeypatch.setattr(stores, "MAX_S3_COPY_BYTES", 1000)
     with server.refusing(lambda request: is_copy(request) and request.path.endswith("/t.arrow")):
@@ -201,10 +202,13 @@ def test_the_limits_of_s3(s3, bucket, server, monkeypatch):
     assert collect(spill.scan(f"{bucket}/t.arrow", filesystem=s3)).equals(TABLE)
 
     monkeypatch.setattr(stores, "_MAX_PARTS", 1)
-    plan, seen = spill.scan(pa.concat_tables([TABLE] * 9)), []
-    with pytest.raises(spill.OutputError, match="max_file_size"):
-        plan.write(f"{bucket}/large.arrow", filesystem=s3, progress=seen.append)
-    assert (seen, keys_in(s3, bucket)) == ([], ["t.arrow"])
+    large = pa.concat_tables([TABLE] * 9)
+    for source in (large, write_file(tmp_path / "large.arrow", large)):
+        seen = []
+        with pytest.raises(spill.OutputError, match="max_file_size"):
+            spill.scan(source).write(f"{bucket}/large.arrow", filesystem=s3, progress=seen.append)
+        assert keys_in(s3, bucket) == ["t.arrow"]
+    assert not seen  # The size of files is known before the work.
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".spill"])
