@@ -86,14 +86,6 @@ class PageStream:
         self.skip(width)
         return number
 
-    def varint(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            value |= ((byte := self.number(1)) & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise ValueError("a page has an endless number")
-
     def _next_piece(self) -> bytes:
         if (piece := next(self._pieces, None)) is None:
             raise ValueError("a page ends too soon")

@@ -8,9 +8,9 @@ Differences wrap around at the width of the type.
 
 import pyarrow as pa
 
-from spill.parquet.hybrid import unpacked
+from spill.parquet.hybrid import DAMAGED, unpacked
 from spill.parquet.varints import MAX_VARINT_BYTES, read_varint, write_varint
-from spill_rowformat.jit import Address, inline, kernel
+from spill_rowformat.jit import Address, Record, inline, kernel
 from spill_rowformat.jit.intrinsics import (
     leading_zeros,
     load8,
@@ -30,6 +30,17 @@ _MINIBLOCKS = _BLOCK // _MINIBLOCK
 _MAX_WRITTEN_BITS = 28
 
 
+class Deltas(Record):
+    """A decoder that can stop after any block, and go on when it has more bytes or more room."""
+
+    out_bytes: int
+    left: int
+    decoded: int  # By the latest call.
+    miniblocks: int  # 0 until the header has been read.
+    miniblock_values: int
+    previous: int
+
+
 def encode_deltas(values: pa.Buffer, width: int) -> pa.Buffer | None:
     """Of integers 4 or 8 bytes wide; or None if they are too far apart."""
     count = values.size // width
@@ -41,8 +52,9 @@ def encode_deltas(values: pa.Buffer, width: int) -> pa.Buffer | None:
 
 
 def decode_deltas(data: pa.Buffer, count: int, width: int) -> pa.Buffer:
-    out = allocate(count * width)
-    if count and not _decode(data.address, data.address + data.size, count, width, out.address):
+    out, state = allocate(count * width), Deltas(width, count)
+    decode_delta_blocks(state, data.address, data.address + data.size, count, out.address)
+    if state.left:
         raise ValueError("a page's values are damaged")
     return out
 
@@ -131,32 +143,61 @@ def _unpacked_long(at: Address, end: Address, index: int, bits: int) -> int:
     return low | (shift_right(peek(at + 4, end), shift) & low_bits(bits - 32)) << 32
 
 
-@kernel
-def _decode(at: Address, end: Address, count: int, width: int, out: Address) -> int:
-    """Returns 0 at damage."""
-    block, at = read_varint(at, end)
+@inline
+def _is_too_wide(zigzagged: int, width: int) -> bool:
+    """For the five bytes that a 32-bit number may take."""
+    return width == 4 and shift_right(zigzagged, 35) != 0
+
+
+@inline
+def _read_header(state: Deltas, start: Address, end: Address, out: Address) -> Address:
+    block, at = read_varint(start, end)
     miniblocks, at = read_varint(at, end)
-    stated_count, at = read_varint(at, end)
+    count, at = read_varint(at, end)
     first, at = read_varint(at, end)
-    if at > end or stated_count != count or not 0 < miniblocks <= block < 1 << 24:
-        return 0
-    if block % (8 * miniblocks) != 0:
-        return 0
-    value, miniblock = unzigzag(first), block // miniblocks
-    out, left = _store(out, width, value), count - 1
-    while left > 0:
+    if at > end:
+        return start
+    if count != state.left or not 0 < miniblocks <= block < 1 << 24:
+        return DAMAGED
+    if block % (8 * miniblocks) != 0 or _is_too_wide(first, state.out_bytes):
+        return DAMAGED
+    state.miniblocks, state.miniblock_values = miniblocks, block // miniblocks
+    state.previous, state.decoded, state.left = unzigzag(first), 1, count - 1
+    _store(out, state.out_bytes, state.previous)
+    return at
+
+
+@kernel
+def decode_delta_blocks(
+    state: Deltas, at: Address, end: Address, room: int, out: Address
+) -> Address:
+    """Up to `room` values. Returns how far it has read, with any padding, or DAMAGED."""
+    width, state.decoded = state.out_bytes, 0
+    if state.miniblocks == 0 and state.left > 0:
+        at = _read_header(state, at, end, out)
+    miniblock, value = state.miniblock_values, state.previous
+    out += width * state.decoded
+    while state.miniblocks > 0 and state.left > 0:
+        count = min(state.left, state.miniblocks * miniblock)
         least, widths = read_varint(at, end)
-        least, at = unzigzag(least), widths + miniblocks
-        if at > end:
-            return 0
+        data = stop = widths + state.miniblocks
+        if data > end or state.decoded + count > room:
+            break
         # Miniblocks after the last value have a width, but no bytes.
-        for place in range(min(miniblocks, (left + miniblock - 1) // miniblock)):
-            bits, taken = load8(widths + place), min(miniblock, left)
-            if bits > 64 or at + ((taken * bits + 7) >> 3) > end:
-                return 0
-            for index in range(taken):
-                difference = wrapping_add(least, _unpacked_long(at, end, index, bits))
+        used = (count + miniblock - 1) // miniblock
+        for place in range(used):
+            if load8(widths + place) > 64 or _is_too_wide(least, width):
+                return DAMAGED
+            stop += (min(miniblock, count - place * miniblock) * load8(widths + place) + 7) >> 3
+        if stop > end:
+            break
+        for place in range(used):
+            bits = load8(widths + place)
+            for index in range(min(miniblock, count - place * miniblock)):
+                difference = wrapping_add(unzigzag(least), _unpacked_long(data, end, index, bits))
                 value = wrapping_add(value, difference)
                 out = _store(out, width, value)
-            at, left = at + (miniblock * bits >> 3), left - taken
-    return 1
+            data += miniblock * bits >> 3
+        at, state.previous = data, value
+        state.decoded, state.left = state.decoded + count, state.left - count
+    return at

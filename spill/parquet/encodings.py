@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from spill.parquet.shredding import Shreds
+from spill.parquet.varints import write_varint
 from spill_rowformat.jit import Address, Record, inline, kernel
 from spill_rowformat.jit.intrinsics import (
     compare_bytes,
@@ -20,7 +21,6 @@ from spill_rowformat.jit.intrinsics import (
     wrapping_add,
 )
 from spill_rowformat.raw import allocate, fill, load_unsigned, low_bits, moved
-from spill_rowformat.varint import write_varint
 
 _MAX_DICTIONARY_BYTES = 1 << 20
 _MAX_DICTIONARY_ENTRIES = 1 << 17

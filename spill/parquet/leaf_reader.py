@@ -12,8 +12,8 @@ from spill.parquet.delta import decode_deltas
 from spill.parquet.hybrid import decode_indices, decode_levels
 from spill.parquet.pages import DELTA_BINARY_PACKED, Page
 from spill.parquet.profile import ChunkPages
-from spill.parquet.thrift import read_number
 from spill.parquet.trailer import Readable
+from spill.parquet.varints import read_number
 from spill_rowformat.jit import Address, Record, kernel
 from spill_rowformat.jit.intrinsics import (
     bytes_below,

@@ -17,7 +17,7 @@ from spill.parquet import pages as encodings
 from spill.parquet.contents import PageStream, page_pieces
 from spill.parquet.metadata import Footer
 from spill.parquet.pages import Page, pages_of
-from spill.parquet.sums import delta_totals, hybrid_totals, plain_totals
+from spill.parquet.sums import delta_totals, index_totals, level_totals, plain_totals
 from spill.parquet.trailer import Readable
 from spill_rowformat.jit import Float64s, Int64s
 
@@ -173,13 +173,11 @@ class Profiler:
         """How many levels before each mark begin a row, or else have a value."""
         column = self._chunk.column
         highest = column.max_repetition_level if is_repetition else column.max_definition_level
-        weights = np.zeros(highest + 1, np.int64)
-        weights[0 if is_repetition else highest] = 1
         if page.level_bytes is None:
             stop = stream.number(4) + stream.position
         else:
             stop = page.level_bytes[0] if is_repetition else sum(page.level_bytes)
-        counts = hybrid_totals(stream, marks, highest.bit_length(), weights)
+        counts = level_totals(stream, marks, highest, 0 if is_repetition else highest)
         stream.skip(stop - stream.position)
         return counts
 
@@ -187,7 +185,7 @@ class Profiler:
         if values[-1] == 0:
             return values
         if page.uses_dictionary:
-            return hybrid_totals(stream, values, stream.number(1), self._entry_sizes)
+            return index_totals(stream, values, self._entry_sizes)
         if page.encoding == encodings.PLAIN:
             return plain_totals(stream, values)
         totals = delta_totals(stream, values)

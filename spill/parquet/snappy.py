@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from spill.parquet.thrift import read_number, write_number
+from spill.parquet.varints import read_number, write_number
 from spill_rowformat.jit import Address, Record, kernel
 from spill_rowformat.jit.intrinsics import copy_bytes, load8, store8
 from spill_rowformat.raw import low_bits, peek
@@ -42,8 +42,7 @@ def elements_of(block: pa.Buffer) -> pa.Buffer:
 
 def decode_in_pieces(read: Callable[[int, int], bytes], stored_bytes: int) -> Iterator[bytes]:
     """Ends early at damage, or at anything that would need more memory than a piece."""
-    start = read(0, min(stored_bytes, 5))
-    offset = next((at + 1 for at, byte in enumerate(start) if byte < 0x80), stored_bytes)
+    offset = read_number(read(0, min(stored_bytes, 5)) + b"\0", 0)[1]
     step, history = _FIRST_STEP_BYTES, b""
     while offset < stored_bytes:
         data = np.frombuffer(read(offset, min(step, stored_bytes - offset)), np.uint8)

@@ -1,164 +1,108 @@
-"""Running totals over Parquet's encodings, taken without storing the values.
+"""Running totals over a page's values, which are decoded a few at a time and never all held.
 
-Each function walks a stream, and returns the total of the values before each mark. The marks are
-ascending counts of values. Kernels stop where the bytes at hand end, and go on when given more.
+Each function returns the total of the values before each mark. The marks are ascending counts of
+values.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from spill.parquet.contents import PageStream
-from spill.parquet.hybrid import MAX_WIDTH, unpack_eight, unpacked
-from spill.parquet.varints import read_varint
-from spill_rowformat.jit import Address, Int64s, Record, inline, kernel
-from spill_rowformat.jit.intrinsics import count_ones, load8, load32, load64, store64
-from spill_rowformat.raw import LOW_BIT_OF_EACH_BYTE, peek, zero_bytes
+from spill.parquet.delta import Deltas, decode_delta_blocks
+from spill.parquet.hybrid import DAMAGED, Hybrid, decode_hybrid
+from spill_rowformat.jit import Address, Int64s, Record, address_of, kernel
+from spill_rowformat.jit.intrinsics import bytes_below, count_ones, load32, load64, store32
+from spill_rowformat.raw import allocate, low_bits
 
-_DAMAGED = -1
+_STEP_VALUES = 1 << 18
 
 
-class _Walk(Record):
-    marks: Address
-    totals: Address
+class _Lengths(Record):
+    left: int
+    decoded: int
+
+
+class _Sum(Record):
+    level: int  # If the values are levels, the one to count; and otherwise -1.
+    weights: Address  # If the values are indices, what each stands for.
+    weight_count: int
     mark_count: int
     mark: int  # The next one to reach.
     seen: int
     total: int
-    # Of the hybrid encoding.
-    width: int
-    weights: Address
-    weight_count: int
-    counted: int  # The only value that has a weight, which is 1; or -1.
-    # Of the delta encoding.
-    miniblocks: int
-    miniblock_values: int
-    value_count: int
-    previous: int
 
 
-def hybrid_totals(stream: PageStream, marks: Int64s, width: int, weights: Int64s) -> Int64s:
-    """Of `weights[value]`, in the hybrid of runs and packed bits that levels and indices use."""
-    if width > MAX_WIDTH:
-        raise ValueError("a page's indices are too wide")
-    walk = _Walk(width=width, weights=weights.ctypes.data, weight_count=len(weights))
-    walk.counted = int(weights.argmax()) if width <= 8 and weights.sum() == 1 else -1
-    return _walked(_walk_hybrid, walk, stream, marks)
+def level_totals(stream: PageStream, marks: Int64s, highest: int, counted: int) -> Int64s:
+    """Of the levels that equal `counted`."""
+    if highest > 127:
+        raise ValueError("a column is nested too deeply")
+    state = Hybrid(highest.bit_length(), 1, marks[-1])
+    return _totals(stream, marks, decode_hybrid, state, _Sum(counted))
+
+
+def index_totals(stream: PageStream, marks: Int64s, weights: Int64s) -> Int64s:
+    """Of `weights[index]`."""
+    state, total = Hybrid(stream.number(1), 4, marks[-1]), _Sum(-1, address_of(weights))
+    total.weight_count = len(weights)
+    return _totals(stream, marks, decode_hybrid, state, total)
 
 
 def plain_totals(stream: PageStream, marks: Int64s) -> Int64s:
     """Of the lengths of PLAIN byte arrays."""
-    return _walked(_walk_plain, _Walk(), stream, marks)
+    return _totals(stream, marks, _decode_lengths, _Lengths(marks[-1]), _Sum(-1))
 
 
 def delta_totals(stream: PageStream, marks: Int64s) -> Int64s:
     """Of DELTA_BINARY_PACKED lengths. The last mark must count them all."""
-    block_values, miniblocks, count, first = (stream.varint() for _ in range(4))
-    is_sound = 0 < miniblocks <= block_values < 1 << 24 and block_values % (8 * miniblocks) == 0
-    if not is_sound or count != marks[-1] or first >> 32:
-        raise ValueError("a page has a damaged delta header")
-    walk = _Walk(miniblocks=miniblocks, miniblock_values=block_values // miniblocks)
-    walk.value_count, walk.previous = count, first >> 1
-    return _walked(_walk_delta, walk, stream, marks)
+    return _totals(stream, marks, decode_delta_blocks, Deltas(4, marks[-1]), _Sum(-1))
 
 
-def _walked(
-    step: Callable[[_Walk, Address, Address], int], walk: _Walk, stream: PageStream, marks: Int64s
+def _totals(
+    stream: PageStream, marks: Int64s, decode: Callable[..., int], state: Any, total: _Sum
 ) -> Int64s:
     marks, totals = np.ascontiguousarray(marks, np.int64), np.zeros(len(marks), np.int64)
-    walk.marks, walk.totals, walk.mark_count = marks.ctypes.data, totals.ctypes.data, len(marks)
-    walk.mark, least_bytes = int(marks.searchsorted(0, "right")), 0
-    while walk.mark < len(marks):
+    room, least_bytes, total.mark_count = min(state.left, _STEP_VALUES), 0, len(marks)
+    values = allocate(4 * room)
+    while state.left:
         data = np.frombuffer(stream.peek(least_bytes), np.uint8)
-        reached = step(walk, data.ctypes.data, data.ctypes.data + len(data))
-        if reached == _DAMAGED:
+        start = address_of(data) or 1
+        if (reached := decode(state, start, start + len(data), room, values.address)) == DAMAGED:
             raise ValueError("a page's values are damaged")
-        used = reached - data.ctypes.data
-        stream.skip(used)
-        least_bytes = max(len(data) - used, 0) + 1
+        stream.skip(reached - start)
+        least_bytes = 0 if state.decoded else len(data) - (reached - start) + 1
+        _add_up(total, values.address, state.decoded, marks, totals)
     return totals
 
 
-@inline
-def _add(walk: _Walk, count: int, weight: int) -> None:
-    """Take in `count` values of one weight."""
-    while walk.mark < walk.mark_count and load64(walk.marks + 8 * walk.mark) <= walk.seen + count:
-        before = load64(walk.marks + 8 * walk.mark) - walk.seen
-        store64(walk.totals + 8 * walk.mark, walk.total + before * weight)
-        walk.mark += 1
-    walk.seen += count
-    walk.total += count * weight
-
-
-@inline
-def _weight(walk: _Walk, value: int) -> int:
-    return load64(walk.weights + 8 * value) if value < walk.weight_count else 0
-
-
 @kernel
-def _walk_hybrid(walk: _Walk, at: Address, end: Address) -> Address:
-    width = walk.width
-    while walk.mark < walk.mark_count:
-        header, data = read_varint(at, end)
-        count = header >> 1
-        if data <= end and not 0 < count < 1 << 31:
-            return _DAMAGED
-        stop = data + (count * width if header & 1 else (width + 7) >> 3)
-        if stop > end:
-            break
-        if not header & 1 or width == 0:
-            _add(walk, count << 3 * (header & 1), _weight(walk, unpacked(data, end, 0, width)))
-        elif walk.seen + 8 * count < load64(walk.marks + 8 * walk.mark):
-            total = 0
-            if walk.counted >= 0:
-                pattern = walk.counted * LOW_BIT_OF_EACH_BYTE
-                for group in range(count):
-                    eight = unpack_eight(peek(data + group * width, end), width)
-                    total += count_ones(zero_bytes(eight ^ pattern))
-            else:
-                for index in range(8 * count):
-                    total += _weight(walk, unpacked(data, end, index, width))
-            walk.seen, walk.total = walk.seen + 8 * count, walk.total + total
-        else:
-            for index in range(8 * count):
-                _add(walk, 1, _weight(walk, unpacked(data, end, index, width)))
-        at = stop
+def _decode_lengths(state: _Lengths, at: Address, end: Address, room: int, out: Address) -> Address:
+    count = 0
+    while count < min(state.left, room) and at + 4 <= end:
+        store32(out + 4 * count, load32(at))
+        at, count = at + 4 + load32(at), count + 1
+    state.left, state.decoded = state.left - count, count
     return at
 
 
 @kernel
-def _walk_plain(walk: _Walk, at: Address, end: Address) -> Address:
-    while walk.mark < walk.mark_count and at + 4 <= end:
-        _add(walk, 1, load32(at))
-        at += 4 + load32(at)
-    return at
-
-
-@kernel
-def _walk_delta(walk: _Walk, at: Address, end: Address) -> Address:
-    if walk.seen == 0:
-        _add(walk, 1, walk.previous)
-    while walk.seen < walk.value_count:
-        zigzag, widths = read_varint(at, end)
-        data = stop = widths + walk.miniblocks
-        if data > end:
+def _add_up(state: _Sum, values: Address, count: int, marks: Int64s, totals: Int64s) -> None:
+    done, total = 0, state.total
+    while state.mark < state.mark_count:
+        stop = min(marks[state.mark] - state.seen, count)
+        while done < stop and state.level >= 0:
+            up_to = bytes_below(values + done, state.level + 1) & low_bits(stop - done)
+            total += count_ones(up_to & ~bytes_below(values + done, state.level))
+            done = min(done + 64, stop)
+        for index in range(done, stop):
+            value = load32(values + 4 * index)
+            if state.weights == 0:
+                total += value
+            elif value < state.weight_count:
+                total += load64(state.weights + 8 * value)
+        if (done := stop) < marks[state.mark] - state.seen:
             break
-        # Miniblocks after the last value have a width, but no bytes.
-        left = walk.value_count - walk.seen
-        used = min((left + walk.miniblock_values - 1) // walk.miniblock_values, walk.miniblocks)
-        for miniblock in range(used):
-            if load8(widths + miniblock) > MAX_WIDTH:
-                return _DAMAGED
-            stop += load8(widths + miniblock) * walk.miniblock_values >> 3
-        if stop > end:
-            break
-        least = (zigzag >> 1) ^ -(zigzag & 1)
-        for miniblock in range(used):
-            width = load8(widths + miniblock)
-            for index in range(min(walk.miniblock_values, walk.value_count - walk.seen)):
-                delta = least + unpacked(data, end, index, width)
-                walk.previous = (walk.previous + delta) & 0xFFFFFFFF
-                _add(walk, 1, walk.previous)
-            data += width * walk.miniblock_values >> 3
-        at = stop
-    return at
+        totals[state.mark] = total
+        state.mark += 1
+    state.seen, state.total = state.seen + count, total

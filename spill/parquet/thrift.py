@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from spill.parquet.varints import read_number, write_number
+
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID = range(1, 14)
 _FIXED_SIZES = {BYTE: 1, DOUBLE: 8, UUID: 16}
 MAX_DEPTH = 32
@@ -58,16 +60,6 @@ def read_struct(data: bytes, at: int = 0, depth: int = 0) -> tuple[Struct, int]:
     return struct, at + 1
 
 
-def read_number(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte, at = data[at], at + 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, at
-    raise ValueError("its metadata has an endless number")
-
-
 def read_list_header(data: bytes, at: int) -> tuple[int, int, int]:
     """The number of items, their wire type, and where they start."""
     count, start = (data[at] >> 4, at + 1) if data[at] >> 4 < 15 else read_number(data, at + 1)
@@ -109,13 +101,6 @@ def _write_struct(out: bytearray, struct: Struct) -> None:
             write_value(out, value, wire_type)
         previous = number
     out.append(0)
-
-
-def write_number(out: bytearray, value: int) -> None:
-    while value >= 0x80:
-        out.append(value & 0x7F | 0x80)
-        value >>= 7
-    out.append(value)
 
 
 def write_value(out: bytearray, value: Any, wire_type: int) -> None:

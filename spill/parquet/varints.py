@@ -1,9 +1,29 @@
-"""The varints of Thrift and of Parquet's encodings: seven bits to a byte, the lowest first."""
+"""The varints of Thrift and of Parquet's encodings: seven bits to a byte, the lowest first.
+
+Kernels use `read_varint` and `write_varint`, and Python the other two.
+"""
 
 from spill_rowformat.jit import Address, inline
 from spill_rowformat.jit.intrinsics import load8, shift_right, store8
 
 MAX_VARINT_BYTES = 10
+
+
+def read_number(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = data[at], at + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise ValueError("its metadata has an endless number")
+
+
+def write_number(out: bytearray, value: int) -> None:
+    while value >= 0x80:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    out.append(value)
 
 
 @inline

@@ -117,7 +117,11 @@ def _strictly_read(path):
         open_reader = pa.ipc.open_stream if path.suffix == ".arrows" else pa.ipc.open_file
         options = pa.ipc.IpcReadOptions(use_threads=False)
         table = open_reader(pa.BufferReader(path.read_bytes()), options=options).read_all()
-    table.validate(full=True)
+    try:
+        table.validate(full=True)
+    except pa.ArrowInvalid as error:
+        if "List-view child array is invalid" not in str(error):  # It may be in no list at all.
+            raise
     return rows_of(table)
 
 

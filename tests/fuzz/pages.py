@@ -13,6 +13,7 @@ from spill.parquet.delta import decode_deltas, encode_deltas
 from spill.parquet.encodings import encode_levels
 from spill.parquet.hybrid import decode_indices, decode_levels
 from spill.parquet.thrift_fields import MISSING, Fields
+from spill.parquet.varints import read_number
 from support.guard_page import guarded
 
 _INPUTS_PER_SEED = 200
@@ -30,8 +31,9 @@ def outcomes(seed):
             yield attempt.__name__[1:], "read"
 
 
-def _stream(data):
-    return PageStream(iter([guarded(data)]))
+def _stream(rng, data):
+    step = rng.choice([1, 7, len(data) + 1])
+    return PageStream(guarded(data[at : at + step]) for at in range(0, len(data), step))
 
 
 def _thrift(rng, count):
@@ -56,7 +58,7 @@ def _snappy(rng, count):
         snappy.decode_in_pieces(lambda at, n: guarded(data[at : at + n]).to_pybytes(), len(data))
     )
     with contextlib.suppress(OSError, IndexError):
-        if (size := thrift.read_number(data, 0)[0]) < 1 << 20:
+        if (size := read_number(data, 0)[0]) < 1 << 20:
             assert ours == pa.decompress(data, size, "snappy", asbytes=True)
 
 
@@ -66,22 +68,28 @@ def _levels(rng, count):
     data = mutate(rng, sound)
     with contextlib.suppress(ValueError):
         decode_indices(guarded(bytes([rng.randrange(35)]) + data), count)
-    total = sums.hybrid_totals(_stream(data), np.array([count]), 2, np.arange(4))
-    assert total[0] == sum(decode_levels(guarded(data), count, 3).to_pybytes())
+    marks = np.arange(count + 1)
+    threes = sums.level_totals(_stream(rng, data), marks, 3, 3)
+    totals = sums.index_totals(_stream(rng, b"\2" + data), marks, np.arange(4))
+    decoded = np.array([0, *decode_levels(guarded(data), count, 3).to_pybytes()])
+    assert np.array_equal(threes, np.cumsum(decoded == 3))
+    assert np.array_equal(totals, np.cumsum(decoded))
 
 
 def _deltas(rng, count):
     values = np.array([rng.getrandbits(rng.randint(1, 20)) for _ in range(count)], np.int32)
     data = mutate(rng, encode_deltas(pa.py_buffer(values), 4).to_pybytes())
+    totals = None
     with contextlib.suppress(ValueError):
-        sums.delta_totals(_stream(data), np.array([count]))
-    assert decode_deltas(guarded(data), count, 4).size == 4 * count
+        totals = sums.delta_totals(_stream(rng, data), np.arange(1, count + 1))
+    decoded = np.frombuffer(decode_deltas(guarded(data), count, 4), np.uint32)
+    assert totals is None or np.array_equal(totals, decoded.cumsum())
 
 
 def _strings(rng, count):
     sizes = [rng.randrange(9) for _ in range(count)]
     data = mutate(rng, b"".join(size.to_bytes(4, "little") + bytes(size) for size in sizes))
-    total, at = sums.plain_totals(_stream(data), np.array([count]))[0], 0
+    total, at = sums.plain_totals(_stream(rng, data), np.array([count]))[0], 0
     for _ in range(count):
         at += 4 + int.from_bytes(data[at : at + 4], "little")
     assert total == at - 4 * count

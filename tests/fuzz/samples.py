@@ -43,7 +43,9 @@ def _write_parquet(rng, path, rows):
     if rng.random() < 0.15:
         spill.scan(table).write(path, compression=codec, overwrite=True, sync=False)
         return
-    table = collect(spill.scan(table))  # pyarrow's writer aborts on some slices.
+    # pyarrow's writer aborts on some slices, and on the types that ours refuses.
+    spill.scan(table[:0]).write(path, overwrite=True, sync=False)
+    table = collect(spill.scan(table))
     options = {
         "compression": codec,
         "data_page_version": rng.choice(["1.0", "2.0"]),
