@@ -20,8 +20,8 @@ import spill
 from benchmarks.jobs import table_path
 from benchmarks.report import print_header, print_row, print_setting
 from spill.runtime.options import ProcessLimit
+from spill_kernels import load_kernels
 from spill_memory import parse_size
-from spill_rowformat.jit import load_kernels
 
 
 def sort_with_spill(client, source: Path, output: Path, limit_bytes: int) -> None:

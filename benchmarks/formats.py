@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 import spill
+import spill_kernels as jit
 from benchmarks import workloads
 from benchmarks.report import print_header, print_row, print_setting
 from benchmarks.row_layouts import avro_bytes, compact_row_bytes, unsafe_row_bytes
-from spill_rowformat import jit
 
 _ROUNDS = 41
 

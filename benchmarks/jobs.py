@@ -17,8 +17,8 @@ from benchmarks.catalog import JOBS, Job
 from benchmarks.engines import PEERS, SETTINGS
 from benchmarks.report import print_header, print_row, print_setting
 from benchmarks.verify import Expected, default_parquet_bytes
+from spill_kernels import load_kernels
 from spill_memory import parse_size
-from spill_rowformat.jit import load_kernels
 from spill_stress.measure import Measurement, measure
 
 

@@ -1,10 +1,16 @@
 """Errors of plans, inputs and outputs. The libraries under `spill` define the rest."""
 
+from collections.abc import Collection
+
 from spill_rowformat.errors import CorruptDataError
 
 
 class PlanError(ValueError):
     """A plan names a column that is not there, or asks for something contradictory."""
+
+
+class ExpressionError(ValueError):
+    """An expression fails on some row, as in dividing by zero."""
 
 
 class InputError(OSError):
@@ -37,3 +43,8 @@ class AggregateError(ValueError):
 
 class SumOverflowError(OverflowError):
     """A sum does not fit in its type."""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

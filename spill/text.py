@@ -15,3 +15,7 @@ def no_such_column(names: Sequence[str], name: str) -> str:
 def printable(text: str) -> str:
     """Control characters become escapes, so that a name cannot drive the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def shortened(text: str, most: int = 200) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import spill
-from spill_rowformat import jit
+import spill_kernels as jit
 
 
 def pytest_addoption(parser):

@@ -3,7 +3,7 @@
 import threading
 
 from spill_memory.manager import MemoryManager
-from spill_memory.reservation import Group, Reclaim, Reservation
+from spill_memory.reservation import Admission, Reclaim, Reservation
 from spill_memory.space import SparseFile, SpillFile
 
 
@@ -14,7 +14,7 @@ class Account:
         self.check_open = manager._check_open
         self.check_open()
         self._budget, self._space, self._name = manager._budget, manager._space, name
-        self._group = Group(will_end)
+        self._admission = Admission(will_end)
         self._requested: dict[Reservation, int] = {}
         self._admitted: list[Reservation] = []
         self._files: list[SpillFile] = []
@@ -39,7 +39,7 @@ class Account:
 
     def request(self, name: str, minimum_bytes: int, reclaim: Reclaim | None = None) -> Reservation:
         """A reservation that becomes usable at the next `admit`."""
-        reservation = Reservation(self._budget, name, self._group, reclaim)
+        reservation = Reservation(self._budget, name, self._admission, reclaim)
         self._requested[reservation] = minimum_bytes
         return reservation
 

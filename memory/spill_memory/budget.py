@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from spill_memory.errors import MemoryLimitError
-from spill_memory.reservation import Group, Reservation
+from spill_memory.reservation import Admission, Reservation
 from spill_memory.units import format_size
 
 logger = logging.getLogger("spill.memory")
@@ -37,7 +37,7 @@ class Budget:
         # Re-entrant, because the garbage collector may release a window at any moment.
         self._lock = threading.Condition(threading.RLock())
         self._reservations: list[Reservation] = []
-        self._waiting: dict[int, Group] = {}
+        self._waiting: dict[int, Admission] = {}
         self.listeners: list[Callable[[Event], None]] = []
 
     def reservations(self) -> list[Reservation]:
@@ -58,7 +58,7 @@ class Budget:
             self.limit_bytes = limit_bytes
             self._lock.notify_all()
         self._tell("limit", "", time.monotonic(), limit_bytes)
-        requester = Reservation(self, "the limit", Group(), None)
+        requester = Reservation(self, "the limit", Admission(), None)
         spent: set[Reservation] = set()
         deadline = time.monotonic() + self._wait_seconds
         while True:
@@ -70,9 +70,9 @@ class Budget:
                 if not (excess_bytes and is_hopeful):
                     return excess_bytes
                 if (victim := self._pick_victim(requester, spent)) is None:
-                    self._wait(requester._group)
+                    self._wait(requester._admission)
                     continue
-            if self._reclaim(victim, excess_bytes, requester._group) is not None:
+            if self._reclaim(victim, excess_bytes, requester._admission) is not None:
                 spent.add(victim)
 
     @property
@@ -146,7 +146,7 @@ class Budget:
                 if victim is None:
                     self._set(reservation, reservation._held_bytes, wanted_bytes - missing_bytes)
                     return reservation._minimum_bytes
-            self._reclaim(victim, missing_bytes, reservation._group)
+            self._reclaim(victim, missing_bytes, reservation._admission)
             spent.add(victim)
 
     def remove(self, reservation: Reservation) -> None:
@@ -201,12 +201,12 @@ class Budget:
                     if not is_hopeful or time.monotonic() >= waiting_since + self._wait_seconds:
                         self._tell("refusal", requester._label, waiting_since, nbytes)
                         raise self._refusal(description, nbytes, missing_bytes)
-                    self._wait(requester._group)
+                    self._wait(requester._admission)
                     continue
-            if self._reclaim(victim, missing_bytes, requester._group) == 0:
+            if self._reclaim(victim, missing_bytes, requester._admission) == 0:
                 spent.add(victim)
 
-    def _reclaim(self, victim: Reservation, wanted_bytes: int, requester: Group) -> int | None:
+    def _reclaim(self, victim: Reservation, wanted_bytes: int, requester: Admission) -> int | None:
         """Without the lock. Returns the bytes that the victim freed, or None if it was busy."""
         started = time.monotonic()
         if freed_bytes := victim._try_reclaim(wanted_bytes, requester):
@@ -232,8 +232,8 @@ class Budget:
         return max(idle, key=_surplus, default=None)
 
     def _may_come_free(self, requester: Reservation, spent: set[Reservation], nbytes: int) -> bool:
-        stalled_threads = {threading.get_ident(), requester._group.thread, *self._waiting}
-        stalled_groups = {requester._group, *self._waiting.values()}
+        stalled_threads = {threading.get_ident(), requester._admission.thread, *self._waiting}
+        stalled_groups = {requester._admission, *self._waiting.values()}
         candidates = self._candidates(requester, spent)
         idle_threads = {threading.get_ident(), *self._waiting}
         # However far the others are over the limit, its own spill leaves it room in its minimum.
@@ -241,19 +241,19 @@ class Budget:
             return True
         coming_bytes = 0
         for each in self._reservations:
-            group = each._group
+            admission = each._admission
             if (
-                group.will_end
-                and group not in stalled_groups
-                and group.thread not in stalled_threads
+                admission.will_end
+                and admission not in stalled_groups
+                and admission.thread not in stalled_threads
             ):
                 coming_bytes += each._charged_bytes
             elif each in candidates and each._guarded_by not in idle_threads:
                 coming_bytes += each._held_bytes
         return coming_bytes >= nbytes
 
-    def _wait(self, group: Group) -> None:
-        self._waiting[threading.get_ident()] = group
+    def _wait(self, admission: Admission) -> None:
+        self._waiting[threading.get_ident()] = admission
         try:
             self._lock.wait(_RECHECK_SECONDS)
         finally:

@@ -10,7 +10,7 @@ from typing import Self
 
 from spill_memory import system
 from spill_memory.budget import Budget
-from spill_memory.reservation import Group, Reclaim, Reservation
+from spill_memory.reservation import Admission, Reclaim, Reservation
 from spill_memory.space import SpillSpace
 from spill_memory.timeline import Timeline, check_json_output
 from spill_memory.units import Size, parse_size
@@ -103,7 +103,7 @@ class MemoryManager:
         is called on the thread that needs the memory, never while the reservation's guard is held.
         """
         self._check_open()
-        reservation = Reservation(self._budget, name, Group(), reclaim)
+        reservation = Reservation(self._budget, name, Admission(), reclaim)
         self._budget.admit({reservation: parse_size(minimum)}, name)
         return reservation
 

@@ -15,7 +15,7 @@ Reclaim: TypeAlias = Callable[[int], object]
 
 
 @dataclass(eq=False)
-class Group:
+class Admission:
     """Reservations that were admitted together, for one piece of work."""
 
     # A plan gives its memory back when it ends, so another thread may wait for that.
@@ -31,9 +31,11 @@ class Reservation:
     Make one with `MemoryManager.reserve`. Every method is safe to call from any thread.
     """
 
-    def __init__(self, budget: "Budget", name: str, group: Group, reclaim: Reclaim | None) -> None:
+    def __init__(
+        self, budget: "Budget", name: str, admission: Admission, reclaim: Reclaim | None
+    ) -> None:
         self.name = name
-        self._budget, self._group, self._reclaim = budget, group, reclaim
+        self._budget, self._admission, self._reclaim = budget, admission, reclaim
         self._held_bytes = self._minimum_bytes = self._freed_bytes = 0
         self._closed = False
         self._guard = threading.RLock()
@@ -97,7 +99,7 @@ class Reservation:
 
     @property
     def _label(self) -> str:
-        owner = self._group.owner
+        owner = self._admission.owner
         return self.name if owner in ("MainThread", self.name) else f"{owner}: {self.name}"
 
     @contextlib.contextmanager
@@ -109,7 +111,7 @@ class Reservation:
             self._guarded_by = outer
             self._budget.wake_waiters()
 
-    def _try_reclaim(self, wanted_bytes: int, requester: Group) -> int | None:
+    def _try_reclaim(self, wanted_bytes: int, requester: Admission) -> int | None:
         """Run `reclaim` on this thread. Returns the bytes freed, or None if the guard is taken."""
         if not self._guard.acquire(blocking=False):
             return None
@@ -121,7 +123,7 @@ class Reservation:
         except BaseException as error:
             # The state may be half spilled. That is its owner's failure, not a stranger's.
             self._failure, self._reclaim = error, None
-            if requester is self._group or not isinstance(error, Exception):
+            if requester is self._admission or not isinstance(error, Exception):
                 raise
         finally:
             self._guard.release()

@@ -7,8 +7,8 @@
 A tie goes to RAW, then to PLAIN.
 """
 
-from spill_rowformat.jit import Address, helper, inline
-from spill_rowformat.jit.intrinsics import (
+from spill_kernels import Address, helper, inline
+from spill_kernels.intrinsics import (
     compare_bytes,
     copy_bytes,
     count_ones,
@@ -18,8 +18,7 @@ from spill_rowformat.jit.intrinsics import (
     store8,
     trailing_zeros,
 )
-from spill_rowformat.nodes import Kind, Node, is_null
-from spill_rowformat.raw import (
+from spill_kernels.raw import (
     LOW_BIT_OF_EACH_BYTE,
     count_set_bits,
     get_bit,
@@ -36,6 +35,7 @@ from spill_rowformat.scalars import (
     is_integer,
     skip_primitive,
 )
+from spill_rowformat.type_tree import Kind, TypeNode, is_null
 from spill_rowformat.varint import (
     FULL,
     MALFORMED,
@@ -50,7 +50,7 @@ PLAIN, RLE, RAW = 0, 1, 2
 
 
 @inline
-def _has_nulls(node: Node, start: int, stop: int) -> bool:
+def _has_nulls(node: TypeNode, start: int, stop: int) -> bool:
     if node.validity == 0:
         return node.kind == Kind.NULL
     first = node.bit_offset + start
@@ -58,7 +58,7 @@ def _has_nulls(node: Node, start: int, stop: int) -> bool:
 
 
 @inline
-def _same_value(node: Node, left: int, right: int) -> bool:
+def _same_value(node: TypeNode, left: int, right: int) -> bool:
     if node.kind == Kind.BOOL:
         bits, first = node.values, node.bit_offset
         return get_bit(bits, first + left) == get_bit(bits, first + right)
@@ -70,7 +70,7 @@ def _same_value(node: Node, left: int, right: int) -> bool:
 
 
 @inline
-def _count_repeats(node: Node, start: int, count: int) -> int:
+def _count_repeats(node: TypeNode, start: int, count: int) -> int:
     """How many items equal the one before them. For widths of 1, 2, 4 and 8."""
     width, repeats = node.width, 0
     at, end = node.values + start * width, node.values + node.length * width
@@ -90,7 +90,7 @@ def _count_repeats(node: Node, start: int, count: int) -> int:
 
 
 @inline
-def _runs_may_pay(node: Node, start: int, count: int) -> bool:
+def _runs_may_pay(node: TypeNode, start: int, count: int) -> bool:
     """For items without nulls: False only if RLE is certain not to be the shortest."""
     if not Kind.SIGNED <= node.kind <= Kind.FLOAT:
         return True
@@ -100,7 +100,7 @@ def _runs_may_pay(node: Node, start: int, count: int) -> bool:
 
 
 @inline
-def _run_end(node: Node, start: int, stop: int) -> int:
+def _run_end(node: TypeNode, start: int, stop: int) -> int:
     if node.kind == Kind.NULL:
         return stop
     index = start + 1
@@ -119,7 +119,7 @@ def _run_end(node: Node, start: int, stop: int) -> int:
 
 @helper
 def _encode_runs(
-    node: Node, start: int, stop: int, out: Address, limit: Address
+    node: TypeNode, start: int, stop: int, out: Address, limit: Address
 ) -> tuple[Address, int]:
     """Write RLE. Also returns the size that PLAIN would have."""
     plain_size = 0
@@ -147,7 +147,7 @@ def _encode_integers(
 
 @inline
 def _encode_plain(
-    node: Node, start: int, stop: int, has_nulls: bool, out: Address, limit: Address
+    node: TypeNode, start: int, stop: int, has_nulls: bool, out: Address, limit: Address
 ) -> Address:
     if is_integer(node) and not has_nulls:
         values, count = node.values + start * node.width, stop - start
@@ -164,7 +164,9 @@ def _encode_plain(
 
 
 @inline
-def encode_primitives(node: Node, start: int, stop: int, out: Address, limit: Address) -> Address:
+def encode_primitives(
+    node: TypeNode, start: int, stop: int, out: Address, limit: Address
+) -> Address:
     """Each encoding is written over the one before, until one is known to be the shortest."""
     body = out + 1
     has_nulls = _has_nulls(node, start, stop)
@@ -192,7 +194,7 @@ def encode_primitives(node: Node, start: int, stop: int, out: Address, limit: Ad
 
 
 @inline
-def skip_primitives(node: Node, count: int, at: Address, end: Address) -> Address:
+def skip_primitives(node: TypeNode, count: int, at: Address, end: Address) -> Address:
     encoding = load8(at)
     at += 1
     if encoding == PLAIN and is_integer(node):
@@ -215,7 +217,7 @@ def skip_primitives(node: Node, count: int, at: Address, end: Address) -> Addres
 
 
 @inline
-def _decode_integers(node: Node, count: int, at: Address, end: Address) -> tuple[int, Address]:
+def _decode_integers(node: TypeNode, count: int, at: Address, end: Address) -> tuple[int, Address]:
     """Decode as many as the fast path takes. Returns how many are left, and where they start."""
     while count > 0 and at + 72 <= end:
         out = node.values + node.length * node.width
@@ -231,7 +233,7 @@ def _decode_integers(node: Node, count: int, at: Address, end: Address) -> tuple
 
 
 @inline
-def _repeat_last(node: Node, count: int) -> None:
+def _repeat_last(node: TypeNode, count: int) -> None:
     last, width = node.length - 1, node.width
     if is_null(node, last):
         append_nulls(node, count)
@@ -248,7 +250,7 @@ def _repeat_last(node: Node, count: int) -> None:
 
 
 @inline
-def decode_primitives(node: Node, count: int, at: Address, end: Address) -> Address:
+def decode_primitives(node: TypeNode, count: int, at: Address, end: Address) -> Address:
     encoding = load8(at)
     at += 1
     if encoding == PLAIN and is_integer(node):

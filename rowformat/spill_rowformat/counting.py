@@ -4,12 +4,12 @@ Nothing is allocated until this pass has accepted a row, so a few bytes that cla
 cost nothing. The counts are left in each node's `length` and `data_length`.
 """
 
+from spill_kernels import Address, Int64s, Record, helper, inline, kernel
+from spill_kernels.intrinsics import load8, prefetch, step
+from spill_kernels.raw import get_bit, load_offset
 from spill_rowformat.arrays import PLAIN, skip_primitives
-from spill_rowformat.jit import Address, Int64s, Record, helper, inline, kernel
-from spill_rowformat.jit.intrinsics import load8, prefetch, step
-from spill_rowformat.nodes import MAX_ITEMS, Kind, Node, first_child, next_sibling
-from spill_rowformat.raw import get_bit, load_offset
 from spill_rowformat.scalars import count_binary, skip_primitive
+from spill_rowformat.type_tree import MAX_ITEMS, Kind, TypeNode, first_child, next_sibling
 from spill_rowformat.varint import MALFORMED, NULL_LENGTH, TRUNCATED, read_length
 
 OVERLONG = -3
@@ -39,7 +39,7 @@ def row_bounds(rows: Rows, row: int) -> tuple[int, int]:
 
 
 @helper
-def _count_absent(node: Node, count: int) -> int:
+def _count_absent(node: TypeNode, count: int) -> int:
     """Arrow gives the children of a null struct or fixed-size list their slots all the same."""
     if node.kind >= Kind.FIXED_LIST:
         slots = count if node.kind == Kind.STRUCT else count * node.list_size
@@ -52,7 +52,7 @@ def _count_absent(node: Node, count: int) -> int:
 
 
 @inline
-def count_shallow(node: Node, at: Address, end: Address) -> Address:
+def count_shallow(node: TypeNode, at: Address, end: Address) -> Address:
     if node.kind == Kind.BINARY:
         return count_binary(node, at, end)
     if node.kind != Kind.LIST:
@@ -67,7 +67,7 @@ def count_shallow(node: Node, at: Address, end: Address) -> Address:
 
 
 @helper
-def count_nested(node: Node, at: Address, end: Address) -> Address:
+def count_nested(node: TypeNode, at: Address, end: Address) -> Address:
     """Pass over one struct, list or map, adding to the counts of the nodes below it."""
     if not node.is_row:
         if at >= end:
@@ -124,7 +124,7 @@ def count_nested(node: Node, at: Address, end: Address) -> Address:
 
 
 @inline
-def _decoded_bytes(root: Node, wanted: Int64s) -> float:
+def _decoded_bytes(root: TypeNode, wanted: Int64s) -> float:
     """A float, because damaged rows can claim more than an integer holds."""
     total = 0.0
     for index in range(1, root.span):
@@ -134,7 +134,7 @@ def _decoded_bytes(root: Node, wanted: Int64s) -> float:
 
 
 @inline
-def _tally(root: Node) -> int:
+def _tally(root: TypeNode) -> int:
     """Values and bytes so far: far cheaper than weighing them, and enough to tell when to."""
     total = 0
     for index in range(1, root.span):
@@ -144,7 +144,7 @@ def _tally(root: Node) -> int:
 
 @kernel
 def count_rows(
-    root: Node, wanted: Int64s, rows: Rows, start: int, stop: int, target_bytes: int
+    root: TypeNode, wanted: Int64s, rows: Rows, start: int, stop: int, target_bytes: int
 ) -> int:
     """Count rows until their wanted nodes reach the target. Returns those bytes, or a failure."""
     # Reads are bounded by the buffer, not the row, which keeps them wide up to each row's end.

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from spill_kernels.raw import POOL, allocate, fill
 from spill_rowformat.counting import OVERLONG, Rows, count_rows
 from spill_rowformat.errors import CorruptDataError, SizeLimitError
 from spill_rowformat.filling import fill_rows
-from spill_rowformat.nodes import MAX_ITEMS, Kind, Node, NodeTable
 from spill_rowformat.parts import assemble, batch_of, schema_at
-from spill_rowformat.raw import POOL, allocate, fill
+from spill_rowformat.type_tree import MAX_ITEMS, Kind, TypeNode, TypeTree
 from spill_rowformat.validation import validate_values
 from spill_rowformat.varint import MALFORMED, TRUNCATED
 
@@ -36,7 +36,7 @@ class RowDecoder:
     """Decodes rows of one plain schema, or only some of their fields. Threads may share it."""
 
     def __init__(self, schema: pa.Schema, fields: Sequence[int] | None = None) -> None:
-        self._table = NodeTable(schema)
+        self._table = TypeTree(schema)
         nodes = self._table.blank()
         fields = range(len(schema)) if fields is None else fields
         self.schema = schema_at(schema, fields)
@@ -89,7 +89,7 @@ class RowDecoder:
         )
 
     def _fill(
-        self, nodes: "ctypes.Array[Node]", source: Rows, start: int, stop: int, validate: bool
+        self, nodes: "ctypes.Array[TypeNode]", source: Rows, start: int, stop: int, validate: bool
     ) -> pa.RecordBatch:
         buffers = {
             index: _allocate(nodes, index) for index in np.flatnonzero(self._wanted).tolist()
@@ -137,7 +137,7 @@ def _raise_failure(result: int, source: Rows) -> None:
         )
 
 
-def _allocate(nodes: "ctypes.Array[Node]", index: int) -> list[pa.Buffer]:
+def _allocate(nodes: "ctypes.Array[TypeNode]", index: int) -> list[pa.Buffer]:
     """Give a counted node its buffers, in Arrow's order, and rewind it for filling."""
     node = nodes[index]
     kind, length, bitmap_bytes = node.kind, node.length, (node.length + 7) // 8

@@ -3,23 +3,23 @@
 import numpy as np
 import pyarrow as pa
 
+from spill_kernels import Address, Int64s, helper, inline, kernel
+from spill_kernels.intrinsics import store8
+from spill_kernels.raw import allocate, moved
 from spill_rowformat.arrays import PLAIN, encode_primitives
 from spill_rowformat.errors import SizeLimitError
-from spill_rowformat.jit import Address, Int64s, helper, inline, kernel
-from spill_rowformat.jit.intrinsics import store8
-from spill_rowformat.nodes import (
+from spill_rowformat.scalars import encode_binary, encode_primitive
+from spill_rowformat.sizes import bound_bytes
+from spill_rowformat.type_tree import (
     MAX_ITEMS,
     Kind,
-    Node,
-    NodeTable,
+    TypeNode,
+    TypeTree,
     first_child,
     is_null,
     item_range,
     next_sibling,
 )
-from spill_rowformat.raw import allocate, moved
-from spill_rowformat.scalars import encode_binary, encode_primitive
-from spill_rowformat.sizes import bound_bytes
 from spill_rowformat.varint import FULL, write_length, write_null
 
 _TOO_MANY_ITEMS = -2
@@ -30,7 +30,7 @@ class RowEncoder:
     """Encodes batches of one plain schema. Any number of threads may share it."""
 
     def __init__(self, schema: pa.Schema) -> None:
-        self._table = NodeTable(schema)
+        self._table = TypeTree(schema)
         self._latest_ratio = 1.0  # Of encoded to Arrow size: the best guess at the next batch's.
 
     def encode(self, batch: pa.RecordBatch) -> pa.LargeBinaryArray:
@@ -59,7 +59,7 @@ class RowEncoder:
         return np.diff(offsets)
 
 
-def _fill(root: Node, row: int, count: int, offsets: Int64s, data: pa.Buffer, used: int) -> int:
+def _fill(root: TypeNode, row: int, count: int, offsets: Int64s, data: pa.Buffer, used: int) -> int:
     row = _encode_rows(root, row, count, offsets, data.address + used, data.address + data.size)
     if row == _TOO_MANY_ITEMS:
         raise SizeLimitError(f"a list or map has more than {MAX_ITEMS} items")
@@ -67,14 +67,14 @@ def _fill(root: Node, row: int, count: int, offsets: Int64s, data: pa.Buffer, us
 
 
 @inline
-def _encode_scalar(node: Node, index: int, out: Address, limit: Address) -> Address:
+def _encode_scalar(node: TypeNode, index: int, out: Address, limit: Address) -> Address:
     if node.kind == Kind.BINARY:
         return encode_binary(node, index, out, limit)
     return encode_primitive(node, index, out, limit)
 
 
 @helper
-def _encode_nested(node: Node, index: int, out: Address, limit: Address) -> Address:
+def _encode_nested(node: TypeNode, index: int, out: Address, limit: Address) -> Address:
     """Write one row, struct, list or map."""
     if out > limit:
         return FULL
@@ -123,7 +123,7 @@ def _encode_nested(node: Node, index: int, out: Address, limit: Address) -> Addr
 
 @kernel
 def _encode_rows(
-    root: Node, row: int, count: int, offsets: Int64s, out: Address, limit: Address
+    root: TypeNode, row: int, count: int, offsets: Int64s, out: Address, limit: Address
 ) -> int:
     """Encode rows until one does not fit, and return its number. Writes may run into padding."""
     while row < count:

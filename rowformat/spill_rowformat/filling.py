@@ -1,17 +1,17 @@
 """The second pass over lazy rows: fills Arrow buffers that the first pass sized exactly."""
 
+from spill_kernels import Address, Int64s, helper, inline, kernel
+from spill_kernels.intrinsics import fill_bytes, load8
+from spill_kernels.raw import clear_bits, load_offset, store_offset
 from spill_rowformat.arrays import decode_primitives
 from spill_rowformat.counting import Rows, count_nested, count_shallow, is_null_row, row_bounds
-from spill_rowformat.jit import Address, Int64s, helper, inline, kernel
-from spill_rowformat.jit.intrinsics import fill_bytes, load8
-from spill_rowformat.nodes import Kind, Node, first_child, next_sibling
-from spill_rowformat.raw import clear_bits, load_offset, store_offset
 from spill_rowformat.scalars import decode_binary, decode_primitive, mark_null
+from spill_rowformat.type_tree import Kind, TypeNode, first_child, next_sibling
 from spill_rowformat.varint import NULL_LENGTH, read_length
 
 
 @helper
-def _append_absent(node: Node, count: int, as_null: bool) -> int:
+def _append_absent(node: TypeNode, count: int, as_null: bool) -> int:
     """Append nulls, or zeros and empty values where a field under a null may not be null itself."""
     if as_null:
         clear_bits(node.validity, node.length, count)
@@ -33,7 +33,7 @@ def _append_absent(node: Node, count: int, as_null: bool) -> int:
 
 
 @inline
-def _decode_shallow(node: Node, at: Address, end: Address) -> Address:
+def _decode_shallow(node: TypeNode, at: Address, end: Address) -> Address:
     if node.kind == Kind.BINARY:
         return decode_binary(node, at, end)
     if node.kind != Kind.LIST:
@@ -47,7 +47,7 @@ def _decode_shallow(node: Node, at: Address, end: Address) -> Address:
 
 
 @helper
-def _decode_nested(node: Node, at: Address, end: Address) -> Address:
+def _decode_nested(node: TypeNode, at: Address, end: Address) -> Address:
     if load8(at) == 0:
         _append_absent(node, 1, True)
         return at + 1
@@ -93,7 +93,7 @@ def _decode_nested(node: Node, at: Address, end: Address) -> Address:
 
 
 @kernel
-def fill_rows(root: Node, wanted: Int64s, rows: Rows, start: int, stop: int) -> int:
+def fill_rows(root: TypeNode, wanted: Int64s, rows: Rows, start: int, stop: int) -> int:
     """Decode the wanted fields of rows that `count_rows` accepted. Returns 0, or a failure."""
     end = rows.data + rows.data_length
     for row in range(start, stop):

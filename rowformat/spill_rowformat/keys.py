@@ -16,8 +16,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from spill_rowformat.jit import Address, Int64s, Record, address_of, helper, inline, kernel
-from spill_rowformat.jit.intrinsics import (
+from spill_kernels import Address, Int64s, Record, address_of, helper, inline, kernel
+from spill_kernels.intrinsics import (
     byte_swap,
     compare_bytes,
     copy_bytes,
@@ -28,16 +28,7 @@ from spill_rowformat.jit.intrinsics import (
     store16,
     store64,
 )
-from spill_rowformat.nodes import (
-    Kind,
-    Node,
-    NodeTable,
-    first_child,
-    is_null,
-    item_range,
-    next_sibling,
-)
-from spill_rowformat.raw import (
+from spill_kernels.raw import (
     LOW_BIT_OF_EACH_BYTE,
     SIGN_BIT,
     allocate,
@@ -47,6 +38,15 @@ from spill_rowformat.raw import (
     load_unsigned,
     low_bits,
     peek,
+)
+from spill_rowformat.type_tree import (
+    Kind,
+    TypeNode,
+    TypeTree,
+    first_child,
+    is_null,
+    item_range,
+    next_sibling,
 )
 
 _END, _VALID, _NULL = 0, 1, 2
@@ -109,7 +109,7 @@ class KeyEncoder:
     """Builds the keys of batches that hold just the key columns, in plain types."""
 
     def __init__(self, schema: pa.Schema, descending: Sequence[bool] | None = None) -> None:
-        self._table = NodeTable(schema)
+        self._table = TypeTree(schema)
         self._descending = np.array(descending or [False] * len(schema), np.int64)
         fields = self._table.blank()[1:]
         is_fixed = all(node.kind < Kind.BINARY for node in fields)
@@ -133,7 +133,7 @@ def _needs_escape(word: int, size: int) -> bool:
 
 
 @inline
-def _binary_size(node: Node, index: int) -> int:
+def _binary_size(node: TypeNode, index: int) -> int:
     start, stop = item_range(node, index, index + 1)
     size = stop - start + 1
     while start < stop:
@@ -146,7 +146,7 @@ def _binary_size(node: Node, index: int) -> int:
 
 
 @inline
-def _write_binary(node: Node, index: int, out: Address) -> Address:
+def _write_binary(node: TypeNode, index: int, out: Address) -> Address:
     start, stop = item_range(node, index, index + 1)
     while start < stop:
         step = min(stop - start, 8)
@@ -175,7 +175,7 @@ def _ordered_float(bits: int, width: int) -> int:
 
 
 @inline
-def _write_primitive(node: Node, index: int, out: Address) -> Address:
+def _write_primitive(node: TypeNode, index: int, out: Address) -> Address:
     """A NULL is padded to the width of a value, so that these keys need no offsets."""
     width = max(node.width, 1)
     source = node.values + index * width
@@ -202,7 +202,7 @@ def _write_primitive(node: Node, index: int, out: Address) -> Address:
 
 
 @helper
-def _key_size(node: Node, index: int) -> int:
+def _key_size(node: TypeNode, index: int) -> int:
     if node.kind < Kind.BINARY:
         return 1 + max(node.width, 1)
     if is_null(node, index):
@@ -220,7 +220,7 @@ def _key_size(node: Node, index: int) -> int:
 
 
 @helper
-def _write_key(node: Node, index: int, out: Address) -> Address:
+def _write_key(node: TypeNode, index: int, out: Address) -> Address:
     if node.kind < Kind.BINARY:
         return _write_primitive(node, index, out)
     if is_null(node, index):
@@ -241,7 +241,7 @@ def _write_key(node: Node, index: int, out: Address) -> Address:
 
 
 @kernel
-def _measure_keys(root: Node, offsets: Int64s) -> None:
+def _measure_keys(root: TypeNode, offsets: Int64s) -> None:
     for row in range(root.length):
         size, column = 0, first_child(root)
         for _ in range(root.children):
@@ -259,7 +259,7 @@ def _write_words(values: Address, count: int, flipped_bits: int, out: Address) -
 
 
 @kernel
-def _write_keys(root: Node, descending: Int64s, out: Address) -> None:
+def _write_keys(root: TypeNode, descending: Int64s, out: Address) -> None:
     if root.children == 1:
         only = first_child(root)
         if only.kind == Kind.SIGNED and only.width == 8 and not only.validity:

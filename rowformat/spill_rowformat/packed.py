@@ -50,11 +50,11 @@ def pack(data: Any, columns: Sequence[str | int], *, into: str = "packed") -> An
     field = pa.field(into, pa.large_binary(), nullable=False, metadata={_FIELD_KEY: description})
     metadata = {**(schema.metadata or {}), _SCHEMA_KEY_PREFIX + into.encode(): description}
     packed_schema = pa.schema([*(schema.field(index) for index in kept), field], metadata)
-    orders = [form.order for form in contents.ordered_dictionaries]
+    orders = [converter.order for converter in contents.ordered_dictionaries]
 
     def pack_batch(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         rows = contents.encoder.encode(contents.to_plain(batch.select(chosen)))
-        if orders != [form.order for form in contents.ordered_dictionaries]:
+        if orders != [converter.order for converter in contents.ordered_dictionaries]:
             raise UnsupportedTypeError(
                 "an ordered dictionary gains values in mid-stream: pack a table instead"
             )
@@ -93,7 +93,7 @@ def unpack(
     inner = contents.schema.original
     if field.nullable if _is_stream(data) else data.column(index).null_count:
         inner = pa.schema([each.with_nullable(True) for each in inner])
-    restored = PlainSchema(inner, contents.schema.forms)
+    restored = PlainSchema(inner, contents.schema.converters)
     order = contents.output_order(len(outer), index)
     fields = [*outer, *inner]
     metadata = dict(outer.metadata or {})
@@ -129,7 +129,7 @@ class _Contents:
         def text(data: bytes) -> str:
             return base64.b64encode(data).decode()
 
-        orders = [form.order.to_pylist() for form in self.schema.ordered_dictionaries]
+        orders = [converter.order.to_pylist() for converter in self.schema.ordered_dictionaries]
         description = {
             "version": FORMAT_VERSION,
             "schema": text(self.schema.original.serialize()),
@@ -146,8 +146,10 @@ class _Contents:
                 raise ValueError(f"it has format version {version!r}; a newer spill can read it")
             stored = pa.py_buffer(base64.b64decode(description["schema"]))
             schema = PlainSchema(pa.ipc.read_schema(stored))
-            for form, order in zip(schema.ordered_dictionaries, description["orders"], strict=True):
-                form.learn(pa.array(map(base64.b64decode, order), pa.large_binary()))
+            for converter, order in zip(
+                schema.ordered_dictionaries, description["orders"], strict=True
+            ):
+                converter.learn(pa.array(map(base64.b64decode, order), pa.large_binary()))
             positions = [int(position) for position in description["positions"]]
             if len(positions) != len(schema.original):
                 raise ValueError("its positions do not match its fields")

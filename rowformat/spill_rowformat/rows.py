@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from spill_kernels import Int64s
 from spill_rowformat.decoder import RowDecoder
-from spill_rowformat.jit import Int64s
 from spill_rowformat.parts import batches_of
 from spill_rowformat.plain import PlainSchema, plain_schema
 
@@ -79,12 +79,12 @@ def decode_rows(
 
 
 def schema_ordered_like(schema: pa.Schema, like: pa.RecordBatch | pa.Table | None) -> PlainSchema:
-    """Forms for the schema, which have learnt the order of the ordered dictionaries in `like`."""
+    """Converters for the schema, which have learnt the order of the ordered dictionaries in `like`."""
     plain = plain_schema(schema)
     if like is not None and plain.ordered_dictionaries:
-        for form, column in zip(plain.forms, like.columns, strict=True):
+        for converter, column in zip(plain.converters, like.columns, strict=True):
             for chunk in getattr(column, "chunks", [column]):
-                form.to_plain(chunk.slice(0, 0))
+                converter.to_plain(chunk.slice(0, 0))
     return plain
 
 

@@ -12,8 +12,8 @@ Reading takes two passes. `skip_primitive` and `count_binary` check that a value
 buffer. The decoders rely on that, check the value itself, and append it at `node.length`.
 """
 
-from spill_rowformat.jit import Address, helper, inline
-from spill_rowformat.jit.intrinsics import (
+from spill_kernels import Address, helper, inline
+from spill_kernels.intrinsics import (
     byte_swap,
     copy_bytes,
     fill_bytes,
@@ -22,8 +22,7 @@ from spill_rowformat.jit.intrinsics import (
     store8,
     store64,
 )
-from spill_rowformat.nodes import Kind, Node, is_null, item_range
-from spill_rowformat.raw import (
+from spill_kernels.raw import (
     clear_bits,
     copy_padded,
     get_bit,
@@ -32,6 +31,7 @@ from spill_rowformat.raw import (
     sign_extend,
     store_offset,
 )
+from spill_rowformat.type_tree import Kind, TypeNode, is_null, item_range
 from spill_rowformat.varint import (
     FULL,
     MALFORMED,
@@ -49,12 +49,12 @@ from spill_rowformat.varint import (
 
 
 @inline
-def is_integer(node: Node) -> bool:
+def is_integer(node: TypeNode) -> bool:
     return Kind.SIGNED <= node.kind <= Kind.UNSIGNED
 
 
 @inline
-def append_nulls(node: Node, count: int) -> None:
+def append_nulls(node: TypeNode, count: int) -> None:
     """Append nulls to a primitive array. Their slots are zeroed, so that no stale bytes leak."""
     clear_bits(node.validity, node.length, count)
     fill_bytes(node.values + node.length * node.width, 0, count * node.width)
@@ -63,7 +63,7 @@ def append_nulls(node: Node, count: int) -> None:
 
 
 @inline
-def mark_null(node: Node, index: int) -> None:
+def mark_null(node: TypeNode, index: int) -> None:
     put_bit(node.validity, index, 0)
     node.null_count += 1
 
@@ -113,7 +113,7 @@ def _skip_float(at: Address, end: Address, width: int) -> Address:
 
 
 @inline
-def _decode_float(node: Node, at: Address) -> Address:
+def _decode_float(node: TypeNode, at: Address) -> Address:
     width, index = node.width, node.length
     bits = _swapped(load_unsigned(at, width), width)
     at += width
@@ -143,7 +143,7 @@ def _decimal_size(source: Address, size: int) -> int:
 
 
 @helper
-def _encode_tagged(node: Node, index: int, out: Address, limit: Address) -> Address:
+def _encode_tagged(node: TypeNode, index: int, out: Address, limit: Address) -> Address:
     """BOOL, DECIMAL and FIXED: a first byte, and for the last two the bytes that it announces."""
     if node.kind == Kind.BOOL:
         store8(out, 1 + get_bit(node.values, node.bit_offset + index))
@@ -158,7 +158,7 @@ def _encode_tagged(node: Node, index: int, out: Address, limit: Address) -> Addr
 
 
 @helper
-def _skip_tagged(node: Node, at: Address, end: Address) -> Address:
+def _skip_tagged(node: TypeNode, at: Address, end: Address) -> Address:
     if at >= end:
         return TRUNCATED
     tag = load8(at)
@@ -174,7 +174,7 @@ def _skip_tagged(node: Node, at: Address, end: Address) -> Address:
 
 
 @helper
-def _decode_tagged(node: Node, at: Address) -> Address:
+def _decode_tagged(node: TypeNode, at: Address) -> Address:
     tag, index = load8(at), node.length
     if tag == 0:
         append_nulls(node, 1)
@@ -194,7 +194,7 @@ def _decode_tagged(node: Node, at: Address) -> Address:
 
 
 @inline
-def encode_primitive(node: Node, index: int, out: Address, limit: Address) -> Address:
+def encode_primitive(node: TypeNode, index: int, out: Address, limit: Address) -> Address:
     if out > limit:
         return FULL
     width = node.width
@@ -211,7 +211,7 @@ def encode_primitive(node: Node, index: int, out: Address, limit: Address) -> Ad
 
 
 @inline
-def skip_primitive(node: Node, at: Address, end: Address) -> Address:
+def skip_primitive(node: TypeNode, at: Address, end: Address) -> Address:
     if is_integer(node):
         return skip_varint(at, end)
     if node.kind == Kind.FLOAT:
@@ -220,7 +220,7 @@ def skip_primitive(node: Node, at: Address, end: Address) -> Address:
 
 
 @inline
-def decode_primitive(node: Node, at: Address, end: Address) -> Address:
+def decode_primitive(node: TypeNode, at: Address, end: Address) -> Address:
     if node.kind == Kind.FLOAT:
         return _decode_float(node, at)
     if not is_integer(node):
@@ -237,7 +237,7 @@ def decode_primitive(node: Node, at: Address, end: Address) -> Address:
 
 
 @inline
-def encode_binary(node: Node, index: int, out: Address, limit: Address) -> Address:
+def encode_binary(node: TypeNode, index: int, out: Address, limit: Address) -> Address:
     if is_null(node, index):
         return write_null(out) if out <= limit else FULL
     start, stop = item_range(node, index, index + 1)
@@ -250,7 +250,7 @@ def encode_binary(node: Node, index: int, out: Address, limit: Address) -> Addre
 
 
 @inline
-def count_binary(node: Node, at: Address, end: Address) -> Address:
+def count_binary(node: TypeNode, at: Address, end: Address) -> Address:
     size, at = read_length(at, end)
     if at < 0 or size == NULL_LENGTH:
         return at
@@ -259,7 +259,7 @@ def count_binary(node: Node, at: Address, end: Address) -> Address:
 
 
 @inline
-def decode_binary(node: Node, at: Address, end: Address) -> Address:
+def decode_binary(node: TypeNode, at: Address, end: Address) -> Address:
     size, at = read_length(at, end)
     index, start = node.length, node.data_length
     if size == NULL_LENGTH:

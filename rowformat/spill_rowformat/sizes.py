@@ -3,12 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
-from spill_rowformat.jit import Int64s, helper, kernel
-from spill_rowformat.nodes import (
+from spill_kernels import Int64s, helper, kernel
+from spill_rowformat.type_tree import (
     BoundBatch,
     Kind,
-    Node,
-    NodeTable,
+    TypeNode,
+    TypeTree,
     first_child,
     item_range,
     next_sibling,
@@ -16,7 +16,7 @@ from spill_rowformat.nodes import (
 
 
 @helper
-def range_bytes(node: Node, start: int, stop: int) -> int:
+def range_bytes(node: TypeNode, start: int, stop: int) -> int:
     """The size of some values of a node that is not primitive."""
     if start == stop:
         return 0
@@ -35,13 +35,13 @@ def range_bytes(node: Node, start: int, stop: int) -> int:
 
 
 @kernel
-def _measure_rows(root: Node, out: Int64s) -> None:
+def _measure_rows(root: TypeNode, out: Int64s) -> None:
     for row in range(root.length):
         out[row] = range_bytes(root, row, row + 1)
 
 
 @kernel
-def _measure_batch(root: Node) -> int:
+def _measure_batch(root: TypeNode) -> int:
     return range_bytes(root, 0, root.length)
 
 
@@ -52,7 +52,7 @@ def bound_bytes(bound: BoundBatch) -> int:
 
 def row_sizes(batch: pa.RecordBatch) -> Int64s:
     """For a batch of plain types. A bit counts as a byte, and validity as nothing."""
-    bound = NodeTable(batch.schema).bind(batch)
+    bound = TypeTree(batch.schema).bind(batch)
     sizes = np.empty(batch.num_rows, np.int64)
     _measure_rows(bound.root, sizes)
     return sizes

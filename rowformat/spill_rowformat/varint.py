@@ -5,8 +5,8 @@
 A value of up to 56 bits is spread over, or gathered from, one 64-bit word without a loop.
 """
 
-from spill_rowformat.jit import Address, inline
-from spill_rowformat.jit.intrinsics import (
+from spill_kernels import Address, inline
+from spill_kernels.intrinsics import (
     bytes_below,
     count_ones,
     leading_zeros,
@@ -22,7 +22,7 @@ from spill_rowformat.jit.intrinsics import (
     uses_pdep,
     wrapping_add,
 )
-from spill_rowformat.raw import HIGH_BIT_OF_EACH_BYTE, below, low_bits, peek
+from spill_kernels.raw import HIGH_BIT_OF_EACH_BYTE, below, low_bits, peek
 
 _MORE = HIGH_BIT_OF_EACH_BYTE
 _WORD_LIMIT = 1 << 56

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from spill.batches.gather import ROW_BITS
-from spill_rowformat.jit import Int64s, kernel
+from spill_kernels import Int64s, kernel
 
 
 def picks_by_bucket(buckets: Sequence[Int64s], bucket_count: int) -> tuple[Int64s, Int64s]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from spill_rowformat.jit import Address, Int64s, Record, address_of, inline, kernel
-from spill_rowformat.jit.intrinsics import (
+from spill_kernels import Address, Int64s, Record, address_of, inline, kernel
+from spill_kernels.intrinsics import (
     copy_bytes,
     fill_bytes,
     load64,
@@ -19,9 +19,17 @@ from spill_rowformat.jit.intrinsics import (
     step,
     store64,
 )
-from spill_rowformat.nodes import MAX_ITEMS, BoundBatch, Kind, Node, NodeTable, is_null, item_range
+from spill_kernels.raw import allocate, copy_padded, get_bit, put_bit, store_offset
 from spill_rowformat.parts import assemble, batch_of
-from spill_rowformat.raw import allocate, copy_padded, get_bit, put_bit, store_offset
+from spill_rowformat.type_tree import (
+    MAX_ITEMS,
+    BoundBatch,
+    Kind,
+    TypeNode,
+    TypeTree,
+    is_null,
+    item_range,
+)
 
 ROW_BITS = 40
 _ROW_MASK = (1 << ROW_BITS) - 1
@@ -46,7 +54,7 @@ def take(sources: Sequence[BoundBatch], picks: Int64s) -> pa.RecordBatch:
     return _Gather(sources, None).batch(picks)
 
 
-def keep_rows(table: NodeTable, batch: pa.RecordBatch, rows: Int64s) -> pa.RecordBatch:
+def keep_rows(table: TypeTree, batch: pa.RecordBatch, rows: Int64s) -> pa.RecordBatch:
     """Some rows of a batch, given in ascending order. If that is all of them, nothing is copied."""
     return batch if len(rows) == batch.num_rows else take([table.bind(batch)], rows)
 
@@ -167,12 +175,12 @@ class _Gather:
 
 
 @inline
-def _source(like: Node, index: int, picks: _Picks, source: int) -> Node:
+def _source(like: TypeNode, index: int, picks: _Picks, source: int) -> TypeNode:
     return step(record_at(like, load64(picks.roots + 8 * source)), index)
 
 
 @inline
-def _picked_node(like: Node, index: int, picks: _Picks, position: int) -> Node:
+def _picked_node(like: TypeNode, index: int, picks: _Picks, position: int) -> TypeNode:
     return _source(like, index, picks, load64(picks.starts + 8 * position) >> ROW_BITS)
 
 
@@ -183,7 +191,7 @@ def _picked_range(picks: _Picks, position: int) -> tuple[int, int]:
 
 
 @kernel
-def _gather_validity(like: Node, index: int, picks: _Picks, out: Address) -> int:
+def _gather_validity(like: TypeNode, index: int, picks: _Picks, out: Address) -> int:
     """Returns the number of nulls, and may leave `out` unwritten if there are none."""
     has_nulls = False
     for source in range(picks.sources):
@@ -204,7 +212,7 @@ def _gather_validity(like: Node, index: int, picks: _Picks, out: Address) -> int
 
 
 @kernel
-def _gather_bools(like: Node, index: int, picks: _Picks, out: Address) -> None:
+def _gather_bools(like: TypeNode, index: int, picks: _Picks, out: Address) -> None:
     fill_bytes(out, 0, (picks.total + 7) >> 3)
     done = 0
     for position in range(picks.count):
@@ -216,7 +224,7 @@ def _gather_bools(like: Node, index: int, picks: _Picks, out: Address) -> None:
 
 
 @inline
-def _value_address(like: Node, index: int, picks: _Picks, position: int, width: int) -> Address:
+def _value_address(like: TypeNode, index: int, picks: _Picks, position: int, width: int) -> Address:
     pick = load64(picks.starts + 8 * position)
     return _source(like, index, picks, pick >> ROW_BITS).values + (pick & _ROW_MASK) * width
 
@@ -228,7 +236,7 @@ def _ahead(picks: _Picks, position: int) -> int:
 
 
 @inline
-def _copy_singles(like: Node, index: int, picks: _Picks, out: Address, width: int) -> None:
+def _copy_singles(like: TypeNode, index: int, picks: _Picks, out: Address, width: int) -> None:
     for position in range(picks.count):
         prefetch(_value_address(like, index, picks, _ahead(picks, position), width))
         copy_bytes(
@@ -237,7 +245,7 @@ def _copy_singles(like: Node, index: int, picks: _Picks, out: Address, width: in
 
 
 @kernel
-def _gather_values(like: Node, index: int, picks: _Picks, out: Address) -> None:
+def _gather_values(like: TypeNode, index: int, picks: _Picks, out: Address) -> None:
     width = like.width
     if picks.lengths == 0 and width == 8:  # A constant width makes each copy one move.
         _copy_singles(like, index, picks, out, 8)
@@ -253,7 +261,7 @@ def _gather_values(like: Node, index: int, picks: _Picks, out: Address) -> None:
 
 
 @kernel
-def _gather_offsets(like: Node, index: int, picks: _Picks, out: Address, items: _Picks) -> int:
+def _gather_offsets(like: TypeNode, index: int, picks: _Picks, out: Address, items: _Picks) -> int:
     """Write the new offsets, and the picks of the items under them. Returns how many those are."""
     width, done, total = like.width, 0, 0
     if width != 0:
@@ -274,7 +282,7 @@ def _gather_offsets(like: Node, index: int, picks: _Picks, out: Address, items: 
 
 
 @kernel
-def _gather_bytes(like: Node, index: int, picks: _Picks, out: Address) -> None:
+def _gather_bytes(like: TypeNode, index: int, picks: _Picks, out: Address) -> None:
     for position in range(picks.count):
         node = _picked_node(like, index, picks, position)
         start, stop = _picked_range(picks, position)

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import MIN_ROW_BYTES
-from spill_rowformat.jit import Int64s
-from spill_rowformat.nodes import Kind, kind_and_width
+from spill_kernels import Int64s
+from spill_kernels.raw import POOL
 from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
-from spill_rowformat.raw import POOL
+from spill_rowformat.type_tree import Kind, kind_and_width
 
 _WIDE_ROW_BYTES = 256
 
@@ -57,19 +57,19 @@ def least_row_bytes(data_type: pa.DataType) -> int:
     return width
 
 
-def side_by_side(strands: Sequence[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
-    """Batches with the columns of each strand in turn. The strands must have equally many rows."""
-    if len(strands) == 1:
-        yield from strands[0]
+def side_by_side(streams: Sequence[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+    """Batches with the columns of each stream in turn. The streams must have equally many rows."""
+    if len(streams) == 1:
+        yield from streams[0]
         return
-    heads: list[Any] = [next(strand, None) for strand in strands]
+    heads: list[Any] = [next(stream, None) for stream in streams]
     while heads[0] is not None:
         rows = min(head.num_rows for head in heads)
         schema = pa.schema([field for head in heads for field in head.schema])
         yield batch_of(schema, [column for head in heads for column in head[:rows].columns], rows)
         heads = [
-            head[rows:] if rows < head.num_rows else next(strand, None)
-            for head, strand in zip(heads, strands, strict=True)
+            head[rows:] if rows < head.num_rows else next(stream, None)
+            for head, stream in zip(heads, streams, strict=True)
         ]
 
 

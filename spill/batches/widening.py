@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from spill_rowformat.nodes import Kind, kind_and_width
+from spill_kernels.raw import POOL
 from spill_rowformat.parts import assemble, child_fields, offset_dtype, offsets_of, split_nested
 from spill_rowformat.plain.nested import with_child_types
-from spill_rowformat.raw import POOL
+from spill_rowformat.type_tree import Kind, kind_and_width
 
 _TYPES = pa.types
 _TEXT = pa.string(), pa.large_string(), pa.string_view()

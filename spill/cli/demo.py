@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from spill.api.plan import scan
 from spill.cli.display import notices
 from spill.cli.run import run
-from spill.plan.plan import scan
 from spill.runtime.heap import release_free_memory
+from spill_kernels import load_kernels
 from spill_memory import format_size
-from spill_rowformat.jit import load_kernels
 
 _DIMENSIONS = 384
 _BATCH_ROWS = 2048

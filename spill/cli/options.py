@@ -65,6 +65,21 @@ class SizeType(click.ParamType[int]):
             self.fail(str(error), param, ctx)
 
 
+class _FormatName(click.Choice[str]):
+    """The formats are imported only when one is named, so that help is instant."""
+
+    case_sensitive = True
+
+    def __init__(self) -> None:
+        pass
+
+    @property
+    def choices(self) -> Sequence[str]:  # type: ignore[override]
+        from spill.formats.registry import FORMATS
+
+        return list(FORMATS)
+
+
 SIZE = SizeType()
 repeatable = functools.partial(click.option, multiple=True)
 inputs = click.argument("inputs", nargs=-1, required=True, metavar="IN...")
@@ -95,8 +110,9 @@ _COMMON = [
     click.option("--max-file-size", type=SIZE, help="Split the output into a folder of files."),
     click.option(
         "--format",
-        type=click.Choice(["parquet", "arrow", "arrow-stream", "spill"]),
-        help="Of the output.  [default: by its extension]",
+        type=_FormatName(),
+        metavar="NAME",
+        help="Of the output, such as parquet or arrow.  [default: by its extension]",
     ),
     click.option(
         "--compression",

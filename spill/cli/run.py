@@ -34,9 +34,7 @@ def scan_each(sides: Sequence[Sequence[str]], options: dict[str, Any]) -> list["
 
 def filtered(plan: "Plan", conditions: Sequence[str]) -> "Plan":
     for condition in conditions:
-        from spill.cli.sql import parse_condition
-
-        plan = plan.filter(parse_condition(condition, plan.schema))
+        plan = plan.filter(condition)
     return plan
 
 
@@ -54,16 +52,18 @@ def run(
     **options: Any,
 ) -> None:
     from spill.cli.display import progress_bars, summary
+    from spill.formats.registry import format_for_output
     from spill.runtime.options import ProcessLimit
-    from spill.writers.formats import format_name
     from spill_memory import system
     from spill_memory.timeline import check_json_output
 
     if columns:
         plan = plan.select(names(columns))
     if explain:
-        name = options["format"] or format_name(Path(output), is_folder=True)
-        click.echo(plan.explain(lazy=options["lazy"], ordered=not unordered, format=name))
+        name = options["format"] or format_for_output(Path(output), is_folder=True).name
+        with _connected(scheduler) as client:
+            settings = {"lazy": options["lazy"], "ordered": not unordered, "client": client}
+            click.echo(plan.explain(format=name, **settings))
         return
     if stats is not None and stats != "-":
         check_json_output(stats, "stats")

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from spill_rowformat.plain import form_of
+from spill_rowformat.plain import converter_of
 
 _NAMES = {
     pa.bool_(): "boolean",
@@ -28,7 +28,7 @@ _NAMES = {
 
 def spark_field(field: pa.Field) -> dict[str, Any]:
     """Raises KeyError for a type that is better left to Spark's own judgement."""
-    data_type = _spark_type(form_of(field).plain_type)
+    data_type = _spark_type(converter_of(field).plain_type)
     return {"name": field.name, "type": data_type, "nullable": field.nullable, "metadata": {}}
 
 

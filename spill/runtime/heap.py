@@ -18,10 +18,10 @@ class HeapWatch:
     def __init__(self, ceiling: Callable[[], int], margin_bytes: int) -> None:
         """`margin_bytes` is the part of the budget that is set aside for freed memory."""
         self._ceiling, self._margin_bytes = ceiling, margin_bytes
-        self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES)  # Between two calls of `tend`.
+        self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES)  # Between two calls of `trim`.
         self._in_use_bytes = self.peak_bytes = 0
 
-    def tend(self) -> None:
+    def trim(self) -> None:
         """Call this between batches."""
         resident_bytes = system.resident_bytes()
         self.peak_bytes = max(self.peak_bytes, resident_bytes)

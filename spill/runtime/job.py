@@ -15,8 +15,9 @@ from spill.runtime.allowance import Allowance
 from spill.runtime.heap import HeapWatch, release_free_memory
 from spill.runtime.options import ProcessLimit, RunOptions
 from spill.runtime.parallel import Part, Pipeline
+from spill.runtime.runs import RunFormat
 from spill.runtime.stats import PhaseClock, Stats
-from spill.storage.runs import RunFormat
+from spill_kernels import load_kernels
 from spill_memory import (
     MemoryLimitError,
     MemoryManager,
@@ -30,7 +31,6 @@ from spill_memory.account import Account
 from spill_memory.manager import default_limit_bytes
 from spill_memory.reservation import Reclaim
 from spill_memory.space import SparseFile
-from spill_rowformat.jit import load_kernels
 
 T = TypeVar("T")
 logger = logging.getLogger("spill.job")
@@ -207,7 +207,7 @@ class Job:
             if self._is_closed:
                 raise InterruptedError("the job has been stopped")
             self._account.check_open()
-            self.heap.tend()
+            self.heap.trim()
             yield batch
             del batch
 

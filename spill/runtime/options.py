@@ -1,9 +1,10 @@
 """How to run a plan. None of this changes its rows."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from spill.errors import check_choice
 from spill.runtime.stats import Progress
 from spill_compression import CODECS
 from spill_memory import MemoryManager, Size
@@ -41,8 +42,3 @@ class RunOptions:
             raise ValueError(
                 "give spill_dir and max_disk to the MemoryManager, which owns the disk"
             )
-
-
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -135,7 +135,7 @@ class Attempt:
     def _progress(self, progress: spill.Progress) -> None:
         self._perhaps_shrink()
         for reservation in self._memory._budget.reservations() if self._job.is_harassed else ():
-            reservation._try_reclaim(1, reservation._group)
+            reservation._try_reclaim(1, reservation._admission)
         if self._job.output != "reader" and self._strikes("consumer-leaves"):
             raise PlantedError
 

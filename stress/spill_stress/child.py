@@ -12,8 +12,8 @@ def main(folder: Path) -> None:
     import click
 
     from spill.cli.failures import ReportingGroup
+    from spill_kernels import load_kernels
     from spill_memory import system
-    from spill_rowformat.jit import load_kernels
     from spill_stress.attempt import Attempt
     from spill_stress.operator import load_operator
 

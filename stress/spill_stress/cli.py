@@ -211,8 +211,8 @@ def _chosen(given: tuple[str, ...], known: Iterable[str], option: str) -> list[s
 
 def _summarise(tasks: Iterable[Task], workers: int) -> None:
     from spill.cli.display import notices
+    from spill_kernels import load_kernels
     from spill_memory import format_size
-    from spill_rowformat.jit import load_kernels
 
     with notices(quiet=False):
         load_kernels()

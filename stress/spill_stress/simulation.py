@@ -13,7 +13,7 @@ import numpy as np
 
 import spill
 from spill.runtime.heap import release_free_memory
-from spill_rowformat.jit import load_kernels
+from spill_kernels import load_kernels
 from spill_stress.faults import FaultyFileSystem
 from spill_stress.scenario import OPERATIONS, HolderSpec, JobSpec, LimitChange, Scenario
 from spill_stress.workload import Workload

@@ -1,11 +1,8 @@
-import datetime
 import re
 import shlex
 import signal
-from decimal import Decimal
 from pathlib import Path
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,7 +10,6 @@ from click.testing import CliRunner
 
 import spill
 from spill.cli import commands
-from spill.cli.sql import parse_condition
 from spill_memory import system
 from support.plans import collect
 
@@ -83,75 +79,6 @@ def test_each_command_shows_an_example(name):
         f"spill {name} "
         in CliRunner().invoke(commands.spill, [name, "--help"]).output.split("Example:")[1]
     )
-
-
-ROWS = pa.table(
-    {
-        "id": range(5),
-        "n": [1, -7, None, 4, 0],
-        "score": pa.array([0.1, 0.5, 0.9, None, 0.0], pa.float32()),
-        "lang": pa.array(["en", "DE", None, "it's", "en_GB"]).dictionary_encode(),
-        "ok": [True, False, None, True, False],
-        "price": [Decimal(text) for text in ("0.10", "0.20", "0.30", "1.00", "9.99")],
-        "day": [datetime.date(2026, 1, day) for day in range(1, 6)],
-        "at": [datetime.datetime(2026, 1, 1, hour) for hour in range(5)],
-        "my point": [{"x": x} for x in range(5)],
-        "tags": [[], [1], [1, 2], None, [3]],
-    }
-)
-
-
-@pytest.mark.parametrize(
-    "condition",
-    [
-        "score < 0.5 OR n IS NULL",
-        "score = 0.1",
-        "NOT (n > 0 AND ok)",
-        "n IS NOT NULL AND ok IS NOT TRUE",
-        "n IN (1, 4)",
-        "n NOT IN (1, NULL)",
-        "n NOT BETWEEN -7 AND 0",
-        "n / 2 = 0.5",
-        "n % 3 = -1",
-        "-n * 2 + 1 > abs(id - 9)",
-        "lang = 'it''s' OR lower(lang) = 'de'",
-        "lang LIKE 'en%' AND lang NOT ILIKE '%gb'",
-        "length(lang) = 2 AND length(tags) < 1",
-        "coalesce(n, 9) <> 9",
-        "price >= 0.3",
-        "day > '2026-01-03' OR day = DATE '2026-01-01'",
-        "\"at\" < '2026-01-01 02:00:00'",
-        '"my point".x >= 3',
-        "ok",
-    ],
-)
-def test_where_agrees_with_duckdb(condition):
-    expected = (
-        duckdb.connect()
-        .register("t", ROWS)
-        .sql(f"SELECT id FROM t WHERE {condition}")
-        .to_arrow_table()
-    )
-    assert collect(
-        spill.scan(ROWS).filter(parse_condition(condition, ROWS.schema)).select("id")
-    ).equals(expected)
-
-
-@pytest.mark.parametrize(
-    ("condition", "message"),
-    [
-        ("scor > 1", "Did you mean 'score'"),
-        ("n >", "not a SQL condition"),
-        ("n IN (SELECT 1)", "does not support"),
-        ("n = 1; DROP TABLE t", "--where"),
-        ("score % 2 = 0", "only integers"),
-        ("day > 'soon'", "does not fit"),
-        ("lang > 5", "does not fit"),
-    ],
-)
-def test_a_bad_condition_is_explained(condition, message):
-    with pytest.raises(spill.PlanError, match=message):
-        spill.scan(ROWS).filter(parse_condition(condition, ROWS.schema))
 
 
 @pytest.mark.usefixtures("run")

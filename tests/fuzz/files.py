@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import spill
@@ -71,9 +70,14 @@ def _outcome(rng, path, memory, sound, expected):
     if refusal is not None:
         assert path.name in refusal
         return "refused"
-    if (names := plan.schema.names) and names.count(names[0]) == 1 and rng.random() < 0.2:
+    if (
+        (names := plan.schema.names)
+        and names[0]
+        and names.count(names[0]) == 1
+        and rng.random() < 0.2
+    ):
         with contextlib.suppress(spill.InputError):  # The statistics are parsed only for this.
-            _read(plan.filter(pc.field(names[0]).is_null()), memory)
+            _read(plan.filter('"{}" IS NULL'.format(names[0].replace('"', '""'))), memory)
     if (found := rows_of(table)) == expected:
         return "its rows"
     assert path.suffix != ".spill"
@@ -117,11 +121,7 @@ def _strictly_read(path):
         open_reader = pa.ipc.open_stream if path.suffix == ".arrows" else pa.ipc.open_file
         options = pa.ipc.IpcReadOptions(use_threads=False)
         table = open_reader(pa.BufferReader(path.read_bytes()), options=options).read_all()
-    try:
-        table.validate(full=True)
-    except pa.ArrowInvalid as error:
-        if "List-view child array is invalid" not in str(error):  # It may be in no list at all.
-            raise
+    table.validate(full=True)
     return rows_of(table)
 
 

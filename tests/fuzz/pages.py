@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from fuzz.mutation import mutate
-from spill.parquet import snappy, sums, thrift
-from spill.parquet.contents import PageStream
-from spill.parquet.delta import decode_deltas, encode_deltas
-from spill.parquet.encodings import encode_levels
-from spill.parquet.hybrid import decode_indices, decode_levels
-from spill.parquet.thrift_fields import MISSING, Fields
-from spill.parquet.varints import read_number
+from spill.formats.parquet import snappy, sums, thrift
+from spill.formats.parquet.contents import PageStream
+from spill.formats.parquet.delta import decode_deltas, encode_deltas
+from spill.formats.parquet.encodings import encode_levels
+from spill.formats.parquet.hybrid import decode_indices, decode_levels
+from spill.formats.parquet.thrift_fields import MISSING, Fields
+from spill.formats.parquet.varints import read_number
 from support.guard_page import guarded
 
 _INPUTS_PER_SEED = 200

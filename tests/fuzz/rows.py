@@ -12,8 +12,10 @@ import struct
 import pyarrow as pa
 
 import spill
+import spill_kernels as jit
 from fuzz.mutation import mutate
-from spill_rowformat import decoder, jit, raw
+from spill_kernels import raw
+from spill_rowformat import decoder
 from support.guard_page import guarded, guarded_rows
 from support.random_data import random_batch, random_schema
 

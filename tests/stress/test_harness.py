@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from spill.operators.sort.merge import Merge
-from spill.writers.staging import StagedFile
+from spill.execution.sort.merge import Merge
+from spill.io.staging import StagedFile
 from spill_memory.account import Account
 from spill_memory.space import SpillSpace
 from spill_stress import sweep

@@ -4,8 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from spill.writers.spill_file import SpillFormat
-from spill.writers.staging import StagedFile
+from spill.formats.spill.writer import SpillEncoder
+from spill.io.staging import StagedFile
 from spill_rowformat.plain import PlainSchema
 
 each_format = pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".spill"])
@@ -28,7 +28,7 @@ def write_file(path, table, rows=None, compression=None):
 def _write_spill(path, table, rows, compression):
     """A plan would choose the segments by itself."""
     schema = PlainSchema(table.schema)
-    output, file = SpillFormat(schema, compression), StagedFile(path)
+    output, file = SpillEncoder(schema, compression), StagedFile(path)
     writer = output.open(file)
     for batch in filter(len, map(schema.to_plain, table.to_batches(rows))):
         columns = [

@@ -16,7 +16,7 @@ def collect(plan, memory="256MB", **options):
 def force_spills(memory):
     """Have every consumer spill what it can, however little that is."""
     for reservation in memory._budget.reservations():
-        reservation._try_reclaim(1, reservation._group)
+        reservation._try_reclaim(1, reservation._admission)
 
 
 def spilling_after_each_batch(table, rows, memory):

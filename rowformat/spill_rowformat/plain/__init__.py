@@ -5,7 +5,7 @@ offsets, lists, fixed-size lists, structs and maps. The others are encodings of 
 way in and restored from the schema on the way out.
 """
 
-from spill_rowformat.plain.form import Form
-from spill_rowformat.plain.schema import MAX_DEPTH, PlainSchema, form_of, plain_schema
+from spill_rowformat.plain.converter import Converter
+from spill_rowformat.plain.schema import MAX_DEPTH, PlainSchema, converter_of, plain_schema
 
-__all__ = ["MAX_DEPTH", "Form", "PlainSchema", "form_of", "plain_schema"]
+__all__ = ["MAX_DEPTH", "Converter", "PlainSchema", "converter_of", "plain_schema"]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from spill_kernels import Int64s
 from spill_rowformat.errors import CorruptDataError
-from spill_rowformat.jit import Int64s
 from spill_rowformat.parts import assemble, child_fields, offsets_of, split_nested, values_of
-from spill_rowformat.plain.form import Form, running_totals
+from spill_rowformat.plain.converter import Converter, running_totals
 
 
 def with_child_types(data_type: pa.DataType, child_types: Sequence[pa.DataType]) -> pa.DataType:
@@ -33,24 +33,28 @@ def with_child_fields(data_type: pa.DataType, fields: Sequence[pa.Field]) -> pa.
     return next(made for make in makers if (made := make(fields[0])).id == data_type.id)
 
 
-class NestedForm(Form):
-    def __init__(self, data_type: pa.DataType, children: Sequence[Form]) -> None:
+class NestedConverter(Converter):
+    def __init__(self, data_type: pa.DataType, children: Sequence[Converter]) -> None:
         plain_type = with_child_types(data_type, [child.plain_type for child in children])
         super().__init__(data_type, plain_type, children)
 
     def to_plain(self, array: pa.Array) -> pa.Array:
         buffers, parts = split_nested(array)
-        plain = [form.to_plain(part) for form, part in zip(self.children, parts, strict=True)]
+        plain = [
+            converter.to_plain(part) for converter, part in zip(self.children, parts, strict=True)
+        ]
         return assemble(self.plain_type, len(array), buffers, plain)
 
     def from_plain(self, array: pa.Array) -> pa.Array:
         buffers, parts = split_nested(array)
-        restored = [form.from_plain(part) for form, part in zip(self.children, parts, strict=True)]
+        restored = [
+            converter.from_plain(part) for converter, part in zip(self.children, parts, strict=True)
+        ]
         return assemble(self.type, len(array), buffers, restored)
 
     def plain_sizes(self, array: pa.Array) -> Int64s:
         parts = zip(self.children, split_nested(array)[1], strict=True)
-        sizes: Int64s = np.add.reduce([form.plain_sizes(part) for form, part in parts])
+        sizes: Int64s = np.add.reduce([converter.plain_sizes(part) for converter, part in parts])
         if pa.types.is_struct(self.type):
             return sizes
         if pa.types.is_fixed_size_list(self.type):
@@ -60,10 +64,10 @@ class NestedForm(Form):
         return np.asarray(np.diff(running_totals(sizes)[offsets]) + 4)
 
 
-class UnionForm(Form):
+class UnionConverter(Converter):
     """A union is a struct: the number of the chosen field, then every field, the others null."""
 
-    def __init__(self, data_type: pa.DataType, children: Sequence[Form]) -> None:
+    def __init__(self, data_type: pa.DataType, children: Sequence[Converter]) -> None:
         fields = [(str(index), child.plain_type) for index, child in enumerate(children)]
         super().__init__(data_type, pa.struct([("choice", pa.int8()), *fields]), children)
         self._codes = np.array(data_type.type_codes, np.int8)
@@ -79,8 +83,8 @@ class UnionForm(Form):
     def to_plain(self, array: pa.Array) -> pa.Array:
         choices, places = self._locate(array)
         fields = [
-            form.to_plain(array.field(index)).take(pa.array(places, mask=choices != index))
-            for index, form in enumerate(self.children)
+            converter.to_plain(array.field(index)).take(pa.array(places, mask=choices != index))
+            for index, converter in enumerate(self.children)
         ]
         return assemble(self.plain_type, len(array), [None], [pa.array(choices), *fields])
 
@@ -96,13 +100,15 @@ class UnionForm(Form):
                 chosen = np.flatnonzero(choices == index)
                 places[chosen], fields[index] = np.arange(len(chosen)), field.take(chosen)
             buffers.append(pa.py_buffer(places))
-        restored = [form.from_plain(f) for form, f in zip(self.children, fields, strict=True)]
+        restored = [
+            converter.from_plain(f) for converter, f in zip(self.children, fields, strict=True)
+        ]
         return assemble(self.type, len(array), buffers, restored)
 
     def plain_sizes(self, array: pa.Array) -> Int64s:
         choices, places = self._locate(array)
         sizes = np.full(len(array), 8 * len(self.children))
-        for index, form in enumerate(self.children):
+        for index, converter in enumerate(self.children):
             chosen = choices == index
-            sizes[chosen] += form.plain_sizes(array.field(index))[places[chosen]]
+            sizes[chosen] += converter.plain_sizes(array.field(index))[places[chosen]]
         return sizes

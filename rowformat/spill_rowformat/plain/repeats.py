@@ -13,22 +13,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spill_kernels import Int64s
 from spill_rowformat.decoder import RowDecoder
 from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.errors import SizeLimitError, UnsupportedTypeError
-from spill_rowformat.jit import Int64s
 from spill_rowformat.parts import assemble
-from spill_rowformat.plain.form import Form
+from spill_rowformat.plain.converter import Converter
 
 
-class _RepeatsForm(Form):
-    def __init__(self, data_type: pa.DataType, values: Form) -> None:
+class _RepeatsConverter(Converter):
+    def __init__(self, data_type: pa.DataType, values: Converter) -> None:
         super().__init__(data_type, values.plain_type, [values])
         self._schema = pa.schema({"value": values.plain_type})
         self._encoder = RowEncoder(self._schema)
 
     @property
-    def _values(self) -> Form:
+    def _values(self) -> Converter:
         return self.children[0]
 
     def _rows(self, plain: pa.Array) -> pa.Array:
@@ -40,7 +40,7 @@ def _check_fits(largest: int, integer_type: pa.DataType, holder: pa.DataType) ->
         raise SizeLimitError(f"too many values for one array of {holder}: use a wider index type")
 
 
-class RunEndForm(_RepeatsForm):
+class RunEndConverter(_RepeatsConverter):
     def runs(self, array: pa.Array) -> tuple[pa.Array, Int64s]:
         """The values that the array's slice touches, and how often each repeats."""
         first, count = array.find_physical_offset(), array.find_physical_length()
@@ -64,7 +64,7 @@ class RunEndForm(_RepeatsForm):
         return np.repeat(self._values.plain_sizes(values), repeats)
 
 
-class DictionaryForm(_RepeatsForm):
+class DictionaryConverter(_RepeatsConverter):
     """Restored with the values that the array uses, in the order that they first appear."""
 
     # If set, the entries so far, as lazy rows. Each dictionary then extends the one before it.
@@ -97,13 +97,13 @@ class DictionaryForm(_RepeatsForm):
         return np.asarray(sizes.take(array.indices).fill_null(8))
 
 
-class OrderedDictionaryForm(DictionaryForm):
+class OrderedDictionaryConverter(DictionaryConverter):
     """Remembers the order of the dictionaries it has seen, which their values alone do not hold."""
 
-    def __init__(self, data_type: pa.DataType, values: Form) -> None:
+    def __init__(self, data_type: pa.DataType, values: Converter) -> None:
         super().__init__(data_type, values)
         self._order = pa.array([], pa.large_binary())
-        self._ranking = self  # Copies of this form go on sharing what it learns.
+        self._ranking = self  # Copies of this converter go on sharing what it learns.
         self._seen: list[pa.Array] = []
         self._lock = threading.Lock()
 
@@ -112,7 +112,7 @@ class OrderedDictionaryForm(DictionaryForm):
         self.learn(pc.unique(self._rows(entries.drop_null())))
         return entries.take(array.indices)
 
-    def share_order_with(self, other: "OrderedDictionaryForm") -> None:
+    def share_order_with(self, other: "OrderedDictionaryConverter") -> None:
         """For columns whose values end up in one. Call it before either has seen any."""
         self._ranking = other._ranking
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
+from spill_kernels import Int64s
+from spill_kernels.raw import POOL
 from spill_rowformat.errors import SizeLimitError
-from spill_rowformat.jit import Int64s
 from spill_rowformat.parts import (
     assemble,
     is_valid,
@@ -14,15 +15,14 @@ from spill_rowformat.parts import (
     validity_of,
     values_of,
 )
-from spill_rowformat.plain.form import Form, running_totals
-from spill_rowformat.raw import POOL
+from spill_rowformat.plain.converter import Converter, running_totals
 
 
 def _zero_where_null(array: pa.Array, numbers: Int64s) -> Int64s:
     return np.where(is_valid(array), numbers, 0).astype(np.int64)
 
 
-class BinaryViewForm(Form):
+class BinaryViewConverter(Converter):
     def __init__(self, data_type: pa.DataType) -> None:
         is_text = pa.types.is_string_view(data_type)
         super().__init__(data_type, pa.large_string() if is_text else pa.large_binary())
@@ -47,8 +47,8 @@ class BinaryViewForm(Form):
         return _zero_where_null(array, values_of(array, 1, (np.int32, 4))[:, 0]) + 8
 
 
-class ListViewForm(Form):
-    def __init__(self, data_type: pa.DataType, items: Form) -> None:
+class ListViewConverter(Converter):
+    def __init__(self, data_type: pa.DataType, items: Converter) -> None:
         item_field = data_type.value_field.with_type(items.plain_type)
         super().__init__(data_type, pa.large_list(item_field), [items])
 

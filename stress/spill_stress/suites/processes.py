@@ -53,7 +53,7 @@ def twenty_jobs(bench: Bench) -> None:
 
 _HELPER = "from spill_rowformat.jit import inline\n@inline\ndef answer() -> int:\n    return {}\n"
 _KERNEL = """
-from spill_rowformat.jit import kernel
+from spill_kernels import kernel
 from helper import answer
 @kernel
 def ask() -> int:

@@ -1,0 +1,32 @@
+"""Kernels: annotated Python that numba compiles once, and that later runs load as machine code.
+
+numba itself runs only in a short-lived child process. A job therefore pays neither its import time
+nor its memory, calls kernels without the GIL, and is safe across threads and forks.
+"""
+
+from spill_kernels.cpu import VarintPath, default_varint_path
+from spill_kernels.declare import (
+    Address,
+    Float64s,
+    Int64s,
+    Record,
+    address_of,
+    helper,
+    inline,
+)
+from spill_kernels.loader import kernel, load_kernels, varint_path
+
+__all__ = [
+    "Address",
+    "Float64s",
+    "Int64s",
+    "Record",
+    "VarintPath",
+    "address_of",
+    "default_varint_path",
+    "helper",
+    "inline",
+    "kernel",
+    "load_kernels",
+    "varint_path",
+]

@@ -1,0 +1,80 @@
+"""A list of batches that spills, for other people's operators."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Self
+
+import pyarrow as pa
+
+from spill.batches.sizing import concat, cut
+from spill.errors import check_choice
+from spill.runtime.options import SPILL_CODECS
+from spill.runtime.runs import RunFormat
+from spill.runtime.spool import Spool
+from spill_memory import MemoryManager, Size
+from spill_memory.account import Account
+from spill_rowformat.parts import batches_of, same_schema
+from spill_rowformat.plain import PlainSchema
+
+
+class SpillBuffer:
+    """Rows in the order appended: in memory while they fit, and on disk after.
+
+    It can be read any number of times, and by any thread, even while it is appended to. Batches
+    that it gives out are yours; large ones come back in parts.
+    """
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        *,
+        memory: Size | MemoryManager | None = None,
+        name: str = "buffer",
+        spill_codec: str = "auto",
+    ) -> None:
+        check_choice("spill_codec", spill_codec, SPILL_CODECS)
+        self._converters = PlainSchema(schema)
+        manager = memory if isinstance(memory, MemoryManager) else MemoryManager(memory)
+        self._batch_bytes = min(max(manager.limit_bytes // 256, 16_000), 4_000_000)
+        account = Account(manager, name, will_end=False)
+        # The manager reaches the spool but not this object, so dropping it frees everything.
+        rows = account.request(name, 2 * self._batch_bytes, lambda _: spool.spill())
+        reading = account.request(f"{name} reading", 4 * self._batch_bytes + 32_000)
+        self._spool = spool = Spool(
+            RunFormat(self._converters.plain, account, spill_codec), rows, reading
+        )
+        account.admit()
+        self._close = weakref.finalize(self, self._spool.close)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._converters.original
+
+    @property
+    def num_rows(self) -> int:
+        return self._spool.rows
+
+    def append(self, data: pa.RecordBatch | pa.Table) -> None:
+        """Copies the rows, so that they keep nothing of yours alive."""
+        batches = batches_of(data)
+        if not same_schema(data.schema, self.schema):
+            raise TypeError(
+                f"the buffer holds {self.schema.types}, not {data.schema.types}, or has other names"
+            )
+        for batch in batches:
+            for part in cut(batch, self._converters, self._batch_bytes):
+                self._spool.append(concat([self._converters.to_plain(part)]))
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        for batch in self._spool.batches():
+            yield from self._converters.from_plain_in_parts(batch)
+
+    def close(self) -> None:
+        """Free the memory and the disk. Batches already given out stay valid."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,73 @@
+"""What a plan's methods check or work out before they hand it to the planner."""
+
+import operator
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+
+from spill.errors import OutputError, PlanError
+from spill.execution.output.destination import Destination
+from spill.logical.node import Node
+from spill.logical.ordering import Shuffle
+from spill.logical.rows import Slice
+from spill.logical.scan import Scan
+from spill.runtime.options import RunOptions
+from spill.sources.paths import Listing
+from spill_rowformat.plain import converter_of
+from spill_rowformat.plain.repeats import OrderedDictionaryConverter
+
+
+def warn_of_dictionary_order(schema: pa.Schema, compared: Iterable[int]) -> None:
+    """On behalf of the caller of a plan's method."""
+    for field in (schema.field(column) for column in compared):
+        if any(
+            isinstance(converter, OrderedDictionaryConverter)
+            for converter in converter_of(field).walk()
+        ):
+            warnings.warn(
+                f"column {field.name!r} is an ordered dictionary, but is compared by value. For "
+                "the dictionary's own order, join a table of each value's rank, and use the rank",
+                stacklevel=3,
+            )
+
+
+def sharded(node: Node, shard: tuple[int, int] | None, skip_rows: int) -> Node:
+    """Where the rows can be counted beforehand a shard is a stretch, so others need not be read."""
+    rank, world = map(operator.index, (0, 1) if shard is None else shard)
+    if not 0 <= rank < world:
+        raise PlanError(f"a shard is (rank, world) with 0 <= rank < world, not {shard}")
+    if (skip_rows := operator.index(skip_rows)) < 0:
+        raise PlanError(f"skip_rows cannot be negative: {skip_rows}")
+    if (world, skip_rows) == (1, 0):
+        return node
+    if any(isinstance(each, Shuffle) and each.is_seed_drawn for each in node.walk()):
+        raise PlanError(
+            "to shard or resume a shuffle, give it a seed: each process would draw another"
+        )
+    if (count := node.row_count) is None or world == 1:
+        return Slice((node,), range(rank + skip_rows * world, sys.maxsize, world))
+    start, stop = count * rank // world, count * (rank + 1) // world
+    return Slice((node,), range(min(start + skip_rows, stop), stop))
+
+
+def listings_of(root: Node) -> list[Listing]:
+    scans = [node for node in root.walk() if isinstance(node, Scan)]
+    return [scan.source.listing for scan in scans if scan.source.listing]
+
+
+def check_destination(root: Node, destination: Destination, options: RunOptions) -> None:
+    destination.check(listings_of(root))
+    destination.check_size(_stored_bytes_if_all_are_kept(root))
+    if options.timeline is not None and Path(options.timeline).resolve() == destination.path:
+        raise OutputError("the timeline and the output cannot be the same file")
+
+
+def _stored_bytes_if_all_are_kept(node: Node) -> int:
+    """Of the files that a plan only puts in another order. For any other plan, 0."""
+    sizes = {(each.row_count, len(each.schema)) for each in node.walk()}
+    *_, leaf = node.walk()
+    is_whole = len(sizes) == 1 and isinstance(leaf, Scan) and leaf.source.listing
+    return leaf.expected_bytes or 0 if is_whole else 0

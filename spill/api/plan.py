@@ -1,0 +1,328 @@
+"""The public face of a plan."""
+
+import operator
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spill.api.checks import check_destination, listings_of, sharded, warn_of_dictionary_order
+from spill.api.plan_reader import PlanReader
+from spill.errors import PlanError
+from spill.execution.output.destination import Destination
+from spill.expressions.predicate import Predicate
+from spill.formats.format import Format
+from spill.formats.registry import format_for_output, format_named
+from spill.io.locate import locate
+from spill.logical.grouping import Aggregate, Distinct
+from spill.logical.join import Join
+from spill.logical.names import OrderSpec, column_indices, sort_key, sort_keys
+from spill.logical.node import Node
+from spill.logical.ordering import Shuffle, Sort
+from spill.logical.rows import Filter, Project, Slice
+from spill.logical.scan import Scan
+from spill.logical.spreading import Partition
+from spill.planner.distribution import Cluster
+from spill.planner.planning import Blueprint, make_blueprint
+from spill.runtime.options import RunOptions
+from spill.runtime.stats import Progress, Stats
+from spill.sources.opening import open_source
+from spill_memory import MemoryManager, Size, parse_size
+
+Lazy = Literal["auto", "always", "never"]
+
+
+def scan(
+    source: Any,
+    *,
+    filesystem: Any = None,
+    union_by_name: bool = False,
+    late_materialization: bool = True,
+) -> "Plan":
+    """Start a plan from a path, a URI, a glob, a list of them, or any Arrow table or stream.
+
+    Paths are on `filesystem`, one of pyarrow's or fsspec's, if that is given.
+    Files are recognised by their content. Only their metadata is read until the plan runs.
+    With `union_by_name`, a column or a field that some of them lack is null there.
+    A filter that follows reads its own columns first, and the others only where it matches;
+    without `late_materialization`, every column is read and decoded before it.
+    """
+    if isinstance(source, Plan):
+        return source
+    return Plan(Scan.of(open_source(source, filesystem, union_by_name), late_materialization))
+
+
+class Plan:
+    """Steps to run on some data. Make one with `scan`; each method returns a new plan."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._schema = node, node.schema  # Wrong types are refused here.
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def select(self, *columns: str | Sequence[str]) -> "Plan":
+        """Keep these columns, in this order."""
+        return Plan(Project.of(self._node, column_indices(self.schema, _names(columns))))
+
+    def drop(self, *columns: str | Sequence[str]) -> "Plan":
+        dropped = column_indices(self.schema, _names(columns))
+        indices = [index for index in range(len(self.schema)) if index not in dropped]
+        return Plan(Project.of(self._node, indices))
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Plan":
+        """From old names to new ones, as a mapping or as keywords."""
+        return Plan(Project.renaming(self._node, {**(names or {}), **more}))
+
+    def filter(self, condition: str | pc.Expression) -> "Plan":
+        """Keep the rows for which the condition is true, and not false or null.
+
+        It is SQL text, which means what it does in DuckDB, or a pyarrow expression.
+        """
+        return Plan(Filter((self._node,), Predicate(condition, self.schema)))
+
+    def limit(self, count: int) -> "Plan":
+        """Keep the first rows. After a sort or a shuffle, only that many are ever held."""
+        if (count := operator.index(count)) < 0:
+            raise PlanError(f"a limit cannot be negative: {count}")
+        return Plan(Slice((self._node,), range(min(count, sys.maxsize))))
+
+    def shuffle(self, *, seed: int | None = None) -> "Plan":
+        """A uniform permutation, fixed by the seed. Without one, a seed is drawn now."""
+        return Plan(Shuffle.of(self._node, seed))
+
+    def distinct(
+        self,
+        on: str | Sequence[str] | None = None,
+        *,
+        keep: Literal["first", "last"] = "first",
+        order_by: OrderSpec | Sequence[OrderSpec] | None = None,
+    ) -> "Plan":
+        """Keep one row for each value of `on` (by default, of all columns), in input order.
+
+        It is the first or the last in the input, or in the order of `order_by`. Either way, a row
+        whose `order_by` is null loses to any other.
+        """
+        keys = range(len(self.schema)) if on is None else column_indices(self.schema, on)
+        order = sort_keys(self.schema, order_by)
+        warn_of_dictionary_order(self.schema, [key.column for key in order])
+        return Plan(Distinct((self._node,), keys, order, keep))
+
+    def join(
+        self,
+        other: Any,
+        on: str | Sequence[str] | None = None,
+        *,
+        left_on: str | Sequence[str] | None = None,
+        right_on: str | Sequence[str] | None = None,
+        how: Literal["inner", "left", "right", "full", "semi", "anti"] = "inner",
+        suffix: str | None = None,
+    ) -> "Plan":
+        """Join with a plan, or anything that `scan` takes. Null keys never match.
+
+        The keys appear once, under their left names. `suffix` is added to right names that the left
+        has too. Rows come in left order, then right order, and unmatched right rows come last.
+        """
+        if (on is None) == (left_on is None) or (on is None) == (right_on is None):
+            raise PlanError("join needs either on=, or both left_on= and right_on=")
+        right = scan(other)._node
+        left_keys = column_indices(self.schema, on or left_on or [])
+        right_keys = column_indices(right.schema, on or right_on or [])
+        return Plan(Join.of(self._node, right, (left_keys, right_keys), how, suffix))
+
+    def group_by(self, *keys: str | Sequence[str]) -> "GroupBy":
+        """Follow this with `aggregate`. Null keys form a group."""
+        return GroupBy(self._node, column_indices(self.schema, _names(keys)))
+
+    def sort(self, *keys: OrderSpec) -> "Plan":
+        """Each key is a name, or a name and "ascending" or "descending". Stable; nulls last."""
+        order = [sort_key(self.schema, key) for key in keys]
+        warn_of_dictionary_order(self.schema, [key.column for key in order])
+        return Plan(Sort((self._node,), order))
+
+    def explain(
+        self,
+        *,
+        lazy: Lazy = "auto",
+        ordered: bool = True,
+        format: str = "parquet",
+        client: Any = None,
+    ) -> str:
+        """The steps that would run, which columns stay lazy, and why the others do not."""
+        return _blueprint(self._node, lazy, ordered, format_named(format), client, False).explain()
+
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        memory: Size | MemoryManager | None = None,
+        client: Any = None,
+        filesystem: Any = None,
+        format: str | None = None,
+        compression: str | None = None,
+        max_file_size: Size | None = None,
+        partition_by: str | Sequence[str] | None = None,
+        partitions: int | None = None,
+        overwrite: bool = False,
+        sync: bool = True,
+        spill_dir: str | os.PathLike[str] | None = None,
+        max_disk: Size | None = None,
+        spill_codec: str = "auto",
+        lazy: Lazy = "auto",
+        ordered: bool = True,
+        threads: int | None = None,
+        progress: Callable[[Progress], object] | None = None,
+        timeline: str | os.PathLike[str] | None = None,
+    ) -> Stats:
+        """Run the plan into a file or a folder, which appears whole or not at all.
+
+        Args:
+            path: A file; or a folder, if it ends with "/" or the output is split.
+            memory: The most that the job may add to this process, or a manager to share. By
+                default, half of the free memory.
+            client: A `distributed.Client`, to run on its cluster. `memory`, `spill_dir`, `max_disk`
+                and `threads` are then each worker's.
+            filesystem: One of pyarrow's or fsspec's, on which `path` is.
+            format: "parquet", "arrow", "arrow-stream" or "spill". By default, by the extension.
+            compression: Of the output. By default Snappy for Parquet, and otherwise none.
+            max_file_size: Split the output into files whose name order is row order.
+            partition_by, partitions: Split it into this many files by a hash of these columns.
+            sync: Whether a local output is on the disk before it appears, to outlast a power cut.
+            spill_dir: Where spill files go. By default, the temporary folder.
+            max_disk: The most that spill files may take at once.
+            spill_codec: "none", "lz4", "zstd" or "snappy", or "auto" for whichever is fastest.
+            lazy: Whether carried columns are packed into lazy rows; "auto" does where it pays.
+            ordered: False gives up the order of rows, but for that of sort keys, to save time.
+            threads: By default, one for each core.
+            progress: Called on this thread as rows are read and written.
+            timeline: A JSON file in which to record memory over time, for `spill-stress draw`.
+        """
+        max_file_bytes = None if max_file_size is None else max(parse_size(max_file_size), 1)
+        node = self._node
+        if partition_by is not None or partitions is not None:
+            node = Partition.of(node, column_indices(self.schema, partition_by or []), partitions)
+        volume, given, _ = locate(path, filesystem)
+        ends_in_slash = (
+            os.fspath(path).partition("?")[0] if volume.is_remote else os.fspath(path)
+        ).endswith("/")
+        is_folder = ends_in_slash or (max_file_bytes, partitions) != (None, None)
+        output = format_named(format) if format else format_for_output(given, is_folder)
+        destination = Destination(
+            volume,
+            volume.real(given),
+            is_folder,
+            overwrite,
+            max_file_bytes,
+            partitions,
+            sync,
+            output,
+            compression,
+        )
+        options = RunOptions(
+            memory=memory,
+            spill_dir=spill_dir,
+            max_disk=max_disk,
+            spill_codec=spill_codec,
+            threads=threads,
+            progress=progress,
+            timeline=timeline,
+        )
+        check_destination(node, destination, options)
+        blueprint = _blueprint(node, lazy, ordered, output, client, not is_folder)
+        if client is not None:
+            from spill.distributed import driver  # Dask is optional.
+
+            return driver.write(client, blueprint, listings_of(node), destination, options)
+        program = blueprint.program()
+        return program.write(destination, program.encoder_for(destination), options)
+
+    def to_reader(
+        self,
+        *,
+        memory: Size | MemoryManager | None = None,
+        batch_rows: int | None = None,
+        shard: tuple[int, int] | None = None,
+        skip_rows: int = 0,
+        spill_dir: str | os.PathLike[str] | None = None,
+        max_disk: Size | None = None,
+        spill_codec: str = "auto",
+        lazy: Lazy = "auto",
+        ordered: bool = True,
+        threads: int | None = None,
+        progress: Callable[[Progress], object] | None = None,
+        timeline: str | os.PathLike[str] | None = None,
+    ) -> pa.RecordBatchReader:
+        """Run the plan as its batches are read, with the options of `write`.
+
+        The batches are yours: they stay valid, and no longer count against the limit. Closing the
+        reader, or dropping it, stops the job.
+
+        Args:
+            batch_rows: Every batch but the last has exactly this many.
+            shard: `(rank, world)`. The shards of one plan are disjoint, have all its rows between
+                them, and differ in size by at most one.
+            skip_rows: Leave out this many of the shard's first rows, to resume.
+        """
+        if batch_rows is not None and operator.index(batch_rows) < 1:
+            raise PlanError(f"batch_rows must be at least 1, not {batch_rows}")
+        options = RunOptions(
+            memory=memory,
+            spill_dir=spill_dir,
+            max_disk=max_disk,
+            spill_codec=spill_codec,
+            threads=threads,
+            progress=progress,
+            timeline=timeline,
+        )
+        node = sharded(self._node, shard, skip_rows)
+        program = make_blueprint(node, lazy=lazy, ordered=ordered).program()
+        return PlanReader(node.schema, program.stream(options, batch_rows))
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Lets other engines read the plan. Each call runs it afresh, with the default options."""
+        return self.to_reader().__arrow_c_stream__(requested_schema)
+
+    def __repr__(self) -> str:
+        return f"<Plan: {self._node.describe()}>"
+
+
+class GroupBy:
+    """The groups of a plan, waiting for their aggregates."""
+
+    def __init__(self, node: Node, keys: list[int]) -> None:
+        self._node, self._keys = node, keys
+
+    def aggregate(self, /, **aggregates: str | tuple[str, str]) -> Plan:
+        """One row for each group, in order of first appearance: its keys, then these.
+
+        Each is "count", or a function and a column. The functions are count, count_distinct, sum,
+        mean, min and max, which skip nulls, and first, last and list, which do not. Sum and mean
+        also take vectors, element by element.
+        """
+        node = Aggregate.of(self._node, self._keys, aggregates)
+        warn_of_dictionary_order(
+            self._node.schema, node.columns_of(lambda each: each.function in ("min", "max"))
+        )
+        return Plan(node)
+
+
+def _blueprint(
+    node: Node, lazy: str, ordered: bool, output: Format, client: Any, is_one_file: bool
+) -> Blueprint:
+    cluster = None
+    if client is not None:
+        from spill.distributed.driver import worker_count  # Dask is optional.
+
+        cluster = Cluster(worker_count(client), is_one_file)
+    stores_lazy_rows = output.encoder.stores_lazy_rows
+    return make_blueprint(
+        node, lazy=lazy, ordered=ordered, stores_lazy_rows=stores_lazy_rows, cluster=cluster
+    )
+
+
+def _names(given: Sequence[str | Sequence[str]]) -> list[str]:
+    return [name for each in given for name in ([each] if isinstance(each, str) else each)]

@@ -1,0 +1,1 @@
+"""Raw blocks, and the container that holds them in a file."""

@@ -1,0 +1,79 @@
+"""The memory that one plan's tasks share on a worker."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+
+from spill.distributed.heap import reusing_pages
+from spill.execution.exchange.blocks import REPLY_BYTES
+from spill.runtime.heap import release_free_memory
+from spill.runtime.job import LIBRARY_BYTES
+from spill.runtime.options import ProcessLimit, RunOptions
+from spill.runtime.stats import Stats
+from spill_kernels import load_kernels
+from spill_memory import MemoryLimitError, MemoryManager, format_size, parse_size, system
+from spill_memory.account import Account
+from spill_memory.manager import default_limit_bytes
+
+REPLIES_AT_ONCE = 2
+# A reply is mapped, joined, and copied by Dask on its way out.
+_SERVING_BYTES = 4 * REPLIES_AT_ONCE * REPLY_BYTES
+_DASK_BYTES = 16_000_000
+_LEAST_TASK_BYTES = 150_000_000
+# Beyond this share of a worker's own memory limit, Dask starts to spill, and then pauses it.
+_SHARE_OF_DASKS_LIMIT = 0.7
+
+
+class WorkerBudget:
+    def __init__(
+        self, options: RunOptions, threads: int, dasks_limit: int | None, folder: str
+    ) -> None:
+        load_kernels()
+        release_free_memory()
+        is_whole_process = isinstance(options.memory, ProcessLimit)
+        limit = options.memory.limit if isinstance(options.memory, ProcessLimit) else options.memory
+        assert not isinstance(limit, MemoryManager)
+        if limit is None and dasks_limit:
+            limit, is_whole_process = int(_SHARE_OF_DASKS_LIMIT * dasks_limit), True
+        self._limit_bytes = default_limit_bytes() if limit is None else parse_size(limit)
+        self._baseline_bytes = system.resident_bytes() if is_whole_process else 0
+        budget_bytes = self._limit_bytes - self._baseline_bytes - LIBRARY_BYTES - _DASK_BYTES
+        if budget_bytes < 2 * _SERVING_BYTES:
+            needed = format_size(self._limit_bytes - budget_bytes + 4 * _SERVING_BYTES)
+            raise MemoryLimitError(f"a worker needs a limit of {needed} or more")
+
+        disk = options.spill_dir or folder, options.max_disk
+        self.manager = MemoryManager(budget_bytes, spill_dir=disk[0], max_disk=disk[1])
+        self.manager._outside_bytes = system.resident_bytes() + LIBRARY_BYTES
+        self.account = Account(self.manager, "serving blocks", will_end=False)
+        self.serving = self.account.request("serving blocks", _SERVING_BYTES)
+        self.account.admit()
+        # With little memory, one task on all the threads does better than several that each crawl.
+        threads = options.threads or threads
+        turns = min(max(budget_bytes // _LEAST_TASK_BYTES, 1), threads)
+        self._turns = threading.Semaphore(turns)
+        self._task_options = RunOptions(
+            memory=self.manager,
+            spill_codec=options.spill_codec,
+            threads=threads // turns,
+            share=(1 - _SERVING_BYTES / budget_bytes) / turns,
+        )
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[RunOptions]:
+        with self._turns, reusing_pages():
+            try:
+                yield self._task_options
+            except MemoryLimitError as error:
+                limit = format_size(self._limit_bytes)
+                raise MemoryLimitError(
+                    f"a worker's limit of {limit} is too small: {error}"
+                ) from None
+
+    def as_the_workers(self, stats: Stats) -> Stats:
+        """A task's own figures are in terms of the shared manager."""
+        peak_bytes = stats.peak_memory_bytes + LIBRARY_BYTES + self._baseline_bytes
+        return dataclasses.replace(
+            stats, memory_limit_bytes=self._limit_bytes, peak_memory_bytes=peak_bytes
+        )

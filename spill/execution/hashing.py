@@ -1,0 +1,174 @@
+"""Hashes of normalised keys, and a table that numbers the distinct ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from spill.batches.sizing import held_bytes
+from spill.batches.widening import widened
+from spill_kernels import Address, Int64s, Record, address_of, inline, kernel
+from spill_kernels.intrinsics import (
+    load64,
+    prefetch,
+    shift_right,
+    store64,
+    wrapping_add,
+)
+from spill_kernels.raw import allocate, copy_padded, low_bits
+from spill_rowformat.keys import WORD_KEY_BYTES, KeyEncoder, Keys, compare_keys, key_at
+from spill_rowformat.parts import batch_of
+
+NOT_FOUND = -1
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_MIX_1, _MIX_2 = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+_NUMBER_MASK = (1 << 32) - 1
+_PREFETCH_ROWS = 12
+
+
+@inline
+def mix(value: int) -> int:
+    """One step of SplitMix64. Shuffles and partitions are defined by it, so it never changes."""
+    value = wrapping_add(value, _GOLDEN)
+    value = (value ^ shift_right(value, 30)) * _MIX_1
+    value = (value ^ shift_right(value, 27)) * _MIX_2
+    return value ^ shift_right(value, 31)
+
+
+@inline
+def _hash_key(key: Address, size: int, state: int) -> int:
+    depth = 0
+    while depth < size:
+        state = mix(state ^ load64(key + depth) & low_bits(8 * min(size - depth, 8)))
+        depth += 8
+    return state
+
+
+@kernel
+def _hash_keys(keys: Keys, seed: int, out: Int64s) -> None:
+    data, count = keys.data, keys.count
+    if keys.width == WORD_KEY_BYTES:  # A constant width lets several rows be mixed at once.
+        for row in range(count):
+            out[row] = _hash_key(data + WORD_KEY_BYTES * row, WORD_KEY_BYTES, seed)
+    else:
+        for row in range(count):
+            key, size = key_at(keys, row)
+            out[row] = _hash_key(key, size, seed)
+
+
+@dataclass
+class Hashed:
+    batch: pa.RecordBatch
+    keys: Keys
+    hashes: Int64s
+
+    @property
+    def nbytes(self) -> int:
+        return held_bytes(self.batch) + self.keys.nbytes + self.hashes.nbytes
+
+    @property
+    def table_bytes(self) -> int:
+        """What its keys may add to a KeyTable, with each row's number in it."""
+        return self.keys.nbytes + 40 * self.keys.count
+
+
+class Hasher:
+    def __init__(
+        self, schema: pa.Schema, columns: Sequence[int], types: Sequence[pa.DataType] | None = None
+    ) -> None:
+        """Keys are cast to `types` first, so that unlike columns can be compared by value."""
+        self.columns = list(columns)
+        types = [schema.field(column).type for column in columns] if types is None else types
+        self._schema = pa.schema([("key", each) for each in types])
+        self._encoder = KeyEncoder(self._schema)
+
+    def hash(self, batch: pa.RecordBatch, seed: int) -> Hashed:
+        columns = list(map(widened, batch.select(self.columns).columns, self._schema.types))
+        keys = self._encoder.encode(batch_of(self._schema, columns, batch.num_rows))
+        _hash_keys(keys, seed, hashes := np.empty(batch.num_rows, np.int64))
+        return Hashed(batch, keys, hashes)
+
+
+class _Slots(Record):
+    """Each slot is empty, or has the high half of a hash above its key's number plus one."""
+
+    start: Address
+    bits: int
+
+
+class KeyTable:
+    """Numbers the distinct keys of some batches from 0, in the order that they first appear."""
+
+    def __init__(self, batches: Sequence[Hashed]) -> None:
+        most_keys = sum(batch.keys.count for batch in batches)
+        bits = max(most_keys * 3 // 2, 1).bit_length()
+        self._slot_array = np.zeros(1 << bits, np.int64)
+        self._slots = _Slots(address_of(self._slot_array), bits)
+        self._keys = Keys(0, batches[0].keys.width if batches else 0)
+        data = allocate(sum(batch.keys.buffers[0].size for batch in batches))
+        self._keys.hold(data, np.zeros(1 if self._keys.width else most_keys + 1, np.int64))
+        self.numbers = [self._look_up(batch, insert=True) for batch in batches]
+        """Of each row's key, by batch."""
+
+    def __len__(self) -> int:
+        return self._keys.count
+
+    def find(self, batch: Hashed) -> Int64s:
+        return self._look_up(batch, insert=False)
+
+    def _look_up(self, batch: Hashed, insert: bool) -> Int64s:
+        numbers = np.empty(batch.keys.count, np.int64)
+        _look_up(self._slots, self._keys, batch.keys, batch.hashes, insert, numbers)
+        return numbers
+
+
+@inline
+def _append(known: Keys, key: Address, size: int) -> None:
+    start = known.count * size if known.width else load64(known.offsets + 8 * known.count)
+    copy_padded(known.data + start, key, size, key + size + 16)
+    known.count += 1
+    if not known.width:
+        store64(known.offsets + 8 * known.count, start + size)
+
+
+@inline
+def _is_known_as(known: Keys, number: int, key: Address, size: int) -> bool:
+    other, other_size = key_at(known, number)
+    if known.width == WORD_KEY_BYTES:
+        return (load64(key) ^ load64(other)) | (load64(key + 1) ^ load64(other + 1)) == 0
+    return compare_keys(key, size, other, other_size, 0) == 0
+
+
+@kernel
+def _look_up(
+    slots: _Slots, known: Keys, keys: Keys, hashes: Int64s, insert: int, out: Int64s
+) -> None:
+    start, shift, mask = slots.start, 64 - slots.bits, ~(-1 << slots.bits)
+    for row in range(keys.count):
+        prefetch(start + 8 * shift_right(hashes[min(row + _PREFETCH_ROWS, keys.count - 1)], shift))
+        key, size = key_at(keys, row)
+        slot, tag = shift_right(hashes[row], shift), hashes[row] & ~_NUMBER_MASK
+        entry = load64(start + 8 * slot)
+        while entry != 0:
+            number = (entry & _NUMBER_MASK) - 1
+            if entry & ~_NUMBER_MASK == tag and _is_known_as(known, number, key, size):
+                break
+            slot = (slot + 1) & mask
+            entry = load64(start + 8 * slot)
+        if entry == 0 and insert:
+            _append(known, key, size)
+            entry = tag | known.count
+            store64(start + 8 * slot, entry)
+        out[row] = (entry & _NUMBER_MASK) - 1
+
+
+@kernel
+def all_equal(keys: Keys, other: Keys) -> int:
+    """Whether each of `keys` equals the first of `other`."""
+    first, first_size = key_at(other, 0)
+    for row in range(keys.count):
+        key, size = key_at(keys, row)
+        if compare_keys(key, size, first, first_size, 0) != 0:
+            return 0
+    return 1

@@ -1,0 +1,27 @@
+"""The least and greatest keys of the built side, outside which the other need not be read."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spill.sources.request import ValueRange
+
+
+class KeyRanges:
+    def __init__(self, built: Sequence[int], other: Sequence[int], types: Sequence[pa.DataType]):
+        """The key columns of each side, and the types in which they are compared."""
+        self._ends: dict[tuple[int, int], list[pa.Array]] = {
+            (own, others): []
+            for own, others, kind in zip(built, other, types, strict=True)
+            if pa.types.is_integer(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+        }
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        for (column, _), ends in self._ends.items():
+            if (keys := batch.column(column)).null_count < len(keys):
+                found = pc.min_max(pa.chunked_array([*ends, keys]))
+                ends[:] = [pa.array([found["min"], found["max"]], keys.type)]
+
+    def of_other_side(self) -> Iterator[ValueRange]:
+        return (ValueRange(column, *ends[0]) for (_, column), ends in self._ends.items() if ends)

@@ -1,0 +1,74 @@
+"""Columns into lazy rows and back, and the choice of columns."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from spill.execution.operator import Operator, Transform
+from spill.runtime.decoding import JointDecoder
+from spill.runtime.job import Job
+from spill.sources.request import ValueRange
+from spill_rowformat.decoder import RowDecoder
+from spill_rowformat.encoder import RowEncoder
+from spill_rowformat.parts import batch_of, schema_at
+
+
+class Select(Transform):
+    def __init__(self, source: Operator, columns: Sequence[int]) -> None:
+        super().__init__(schema_at(source.schema, columns), source)
+        self._columns = list(columns)
+
+    def narrow_to(self, wanted: ValueRange) -> None:
+        self.inputs[0].narrow_to(wanted._replace(column=self._columns[wanted.column]))
+
+    def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        yield batch.select(self._columns)
+
+
+class Pack(Transform):
+    """Replaces some columns by one last column of lazy rows."""
+
+    def __init__(self, source: Operator, columns: Sequence[int]) -> None:
+        self._packed = list(columns)
+        self._kept = [index for index in range(len(source.schema)) if index not in columns]
+        self._encoder = RowEncoder(schema_at(source.schema, columns))
+        lazy = pa.field("lazy", pa.large_binary())
+        super().__init__(pa.schema([*schema_at(source.schema, self._kept), lazy]), source)
+
+    def narrow_to(self, wanted: ValueRange) -> None:
+        self.inputs[0].narrow_to(wanted._replace(column=self._kept[wanted.column]))
+
+    def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        rows = self._encoder.encode(batch.select(self._packed))
+        self.job.count("values_encoded", batch.num_rows * len(self._packed))
+        yield batch_of(self.schema, [*batch.select(self._kept).columns, rows], batch.num_rows)
+
+
+class LazyFields(NamedTuple):
+    column: int
+    contents: pa.Schema
+    fields: Sequence[int]
+    keep_rows: bool
+
+
+class Unpack(Transform):
+    """Adds some fields of some columns of lazy rows as last columns."""
+
+    def __init__(self, source: Operator, wanted: Sequence[LazyFields]) -> None:
+        self._columns = [each.column for each in wanted]
+        spent = {each.column for each in wanted if not each.keep_rows}
+        self._kept = [index for index in range(len(source.schema)) if index not in spent]
+        self._decoders = [RowDecoder(each.contents, each.fields) for each in wanted]
+        fields = [field for decoder in self._decoders for field in decoder.schema]
+        super().__init__(pa.schema([*schema_at(source.schema, self._kept), *fields]), source)
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        self._decoder = JointDecoder(self._decoders, job)
+
+    def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        kept, lazy = batch.select(self._kept), batch.select(self._columns).columns
+        for rows, fields in self._decoder.decode(lazy, self.job.batch_bytes * 3 // 2):
+            yield batch_of(self.schema, [*kept[rows].columns, *fields], rows.stop - rows.start)
+            del fields

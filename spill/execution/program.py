@@ -1,0 +1,88 @@
+"""A plan as operators, and its run into files or into a stream of batches."""
+
+import itertools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from spill.execution.exchange.stages import Stage
+from spill.execution.operator import Operator, Transform
+from spill.execution.output.batches import BatchEncoder, PlainBatchEncoder, of_exact_size
+from spill.execution.output.destination import Destination
+from spill.execution.output.sink import Sink
+from spill.execution.scan import Scan
+from spill.formats.writing import Encoder
+from spill.runtime.job import Job
+from spill.runtime.options import RunOptions
+from spill.runtime.stats import Stats
+from spill_rowformat.plain import PlainSchema
+
+# Several pieces to a file let the last one fill it closely.
+_PIECES_PER_FILE = 4
+
+
+def new_job(root: Operator, options: RunOptions) -> Job:
+    return Job(options, sum(operator.holds_rows for operator in root.walk()))
+
+
+def prepare(root: Operator, job: Job) -> None:
+    scans = [each for each in root.walk() if isinstance(each, Scan)]
+    job.scan_count = max(len(scans), 1)
+    for operator in root.walk():
+        operator.prepare(job)
+    counts = [each.row_count for each in scans]
+    job.expected_rows["read"] = None if None in counts else sum(filter(None, counts))
+
+
+@dataclass
+class Program:
+    """It runs once."""
+
+    operator: Operator
+    last: Operator
+    """The steps from `operator` to this one decode its batches. A sink runs them on its threads."""
+    schema: PlainSchema
+    row_count: int | None
+    stages: Sequence[Stage]
+    """On a cluster, those that its operators wait for."""
+    tasks: int
+
+    def encoder_for(self, destination: Destination) -> Encoder:
+        schema = destination.schema_of_each_file(self.schema.original)
+        return destination.format.encoder(
+            PlainSchema(schema, self.schema.converters), destination.compression
+        )
+
+    def start(self, job: Job, output: Encoder, destination: Destination | None = None) -> Sink:
+        prepare(self.last, job)
+        job.expected_rows["write"] = self.row_count
+        steps: list[Transform] = []
+        for step in itertools.takewhile(lambda each: each is not self.operator, self.last.walk()):
+            assert isinstance(step, Transform)
+            steps.insert(0, step)
+        if destination is None:
+            return Sink(job, steps, output, None)
+        job.reserve("upload", destination.place.buffer_bytes)
+        max_bytes = destination.max_file_bytes
+        return Sink(job, steps, output, max_bytes and max(max_bytes // _PIECES_PER_FILE, 1))
+
+    def write(self, destination: Destination, output: Encoder, options: RunOptions) -> Stats:
+        with new_job(self.last, options) as job:
+            sink = self.start(job, output, destination)
+            job.admit()
+            pieces = sink.pieces(self.operator.labelled_batches())
+            files = destination.write(pieces, output, sink.hold_metadata)
+            return job.stats([str(file.path) for file in files], sum(file.size for file in files))
+
+    def stream(
+        self, options: RunOptions, batch_rows: int | None = None
+    ) -> Generator[pa.RecordBatch, None, None]:
+        with new_job(self.last, options) as job:
+            sink = self.start(job, (PlainBatchEncoder if batch_rows else BatchEncoder)(self.schema))
+            job.admit()
+            batches = (piece.contents for piece in sink.pieces(self.operator.labelled_batches()))
+            if batch_rows:
+                yield from map(self.schema.from_plain, of_exact_size(batches, batch_rows, job))
+            else:
+                yield from batches

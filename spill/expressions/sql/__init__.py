@@ -1,0 +1,1 @@
+"""SQL expressions, which mean what they do in DuckDB."""

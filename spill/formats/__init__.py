@@ -1,0 +1,1 @@
+"""File formats. Each is a folder, and `registry.py` lists them."""

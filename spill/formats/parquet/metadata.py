@@ -1,0 +1,139 @@
+"""A file's footer, kept as its bytes. Field numbers are those of parquet.thrift.
+
+pyarrow is shown one row group at a time, and only to decode it: parsed whole, a footer takes ten
+times its size, and pyarrow's accessors abort the process on a column chunk that is damaged.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from spill.formats.parquet.thrift import (
+    BINARY,
+    I32,
+    I64,
+    LIST,
+    STRUCT,
+    read_list_header,
+    read_value,
+    write_value,
+)
+from spill.formats.parquet.thrift_fields import MISSING, Fields, items_of, items_of_each
+from spill.formats.parquet.trailer import MAGIC, TRAILER, Readable
+
+_CODECS = "UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "LZ4_HADOOP", "ZSTD", "LZ4"
+_FILE = Fields(schema=(2, LIST), rows=(3, I64), groups=(4, LIST), orders=(7, LIST))
+_ELEMENT = Fields(type=(1, I32), children=(5, I32), converted=(6, I32), logical=(10, STRUCT))
+_ORDER = Fields(by_type=(1, STRUCT), of_floats=(2, STRUCT))
+_GROUP = Fields(chunks=(1, LIST), uncompressed_bytes=(2, I64), rows=(3, I64))
+_CHUNK = Fields(
+    type=(3, 1, I32),
+    codec=(3, 4, I32),
+    values=(3, 5, I64),
+    uncompressed_bytes=(3, 6, I64),
+    stored_bytes=(3, 7, I64),
+    data_offset=(3, 9, I64),
+    dictionary_offset=(3, 11, I64),
+    definition_counts=(3, 16, 3, LIST),
+)
+_STATISTICS = Fields(
+    signed_greatest=(3, 12, 1, BINARY),
+    signed_least=(3, 12, 2, BINARY),
+    nulls=(3, 12, 3, I64),
+    greatest=(3, 12, 5, BINARY),
+    least=(3, 12, 6, BINARY),
+)
+
+
+class ChunkPlace(NamedTuple):
+    """What the footer says of one leaf column of one row group."""
+
+    codec: str
+    values: int
+    uncompressed_bytes: int
+    stored_bytes: int
+    offset: int
+    definition_levels: int
+    """How many different ones there can be, or 0 if it does not say."""
+
+
+class Footer:
+    """Raises ValueError at damage."""
+
+    def __init__(self, file: Readable) -> None:
+        length, magic = TRAILER.unpack(file.read(file.size - TRAILER.size, TRAILER.size))
+        if magic != MAGIC:
+            raise ValueError("it is cut short: Parquet's magic bytes are not at its end")
+        self.data = data = file.read(file.size - TRAILER.size - length, length)
+        (self._file,) = _FILE.of(data, np.zeros(1, np.int64))
+        self._group_starts = items_of(data, self._file["groups"])
+        self.groups = _GROUP.of(data, self._group_starts[:-1])
+        rows = self.groups["rows"].tolist()
+        # Some writers leave the file's own count at zero.
+        if min(rows, default=0) < 0 or self._file["rows"] not in (0, sum(rows)) or sum(rows) >> 62:
+            raise ValueError("its footer and its row groups differ on the number of rows")
+        self.without_groups = self.for_pyarrow([])
+        self.leaf_count = self.without_groups.num_columns
+
+    def for_pyarrow(self, groups: Sequence[bytes]) -> pq.FileMetaData:
+        """With these row groups in place of the file's."""
+        footer = bytearray(self.data[: self._file["groups"]])
+        write_value(footer, (STRUCT, groups), LIST)
+        footer += self.data[self._group_starts[-1] :]
+        return pq.read_metadata(pa.BufferReader(MAGIC + footer + TRAILER.pack(len(footer), MAGIC)))
+
+    def group_bytes(self, group: int) -> bytes:
+        return self.data[self._group_starts[group] : self._group_starts[group + 1]]
+
+    def chunks(self, group: int, leaves: Sequence[int]) -> list[ChunkPlace]:
+        lists, count = self.groups["chunks"][group : group + 1], self.leaf_count
+        starts = items_of_each(self.data, lists, count, range(count))[0, list(leaves)]
+        places = []
+        chunks = _CHUNK.of(self.data, starts)
+        if (chunks["type"] != self._leaf_types[list(leaves)]).any():
+            raise ValueError("the metadata of a column does not match the schema, or is encrypted")
+        for _, codec, *sizes, offset, dictionary_offset, counts in chunks.tolist():
+            if min(codec, *sizes, offset) < 0 or codec >= len(_CODECS):
+                raise ValueError("the metadata of a column is damaged")
+            offset = dictionary_offset if 0 < dictionary_offset < offset else offset
+            levels = 0 if counts == MISSING else read_list_header(self.data, counts)[0]
+            places.append(ChunkPlace._make((_CODECS[codec], *sizes, offset, levels)))
+        return places
+
+    def statistics(self, leaf: int) -> NDArray[np.void]:
+        """For each row group. Bounds are positions, for `binaries_at`."""
+        wanted = range(leaf, leaf + 1)
+        starts = items_of_each(self.data, self.groups["chunks"], self.leaf_count, wanted)
+        return _STATISTICS.of(self.data, starts.ravel())
+
+    def binaries_at(self, positions: NDArray[np.int64]) -> list[bytes | None]:
+        places = positions.tolist()
+        return [None if at == MISSING else read_value(self.data, at, BINARY)[0] for at in places]
+
+    def has_known_order(self, leaf: int) -> bool:
+        """Without one, the bounds that are called least and greatest mean nothing."""
+        if self._file["orders"] == MISSING:
+            return False
+        starts = items_of(self.data, self._file["orders"])[:-1]
+        orders = _ORDER.of(self.data, starts[leaf : leaf + 1]).tolist()
+        return len(starts) == self.leaf_count and set(orders[0]) != {MISSING}
+
+    @functools.cached_property
+    def element_starts(self) -> NDArray[np.int64]:
+        """Of the schema's groups and leaves, depth first."""
+        return items_of(self.data, self._file["schema"])[:-1]
+
+    @functools.cached_property
+    def elements(self) -> NDArray[np.void]:
+        return _ELEMENT.of(self.data, self.element_starts)
+
+    @functools.cached_property
+    def _leaf_types(self) -> NDArray[np.int64]:
+        below_root = self.elements[1:]
+        types: NDArray[np.int64] = below_root["type"]
+        return types[(below_root["children"] <= 0) & (types != MISSING)]

@@ -1,0 +1,181 @@
+"""Parquet on every core: threads encode row groups in memory, and one file takes them in order."""
+
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from spill.errors import check_choice
+from spill.formats.parquet import annotations, footer, lists
+from spill.formats.parquet.footer import Chunk
+from spill.formats.parquet.leaves import leaf_types, leaves_by_field
+from spill.formats.parquet.thrift import Struct
+from spill.formats.parquet.trailer import MAGIC
+from spill.formats.writing import Encoder, Piece
+from spill.io.staging import OutputFile
+from spill_kernels.raw import POOL, moved
+from spill_rowformat.errors import UnsupportedTypeError
+from spill_rowformat.parts import empty_batch
+from spill_rowformat.plain import PlainSchema
+
+COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
+# Sorted data changes as it goes, so now and then every column gets another chance of a dictionary.
+_GROUPS_BETWEEN_TRIALS = 32
+_MAX_PAGE_ROWS = 1 << 17
+# pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to
+# this size of dictionary, and takes 20 to 30 MB at the default size, which is just past a step.
+_MAX_DICTIONARY_BYTES = 500_000
+
+
+class ParquetEncoder(Encoder):
+    batches_per_piece = 16
+    working_factor = 2.1
+    table_bytes = 6_000_000
+
+    def __init__(self, schema: PlainSchema, compression: str | None) -> None:
+        super().__init__(schema)
+        self._compression = compression or "snappy"
+        check_choice("compression", self._compression, COMPRESSIONS)
+        if not schema.converters:
+            raise UnsupportedTypeError("a Parquet file needs at least one column")
+        self._check_storable("Parquet", _reads_back)
+        empty = _empty_file(schema.original, self._compression)
+        self._template = footer.read_footer([empty])
+        unordered = annotations.restore(schema.original, self._template)
+        self._template_bytes = len(self._template.to_bytes()) + 64
+
+        columns = pq.read_metadata(pa.BufferReader(empty)).schema
+        leaves = [columns.column(index) for index in range(len(columns))]
+        self._paths = self._dictionary_paths = [leaf.path for leaf in leaves]
+        types = [leaf for field in schema.original for leaf in leaf_types(field.type)]
+        self._is_dictionary = [pa.types.is_dictionary(each) for each in types]
+        # No reader skips row groups by the statistics of list items, and they take time.
+        self._statistics_paths = [
+            leaf.path
+            for index, leaf in enumerate(leaves)
+            if not leaf.max_repetition_level and index not in unordered
+        ]
+        self._group_numbers = itertools.count()
+
+        templates = footer.chunk_metadata(self._template)
+        self._leaves = leaves_by_field(schema.original)
+        self._list_encoders = {}
+        for index, span in enumerate(self._leaves):
+            own = leaves[span.start : span.stop], templates[span.start : span.stop]
+            if lists.can_encode(schema.converters[index], own[0]):
+                self._list_encoders[index] = lists.ListEncoder(
+                    schema.plain.field(index), *own, self._compression
+                )
+        self._others = [
+            index for index in range(len(schema.converters)) if index not in self._list_encoders
+        ]
+        self._other_schema = schema.select(self._others)
+
+    def encode(
+        self, batches: list[pa.RecordBatch], trim_heap: Callable[[], None]
+    ) -> Iterator[Piece]:
+        restore = self._other_schema.from_plain_in_parts
+        parts = [list(restore(batch.select(self._others))) for batch in batches]
+        others = pa.Table.from_batches(itertools.chain(*parts))
+        try:
+            others = others.unify_dictionaries(POOL) if any(self._is_dictionary) else others
+        except pa.ArrowException:  # Too many values for the index type: make smaller groups.
+            for batch, its_parts in zip(batches, parts, strict=True):
+                for part in its_parts:
+                    yield self._encode_group(
+                        [batch[: len(part)]], pa.Table.from_batches([part]), trim_heap
+                    )
+                    batch = batch[len(part) :]
+        else:
+            yield self._encode_group(batches, others, trim_heap)
+
+    def open(self, file: OutputFile) -> "_ParquetWriter":
+        return _ParquetWriter(file, self._template, self._template_bytes)
+
+    def _encode_group(
+        self, batches: list[pa.RecordBatch], others: pa.Table, trim_heap: Callable[[], None]
+    ) -> Piece:
+        is_trial = next(self._group_numbers) % _GROUPS_BETWEEN_TRIALS == 0
+        dictionary_paths = self._paths if is_trial else self._dictionary_paths
+        by_pyarrow = self._encode_with_pyarrow(others, dictionary_paths, trim_heap)
+        chunks: list[Chunk] = []
+        for index, leaves in enumerate(self._leaves):
+            if encoder := self._list_encoders.get(index):
+                chunks += encoder.encode(
+                    [batch.select([index]) for batch in batches], dictionary_paths, trim_heap
+                )
+            else:
+                chunks += itertools.islice(by_pyarrow, len(leaves))
+        outcomes = zip(self._paths, self._is_dictionary, chunks, strict=True)
+        self._dictionary_paths = [
+            path for path, keep, chunk in outcomes if keep or chunk.gains_by_dictionary
+        ]
+        rows = sum(batch.num_rows for batch in batches)
+        return Piece(rows, sum(chunk.nbytes for chunk in chunks) + 64, chunks)
+
+    def _encode_with_pyarrow(
+        self, table: pa.Table, dictionary_paths: list[str], trim_heap: Callable[[], None]
+    ) -> Iterator[Chunk]:
+        with pq.ParquetWriter(
+            file := _PageCollector(trim_heap),
+            table.schema,
+            compression=self._compression,
+            use_dictionary=dictionary_paths,
+            dictionary_pagesize_limit=_MAX_DICTIONARY_BYTES,
+            write_statistics=self._statistics_paths,
+            store_schema=False,
+            max_rows_per_page=_MAX_PAGE_ROWS,
+            memory_pool=POOL,
+        ) as writer:
+            writer.write_table(table, row_group_size=table.num_rows)
+        yield from footer.lift_chunks(file.writes)
+
+
+class _ParquetWriter:
+    def __init__(self, file: OutputFile, template: Struct, template_bytes: int) -> None:
+        self._file, self._template = file, template
+        self._groups: list[bytes] = []
+        self._rows = 0
+        self.held_bytes = template_bytes + 16
+        file.append([MAGIC])
+
+    def add(self, piece: Piece) -> None:
+        self._groups.append(footer.place_row_group(piece.contents, piece.rows, self._file.size))
+        self._file.append([page for chunk in piece.contents for page in chunk.pages])
+        self._rows += piece.rows
+        self.held_bytes += len(self._groups[-1])
+
+    def finish(self) -> None:
+        self._file.append(footer.write_footer(self._template, self._groups, self._rows))
+
+
+class _PageCollector(io.RawIOBase):
+    """A file in memory as a list of its writes. One growing buffer would fragment the heap."""
+
+    def __init__(self, trim_heap: Callable[[], None]) -> None:
+        self._trim_heap = trim_heap
+        self.writes: list[bytes | pa.Buffer] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if isinstance(data, pa.Buffer):  # The encoder goes on to reuse it.
+            self._trim_heap()
+            data = moved(data, data.size, data.size)
+        self.writes.append(data)
+        return len(data)
+
+
+def _reads_back(field: pa.Field) -> bool:
+    return bool(pq.read_schema(pa.BufferReader(_empty_file(pa.schema([field]), "none"))))
+
+
+def _empty_file(schema: pa.Schema, compression: str) -> bytes:
+    """A file with one row group of no rows, whose metadata is the model for ours."""
+    table, sink = pa.Table.from_batches([empty_batch(schema)]), pa.BufferOutputStream()
+    pq.write_table(table, sink, compression=compression, memory_pool=POOL)
+    return bytes(sink.getvalue())

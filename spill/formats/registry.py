@@ -1,0 +1,95 @@
+"""The formats: an input's is known by its content, and an output's by its name."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+
+from spill.errors import InputError, OutputError, check_choice
+from spill.formats.format import Format
+from spill.formats.ipc import IPC_FILE, IPC_STREAM
+from spill.formats.parquet import PARQUET
+from spill.formats.reading import DataFile
+from spill.formats.spill import SPILL
+from spill.io.files import InputFile, reading
+from spill_rowformat.parts import child_fields, storage_of
+
+FORMATS = {each.name: each for each in (PARQUET, IPC_FILE, IPC_STREAM, SPILL)}
+
+_SNIFFED_BYTES = 512
+_FEATHER_1_MAGIC = b"FEA1"
+_TEXT_NAME = re.compile(r"\.(?:(csv|tsv)|jsonl?|ndjson)(\.(gz|bz2|zst|lz4))?$", re.IGNORECASE)
+
+
+def format_named(name: str) -> Format:
+    check_choice("format", name, FORMATS)
+    return FORMATS[name]
+
+
+def format_for_output(path: Path, is_folder: bool) -> Format:
+    by_extension = {suffix: each for each in FORMATS.values() for suffix in each.extensions}
+    if (found := by_extension.get(path.suffix.lower())) or is_folder:
+        return found or PARQUET
+    raise OutputError(
+        f"the name {path.name!r} does not tell the format: end it with one of "
+        f"{', '.join(by_extension)}, or with / for a folder, or give --format (format=)"
+    )
+
+
+def has_data(file: InputFile) -> bool:
+    return _start_of(file).startswith(tuple(each.magic for each in FORMATS.values()))
+
+
+def _start_of(file: InputFile) -> bytes:
+    with reading(file), file.open() as opened:
+        return opened.read(0, min(file.size, _SNIFFED_BYTES))
+
+
+def open_file(file: InputFile) -> DataFile:
+    with reading(file):
+        opened = _open_by_content(file)
+        _check_text(opened.schema)
+        return opened
+
+
+def _check_text(fields: Iterable[pa.Field]) -> None:
+    """pyarrow decodes names, and fails, only when it is asked for them."""
+    for field in fields:
+        data_type, _ = storage_of(field.type), field.name
+        if pa.types.is_dictionary(data_type):
+            _check_text([field.with_type(data_type.value_type)])
+        elif pa.types.is_timestamp(data_type):
+            _ = data_type.tz
+        _check_text(child_fields(data_type))
+
+
+def _open_by_content(file: InputFile) -> DataFile:
+    start = _start_of(file)
+    for each in FORMATS.values():
+        if start.startswith(each.magic):
+            return each.open(file)
+    name = repr(str(file))
+    if not start:
+        raise InputError(f"{name} is empty")
+    if start.startswith(_FEATHER_1_MAGIC):
+        raise InputError(
+            f"{name} is Feather version 1, which is not Arrow: convert it with "
+            "pyarrow.feather.write_feather(pyarrow.feather.read_table(old), new)"
+        )
+    if kind := _text_format(str(file), start):
+        raise InputError(
+            f"{name} looks like {kind.upper()}, which spill reads through pyarrow: in Python, "
+            f"import pyarrow.{kind}, then spill.scan(pyarrow.{kind}.open_{kind}({name}))"
+        )
+    raise InputError(f"{name} is not a Parquet, Arrow or .spill file")
+
+
+def _text_format(name: str, start: bytes) -> str | None:
+    if named := _TEXT_NAME.search(name):
+        return "csv" if named[1] else "json"
+    if re.search(rb"[\x00-\x08\x0e-\x1f]", start):
+        return None
+    if start.lstrip().startswith((b"{", b"[")):
+        return "json"
+    return "csv" if re.match(rb"[^\n]*[,;\t][^\n]*\n", start) else None

@@ -1,0 +1,68 @@
+"""From batches as an input has them to the plain, bounded ones that operators take."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from spill.batches.gather import keep_rows
+from spill.batches.row_sets import Rows, as_array, shifted, split
+from spill.batches.sizing import cut
+from spill.formats.reading import Context, Cursor, Wanted, converters_of, schema_of
+from spill_memory import format_size
+from spill_rowformat.parts import batch_of
+from spill_rowformat.type_tree import TypeTree
+
+
+def admit_row(context: Context, names: Sequence[str], sizes: Sequence[int]) -> None:
+    """Make room for a row that is larger than a batch, before any copy of it is made."""
+    if sum(sizes) > 1.5 * context.job.batch_bytes:
+        size, name = max(zip(sizes, names, strict=True))
+        purpose = f"a row with {format_size(size)} in column {name!r}"
+        context.job.make_room_for_row(sum(sizes), purpose)
+
+
+class PlainRows:
+    def __init__(self, columns: Sequence[Wanted], context: Context) -> None:
+        self._converters, self._schema = converters_of(columns), schema_of(columns)
+        self._table = TypeTree(self._schema)
+        self._context = context
+
+    def take(self, batch: pa.RecordBatch, rows: Rows) -> Iterator[pa.RecordBatch]:
+        if not len(rows):
+            return
+        start = int(rows[0])
+        stretch = batch.slice(start, int(rows[-1]) + 1 - start)
+        for part in cut(stretch, self._converters, self._context.batch_bytes):
+            own, rows = split(rows, start + part.num_rows)
+            if len(own):
+                yield self._plain(part, shifted(own, -start))
+            start += part.num_rows
+
+    def _plain(self, batch: pa.RecordBatch, rows: Rows) -> pa.RecordBatch:
+        if batch.num_rows == 1:
+            pairs = zip(self._converters.converters, batch.columns, strict=True)
+            sizes = [int(converter.plain_sizes(column)[0]) for converter, column in pairs]
+            admit_row(self._context, self._schema.names, sizes)
+        plain = batch_of(self._schema, self._converters.to_plain(batch).columns, batch.num_rows)
+        if len(rows) < batch.num_rows:
+            return keep_rows(self._table, plain, as_array(rows))
+        return plain
+
+
+class WindowCursor(Cursor):
+    """For formats that give consecutive rows in their own Arrow types, a window at a time."""
+
+    def __init__(self, columns: Sequence[Wanted], context: Context) -> None:
+        self._columns, self._context = columns, context
+        self._plain_rows = PlainRows(columns, context)
+
+    def _window(self, row: int) -> tuple[int, pa.RecordBatch]:
+        """A batch that holds this row, and the number of its first."""
+        raise NotImplementedError
+
+    def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+        while len(rows):
+            start, window = self._window(int(rows[0]))
+            inside, rows = split(rows, start + window.num_rows)
+            yield from self._plain_rows.take(window, shifted(inside, -start))
+            del window

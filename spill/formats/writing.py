@@ -1,0 +1,74 @@
+"""What every output format offers to the sink."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import pyarrow as pa
+
+from spill.io.staging import OutputFile
+from spill_rowformat.errors import UnsupportedTypeError
+from spill_rowformat.plain import PlainSchema
+
+
+@dataclass
+class Piece:
+    """Rows that are ready to go into any file of their format."""
+
+    rows: int
+    nbytes: int
+    """At least what it will add to a file."""
+    contents: Any
+    partition: int = 0
+
+
+class FileWriter(Protocol):
+    @property
+    def held_bytes(self) -> int:
+        """Metadata that is kept until `finish`, which then writes no more than this."""
+
+    def add(self, piece: Piece) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class Encoder:
+    """Turns batches into the pieces of one format's files."""
+
+    # How many batches go well into one piece, and how much memory encoding takes for each byte.
+    batches_per_piece = 1
+    working_factor: ClassVar[float] = 2
+    # The most that an encoder's look-up tables take on top of that.
+    table_bytes: ClassVar[int] = 0
+    # Whether it takes each nested column as lazy rows.
+    stores_lazy_rows: ClassVar[bool] = False
+
+    def __init__(self, schema: PlainSchema, compression: str | None = None) -> None:
+        self.schema = schema
+
+    def _check_storable(
+        self, name: str, can_store: Callable[[pa.Field], bool], *, needs_items: bool = True
+    ) -> None:
+        for field, converter in zip(self.schema.original, self.schema.converters, strict=True):
+            # pyarrow takes fixed-size lists of no items, then aborts or writes a damaged file.
+            has_no_items = any(
+                getattr(each.type, "list_size", None) == 0 for each in converter.walk()
+            )
+            try:
+                if not (has_no_items and needs_items) and can_store(field):
+                    continue
+            except (pa.ArrowException, OSError):
+                pass
+            raise UnsupportedTypeError(
+                f"{name} cannot store column {field.name!r} of type {field.type}: "
+                "choose another format"
+            )
+
+    def encode(
+        self, batches: list[pa.RecordBatch], trim_heap: Callable[[], None]
+    ) -> Iterator[Piece]:
+        """Takes batches of plain types. Any thread may call this. Long work calls `trim_heap` often."""
+        raise NotImplementedError
+
+    def open(self, file: OutputFile) -> FileWriter:
+        raise NotImplementedError

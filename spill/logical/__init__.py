@@ -1,0 +1,1 @@
+"""What the user asked for, as immutable nodes that only describe their rows."""

@@ -1,0 +1,95 @@
+"""The aggregate functions: what each accepts and gives."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import pyarrow as pa
+
+from spill.errors import PlanError
+from spill.logical.names import check_has_order, column_index
+from spill_rowformat.errors import UnsupportedTypeError
+from spill_rowformat.plain import converter_of
+
+FUNCTIONS = "count", "count_distinct", "sum", "mean", "min", "max", "first", "last", "list"
+
+
+@dataclass(frozen=True)
+class Aggregation:
+    function: str
+    column: int | None
+    result: pa.Field
+
+    @classmethod
+    def parse(cls, schema: pa.Schema, name: str, spec: object) -> Self:
+        if spec == "count":
+            return cls("count", None, pa.field(name, pa.int64(), nullable=False))
+        if not (isinstance(spec, tuple | list) and len(spec) == 2 and spec[0] in FUNCTIONS):
+            raise PlanError(
+                f"the aggregate {name!r} must be count, or one of {', '.join(FUNCTIONS)} "
+                f"with a column, not {spec!r}"
+            )
+        column = column_index(schema, spec[1])
+        return cls(spec[0], column, _result_field(spec[0], schema.field(column)).with_name(name))
+
+    @property
+    def only_carries(self) -> bool:
+        """Whether it moves values without reading them. Those that do depend on the rows' order."""
+        return self.function in ("first", "last", "list")
+
+    @property
+    def picks_a_value(self) -> bool:
+        return self.function in ("first", "last", "min", "max")
+
+
+def _result_field(function: str, field: pa.Field) -> pa.Field:
+    match function:
+        case "count" | "count_distinct":
+            return pa.field(field.name, pa.int64(), nullable=False)
+        case "first" | "last":
+            return field
+        case "min" | "max":
+            check_has_order(field)
+            return field
+        case "list":
+            items = pa.field("item", field.type, metadata=field.metadata)
+            return pa.field(field.name, pa.list_(items), nullable=False)
+    if (total := _total_type(field, function == "mean")) is None:
+        raise UnsupportedTypeError(
+            f"cannot take the {function} of column {field.name!r} ({field.type})"
+        )
+    return pa.field(field.name, total)
+
+
+def _is_number(data_type: pa.DataType) -> bool:
+    """Or a boolean, which counts as 0 or 1."""
+    return bool(
+        pa.types.is_integer(data_type)
+        or pa.types.is_boolean(data_type)
+        or pa.types.is_floating(data_type)
+        or pa.types.is_decimal(data_type)
+    )
+
+
+def _total_type(field: pa.Field, is_mean: bool) -> pa.DataType | None:
+    types, plain = pa.types, converter_of(field).plain_type
+    is_list = types.is_list(plain) or types.is_large_list(plain) or types.is_fixed_size_list(plain)
+    if is_list and _is_number(plain.value_type):
+        if isinstance(field.type, pa.FixedShapeTensorType):
+            tensor = field.type
+            return pa.fixed_shape_tensor(
+                pa.float64(), tensor.shape, tensor.dim_names, tensor.permutation
+            )
+        return pa.list_(pa.float64(), getattr(plain, "list_size", -1))
+    if types.is_duration(plain) and not is_mean:
+        return plain
+    if not _is_number(plain):
+        return None
+    if is_mean or types.is_floating(plain):
+        return pa.float64()
+    if types.is_decimal(plain):
+        return (
+            pa.decimal256(76, plain.scale)
+            if plain.byte_width > 16
+            else pa.decimal128(38, plain.scale)
+        )
+    return pa.uint64() if types.is_unsigned_integer(plain) else pa.int64()

@@ -1,0 +1,70 @@
+"""The leaves of a plan."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import pyarrow as pa
+
+from spill.batches.row_sets import EVERY_ROW, RowChoice
+from spill.expressions.predicate import Predicate
+from spill.formats.reading import Meter
+from spill.logical.node import Distribution, Node, Origin
+from spill.sources.request import ROW_NUMBER, Source
+from spill_rowformat.parts import schema_at
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Node):
+    source: Source
+    columns: Sequence[int]
+    """Of the source. One past its last is each row's number there."""
+    is_late: bool = True
+    rows: RowChoice = EVERY_ROW
+    conditions: Sequence[Predicate] = ()
+    """On the source's columns, whether or not it gives them."""
+    splits: Sequence[range] = ()
+    """On a cluster, the rows of each task."""
+    meter: Meter | None = None
+
+    @classmethod
+    def of(cls, source: Source, is_late: bool) -> Self:
+        return cls((), source, range(len(source.schema)), is_late)
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        if list(self.columns) == list(range(len(self.source.schema))):
+            return self.source.schema
+        return schema_at(self.source.schema.append(ROW_NUMBER), self.columns)
+
+    @property
+    def origins(self) -> Sequence[Origin | None]:
+        return [None] * len(self.columns)
+
+    @property
+    def distribution(self) -> Distribution:
+        return Distribution(max(len(self.splits), 1))
+
+    @property
+    def stretch(self) -> range | None:
+        """The rows of the source that it looks at, if they are known and consecutive."""
+        count = self.source.row_count
+        return None if count is None else self.rows.stretch(count)
+
+    @property
+    def row_count(self) -> int | None:
+        return None if self.conditions or self.stretch is None else len(self.stretch)
+
+    @property
+    def expected_bytes(self) -> int | None:
+        return self.source.stored_bytes
+
+    def describe(self) -> str:
+        count, own = self.source.row_count, self.stretch
+        rows = "" if count is None else f" ({count:,} rows)"
+        if self.rows is not EVERY_ROW and own is not None:
+            rows = f" (rows {own.start:,} to {own.stop:,} of {count:,})"
+        conditions = "".join(f", where {each}" for each in self.conditions)
+        tasks = f", in {len(self.splits)} tasks" * bool(self.splits)
+        return f"scan {self.source.description}{rows}{conditions}{tasks}"

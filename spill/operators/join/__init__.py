@@ -1,6 +1,0 @@
-"""Hash join: it streams if one side fits, partitions if neither does, and chunks a hot key."""
-
-from spill.operators.join.operator import Join
-from spill.operators.join.sides import JOIN_TYPES, KeyTypes
-
-__all__ = ["JOIN_TYPES", "Join", "KeyTypes"]

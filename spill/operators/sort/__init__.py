@@ -1,5 +1,0 @@
-"""External sort. Each batch is sorted as it arrives; everything after that is a k-way merge."""
-
-from spill.operators.sort.operator import RestoreOrder, Sort
-
-__all__ = ["RestoreOrder", "Sort"]

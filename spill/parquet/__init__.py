@@ -1,1 +1,0 @@
-"""What pyarrow hides of Parquet, or does slowly. Numbers are parquet.thrift's."""

@@ -1,1 +1,0 @@
-"""Plans: what the user asked for, and how it becomes operators."""

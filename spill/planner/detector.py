@@ -1,0 +1,198 @@
+"""The lazy-column detector: which columns travel as arrays, and which inside lazy rows.
+
+Readers travel down a plan: each node tells its input who will next read each column. A
+`PartialPlan` travels up: the operators so far, and where each column is in their batches. Just
+before an operator that holds rows, the columns that it only carries are packed, together with those
+that have the same reader.
+"""
+
+import collections
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from spill.execution.operator import Operator
+from spill.execution.packing import LazyFields, Pack, Select, Unpack
+from spill.execution.sort import RestoreOrder
+from spill.formats.spill.table import is_stored_lazily
+from spill_rowformat.plain import Converter
+
+LAZY_MODES = "auto", "always", "never"
+
+# For each column: anything that identifies its next reader.
+Readers: TypeAlias = Sequence[Hashable]
+# The last reader of a plan's columns: an output that takes arrays, or one that stores lazy rows.
+OUTPUT, STORAGE = "the output", "storage"
+
+_NEVER = "not packed, as lazy is never"
+
+# Up to this many scalar columns move faster one by one than they encode and decode.
+_FEW_SCALARS = 12
+
+
+@dataclass(eq=False)
+class Column:
+    """A column's values from their making to their last use, whatever its names."""
+
+    name: str
+    converter: Converter
+    story: list[str] = field(default_factory=list)
+    was_packed: bool = False
+
+    @property
+    def plain_field(self) -> pa.Field:
+        return pa.field(self.name, self.converter.plain_type)
+
+    def note(self, event: str) -> None:
+        if event not in self.story:
+            self.story.append(event)
+
+
+def helper_column(field: pa.Field) -> Column:
+    """One that operators add for their own use."""
+    return Column(field.name, Converter(field.type))
+
+
+@dataclass(eq=False)
+class Bundle:
+    """A column of lazy rows. Of the `contents` encoded in it, only `live` are still wanted."""
+
+    contents: list[Column]
+    live: list[Column]
+
+
+Slot: TypeAlias = Column | Bundle
+
+
+@dataclass
+class PartialPlan:
+    operator: Operator
+    slots: list[Slot]
+    """What each column of the operator's batches holds."""
+    columns: list[Column]
+    """Those of the node's schema."""
+    position: Column | None = None
+    """If set, the rows may be out of order, and a stable sort on this restores it."""
+    is_in_order: Callable[[], bool] = bool
+    """Asked as the plan runs: whether the rows so far have been in order after all."""
+
+    def add(self, operator: Operator, label: str) -> None:
+        operator.label, self.operator = label, operator
+
+    def index(self, slot: Slot) -> int:
+        return self.slots.index(slot)
+
+    def read(self, positions: Iterable[int], reader: str) -> list[int]:
+        """Have these columns as arrays, and return where they are in each batch."""
+        wanted = [self.columns[position] for position in positions]
+        if decoded := [c for bundle in self._bundles() for c in bundle.live if c in wanted]:
+            self._unpack(decoded)
+        for column in decoded:
+            column.note(f"decoded for {reader}")
+        for column in wanted:
+            if not column.was_packed and reader != OUTPUT:
+                column.note(f"read by {reader}")
+        return [self.index(column) for column in wanted]
+
+    def pack_carried(
+        self, readers: Readers, read: Collection[int], mode: str, carrier: str
+    ) -> None:
+        """Pack, where it pays, the columns that `carrier` will hold but not read."""
+        needed_now = {self.columns[position] for position in read}
+        by_reader: dict[Hashable, list[Column]] = collections.defaultdict(list)
+        arrays = set(self.slots)
+        for column, reader in zip(self.columns, readers, strict=True):
+            if column in arrays and column not in needed_now:
+                by_reader[reader].append(column)
+        for column in by_reader.pop(STORAGE, []):
+            if mode != "never" and is_stored_lazily(column.converter):
+                column.note(f"packed before {carrier}, as it will be stored")
+                self.pack([column])
+            else:
+                column.note("not packed, as the output stores it so" if mode != "never" else _NEVER)
+        for columns in by_reader.values():
+            scalar_count = sum(not _is_nested(column) for column in columns)
+            reasons = {c: _reason_to_stay_eager(c, scalar_count, mode) for c in columns}
+            for column, reason in reasons.items():
+                column.note(reason or f"packed before {carrier}")
+            if packed := [column for column in columns if not reasons[column]]:
+                self.pack(packed)
+
+    def arrange_output(self, stored_lazily: Collection[int]) -> None:
+        """Have some columns each as lazy rows of its own, and the others as arrays."""
+        lazy = [self.columns[position] for position in stored_lazily]
+        alone = {bundle.contents[0] for bundle in self._bundles() if len(bundle.contents) == 1}
+        ready = alone & {*lazy}
+        self.read([p for p, column in enumerate(self.columns) if column not in ready], OUTPUT)
+        for column in lazy:
+            if column in self.slots:
+                column.note("packed for the output")
+                self.pack([column])
+        self.arrange([self.slot_of(column) for column in self.columns])
+
+    def pack(self, columns: list[Column]) -> Bundle:
+        self.add(Pack(self.operator, list(map(self.index, columns))), f"pack {_names(columns)}")
+        bundle = Bundle(columns, list(columns))
+        self.slots = [*(slot for slot in self.slots if slot not in columns), bundle]
+        for column in columns:
+            column.was_packed = True
+        return bundle
+
+    def keep(self, columns: list[Column]) -> None:
+        """Let go of all others."""
+        self.columns, needed = columns, {*columns, self.position}
+        for bundle in self._bundles():
+            bundle.live = [column for column in bundle.live if column in needed]
+        self.arrange([s for s in self.slots if (s.live if isinstance(s, Bundle) else s in needed)])
+
+    def restore_order(self) -> None:
+        if self.position is not None:
+            restore = RestoreOrder(self.operator, self.index(self.position), self.is_in_order)
+            self.add(restore, "restore the order, if a spill has lost it")
+            self.position = None
+            self.keep(self.columns)
+
+    def slot_of(self, column: Column) -> Slot:
+        return next(
+            s for s in self.slots if (column in s.live if isinstance(s, Bundle) else s is column)
+        )
+
+    def arrange(self, slots: list[Slot]) -> None:
+        if slots != self.slots:
+            self.operator = Select(self.operator, [self.index(slot) for slot in slots])
+            self.slots = slots
+
+    def _bundles(self) -> list[Bundle]:
+        return [slot for slot in self.slots if isinstance(slot, Bundle)]
+
+    def _unpack(self, columns: list[Column]) -> None:
+        """All in one step, so that their batches are bounded together."""
+        wanted = []
+        for bundle in self._bundles():
+            if fields := [bundle.contents.index(c) for c in bundle.live if c in columns]:
+                contents = pa.schema([column.plain_field for column in bundle.contents])
+                bundle.live = [column for column in bundle.live if column not in columns]
+                wanted.append(LazyFields(self.index(bundle), contents, fields, bool(bundle.live)))
+        self.add(Unpack(self.operator, wanted), f"decode {_names(columns)}")
+        spent = {each.column for each in wanted if not each.keep_rows}
+        self.slots = [*(slot for i, slot in enumerate(self.slots) if i not in spent), *columns]
+
+
+def _names(columns: Iterable[Column]) -> str:
+    return ", ".join(column.name for column in columns)
+
+
+def _is_nested(column: Column) -> bool:
+    return bool(pa.types.is_nested(column.converter.plain_type))
+
+
+def _reason_to_stay_eager(column: Column, scalar_count: int, mode: str) -> str | None:
+    if mode == "never":
+        return _NEVER
+    if column.was_packed:
+        return "not packed a second time"
+    if mode == "auto" and not _is_nested(column) and scalar_count <= _FEW_SCALARS:
+        return "not packed, as a few scalars move faster than they encode"
+    return None

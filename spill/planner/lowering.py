@@ -1,0 +1,299 @@
+"""The choice of operators for each node."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from spill.execution import distinct, join, partition, rows, scan, sort
+from spill.execution.exchange.receive import Receive
+from spill.execution.exchange.routing import ByRange
+from spill.execution.exchange.stages import Count, Sample, Send, Stage
+from spill.execution.packing import Select
+from spill.formats.reading import Meter, Wanted
+from spill.logical.grouping import Aggregate, Distinct
+from spill.logical.join import Join
+from spill.logical.node import Node
+from spill.logical.ordering import Shuffle, Sort
+from spill.logical.rows import Filter, Project, Slice
+from spill.logical.scan import Scan
+from spill.logical.spreading import Exchange, Number, Partition
+from spill.planner.aggregation import lower_aggregate
+from spill.planner.detector import Bundle, Column, PartialPlan, Readers, Slot, helper_column
+from spill.planner.unused import only
+from spill.sources.request import ROW_NUMBER, Request
+from spill_rowformat.plain import converter_of
+from spill_rowformat.plain.repeats import OrderedDictionaryConverter
+
+_NOBODY = "nobody"
+
+
+class Lowering:
+    """One pass over a plan, and what it finds. It numbers stages the same way every time."""
+
+    def __init__(self, lazy: str) -> None:
+        self._lazy = lazy
+        self.columns: list[Column] = []
+        self.unread: list[str] = []
+        self.stages: list[Stage] = []
+        """Those that must run before the last."""
+        self._sent: dict[Node, tuple[Send, PartialPlan]] = {}
+
+    def in_order(self, node: Node, readers: Readers) -> PartialPlan:
+        (plan := self._lowered(node, readers)).restore_order()
+        return plan
+
+    def _lowered(self, node: Node, readers: Readers) -> PartialPlan:
+        match node:
+            case Scan():
+                return self._scan(node)
+            case Project():
+                return self._project(node, readers)
+            case Filter():
+                plan = self._lowered(node.input, _readers_below(node, readers))
+                columns = plan.read(node.predicate.columns, "filter")
+                plan.add(rows.Filter(plan.operator, node.predicate, columns), node.describe())
+            case Slice():
+                plan = self.in_order(node.input, readers)
+                plan.add(rows.Slice(plan.operator, node.rows), node.describe())
+            case Sort():
+                return self._sort(node, readers)
+            case Shuffle():
+                plan = self._held(node, readers, "shuffle")
+                ranked = rows.Number(plan.operator, node.seed)
+                plan.add(
+                    sort.Sort(ranked, [(len(plan.slots), False)], node.limit, "shuffle"),
+                    node.describe(),
+                )
+                plan.slots.append(helper_column(ranked.schema[-1]))
+                plan.keep(plan.columns)
+            case Distinct():
+                return self._distinct(node, readers)
+            case Aggregate():
+                # Each carried column is aggregated by itself, so each gets lazy rows of its own.
+                below = [
+                    node if c in node.reads[0] else (node, c) for c in range(len(node.input.schema))
+                ]
+                plan = self.in_order(node.input, below)
+                plan.pack_carried(below, node.reads[0], self._lazy, "group")
+                plan = lower_aggregate(node, plan)
+                self.columns += plan.columns[len(node.keys) :]
+            case Join():
+                return self._join(node, readers)
+            case Partition():
+                plan = self._held(node, readers, "partition")
+                keys = plan.read(node.keys, "partition")
+                plan.add(partition.Partition(plan.operator, keys, node.partitions), node.describe())
+            case Number():
+                return self._number(node, readers)
+            case _:
+                assert isinstance(node, Exchange)
+                return self._exchange(node, readers)
+        return plan
+
+    def _held(self, node: Node, readers: Readers, name: str, side: int = 0) -> PartialPlan:
+        """An input of an operator that holds rows."""
+        below = _readers_below(node, readers, side)
+        plan = self.in_order(node.inputs[side], below)
+        plan.pack_carried(below, node.reads[side], self._lazy, name)
+        return plan
+
+    def _aside(self, node: Node, columns: Sequence[int]) -> PartialPlan:
+        """Some columns of a node that also runs whole, as arrays. The plan's story omits them."""
+        aside = Lowering(self._lazy)
+        aside.stages, aside._sent = self.stages, self._sent
+        plan = aside.in_order(only(node, columns), [node] * len(columns))
+        plan.arrange_output(())
+        return plan
+
+    def _scan(self, node: Scan) -> PartialPlan:
+        source, stored_count = node.source, len(node.source.schema)
+        fields = [*source.schema, ROW_NUMBER]
+        probed = {position for condition in node.conditions for position in condition.columns}
+        needed = sorted({*node.columns, *probed})
+        source.check_readable(needed)
+        columns = {p: Column(fields[p].name, converter_of(fields[p])) for p in needed}
+        self.columns += columns.values()
+        self.unread += [fields[p].name for p in range(stored_count) if p not in columns]
+        is_eager = self._lazy == "never" or (node.conditions and not node.is_late)
+        lazy = frozenset() if is_eager else source.lazy_columns - probed
+        for position, column in columns.items():
+            if position in probed:
+                column.note("read by the scan's filter")
+            elif node.conditions and node.is_late:
+                column.note("read only where the filter matches")
+            if position in lazy:
+                column.was_packed = True
+                column.note("stored as lazy rows")
+
+        wanted = {p: Wanted(p, fields[p], c.converter, p in lazy) for p, c in columns.items()}
+        request = Request(
+            [wanted[position] for position in node.columns if position < stored_count],
+            [wanted[position] for position in probed],
+            node.conditions,
+            node.rows,
+            node.is_late,
+            is_numbered=stored_count in columns,
+            meter=node.meter or Meter(),
+        )
+        given = [columns[position] for position in node.columns]
+        slots: list[Slot] = [Bundle([c], [c]) if c.was_packed else c for c in given]
+        plan = PartialPlan(scan.Scan(source, request, node.splits), slots, given)
+        plan.operator.label = node.describe()
+        return plan
+
+    def _project(self, node: Project, readers: Readers) -> PartialPlan:
+        plan = self._lowered(node.input, _readers_below(node, readers))
+        plan.keep([plan.columns[column] for column in node.columns])
+        if list(node.names) != node.input.schema.names:
+            plan.add(Select(plan.operator, range(len(plan.slots))), node.describe())
+        return plan
+
+    def _sort(self, node: Sort, readers: Readers) -> PartialPlan:
+        plan = self._lowered(node.input, below := _readers_below(node, readers))
+        plan.pack_carried(below, node.reads[0], self._lazy, "sort")
+        descending = [key.descending for key in node.keys]
+        keys = list(zip(plan.read(node.reads[0], "sort"), descending, strict=True))
+        if plan.position is not None:  # Breaking ties by it saves a sort of its own.
+            keys.append((plan.index(plan.position), False))
+        plan.add(sort.Sort(plan.operator, keys, node.limit), node.describe())
+        plan.position = None
+        plan.keep(plan.columns)
+        return plan
+
+    def _distinct(self, node: Distinct, readers: Readers) -> PartialPlan:
+        read, key_count = node.reads[0], len(node.keys)
+        if _can_read_again(node.input) and len(set(read)) < len(node.schema):
+            once = sorted(set(read))
+            first, plan = self._aside(node.input, once), self.in_order(node.input, readers)
+            columns, second = list(map(once.index, read)), plan.operator
+            for position, column in enumerate(plan.columns):
+                column.note("read by distinct" if position in read else "read after distinct")
+        else:
+            first = plan = self._held(node, readers, "distinct")
+            columns, second = plan.read(read, "distinct"), None
+        order = list(
+            zip(columns[key_count:], (key.descending for key in node.order_by), strict=True)
+        )
+        keys, keeps_last = columns[:key_count], node.keep == "last"
+        plan.add(
+            distinct.Distinct(first.operator, keys, order, keeps_last, rows=second), node.describe()
+        )
+        return plan
+
+    def _join(self, node: Join, readers: Readers) -> PartialPlan:
+        left, right = (self._held(node, readers, "join", side) for side in (0, 1))
+        operator = join.Join(
+            keys=(left.read(node.keys[0], "join"), right.read(node.keys[1], "join")),
+            inputs=(left.operator, right.operator),
+            key_types=node.key_types,
+            how=node.how,
+            ordered=node.is_order_seen,
+            expected_bytes=(node.inputs[0].expected_bytes, node.inputs[1].expected_bytes),
+        )
+        operator.label = node.describe()
+        slots = left.slots + ([] if node.how in ("semi", "anti") else right.slots)
+        columns = left.columns + [right.columns[column] for column in node.right_names]
+        for own, other in zip(*node.keys, strict=True) if node.merges_keys else ():
+            columns[own] = _merged(left.columns[own], right.columns[other], node.schema[own])
+            slots.append(columns[own])
+        plan = PartialPlan(operator, slots, columns, is_in_order=lambda: operator.is_in_order)
+        if node.is_order_seen:
+            plan.position = helper_column(rows.POSITION)
+            slots.append(plan.position)
+        plan.keep(columns)
+        return plan
+
+    def _number(self, node: Number, readers: Readers) -> PartialPlan:
+        plan, count = self.in_order(node.input, readers[:-1]), None
+        # A row's place in a shuffle depends on its position among the rows of all tasks.
+        if node.seed is not None and (tasks := node.distribution.tasks) > 1:
+            counted = self._aside(node.input, []).operator
+            self.stages.append(count := Count(len(self.stages), counted, tasks))
+        plan.add(
+            rows.Number(plan.operator, node.seed, count.number if count else None), node.describe()
+        )
+        plan.columns.append(column := helper_column(node.schema[-1]))
+        plan.slots.append(column)
+        return plan
+
+    def _exchange(self, node: Exchange, readers: Readers) -> PartialPlan:
+        is_first = node.input not in self._sent
+        if is_first:
+            self._sent[node.input] = self._send(node, readers)
+        send, sent = self._sent[node.input]
+        own = {c: c if is_first else replace(c, story=[]) for c in _all_columns(sent)}
+        columns = [own[sent.columns[column]] for column in node.columns]
+        places, slots = [], list[Slot]()
+        for place, slot in enumerate(sent.slots):
+            held = slot.live if isinstance(slot, Bundle) else [slot]
+            if live := [own[column] for column in held if own[column] in columns]:
+                places.append(place)
+                slots.append(
+                    Bundle([own[c] for c in slot.contents], live)
+                    if isinstance(slot, Bundle)
+                    else live[0]
+                )
+        plan = PartialPlan(Receive(send, places), slots, columns)
+        plan.operator.label = node.describe()
+        return plan
+
+    def _send(self, node: Exchange, readers: Readers) -> tuple[Send, PartialPlan]:
+        plan, senders, sample = (
+            self._held(node, readers, "exchange"),
+            node.input.distribution.tasks,
+            None,
+        )
+        if isinstance(node.routing, ByRange) and node.tasks > 1:
+            keys = self._aside(node.input, node.keys).operator
+            self.stages.append(sample := Sample(len(self.stages), keys, senders, node.routing))
+        places = plan.read(node.keys, "exchange")
+        lazy = [place for place, slot in enumerate(plan.slots) if isinstance(slot, Bundle)]
+        converters = [column.converter for column in plan.columns]
+        send = Send(
+            len(self.stages),
+            plan.operator,
+            senders,
+            places,
+            node.routing,
+            node.tasks,
+            lazy,
+            converters,
+            sample,
+        )
+        self.stages.append(send)
+        return send, plan
+
+
+def _readers_below(node: Node, readers: Readers, side: int = 0) -> Readers:
+    below: list[Hashable] = [_NOBODY] * len(node.inputs[side].schema)
+    for origin, reader in zip(node.origins, readers, strict=True):
+        if origin and origin.input == side:
+            below[origin.column] = reader
+    for column in node.reads[side]:
+        below[column] = node
+    return below
+
+
+def _all_columns(plan: PartialPlan) -> list[Column]:
+    return [
+        c for slot in plan.slots for c in (slot.contents if isinstance(slot, Bundle) else [slot])
+    ]
+
+
+def _can_read_again(node: Node) -> bool:
+    """Whether some columns can be read now and others later, for just the same rows."""
+    if isinstance(node, Project):
+        return _can_read_again(node.input)
+    return isinstance(node, Scan) and node.source.can_filter and not node.conditions
+
+
+def _merged(left: Column, right: Column, field: pa.Field) -> Column:
+    if left.converter.type != right.converter.type:
+        return Column(left.name, converter_of(field))
+    for one, other in zip(left.converter.walk(), right.converter.walk(), strict=True):
+        if isinstance(one, OrderedDictionaryConverter) and isinstance(
+            other, OrderedDictionaryConverter
+        ):
+            other.share_order_with(one)
+    return Column(left.name, left.converter)

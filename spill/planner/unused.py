@@ -1,0 +1,80 @@
+"""Rewrites that drop what nobody would notice: columns, order, and sorts of sorted rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spill.logical.grouping import Aggregate
+from spill.logical.node import Node, Places
+from spill.logical.ordering import Sort
+from spill.logical.rows import Project
+from spill.logical.scan import Scan
+from spill.logical.spreading import Exchange, Number
+
+
+def drop_needless_sorts(node: Node) -> Node:
+    node = node.over(*map(drop_needless_sorts, node.inputs))
+    is_sorted = isinstance(node, Sort) and list(node.keys) == list(
+        node.input.order[: len(node.keys)]
+    )
+    return node.input if is_sorted and getattr(node, "limit", None) is None else node
+
+
+def drop_unseen_order(node: Node) -> Node:
+    """Passes down what the root says of its own order."""
+    pairs = zip(node.inputs, node.shows_order, strict=True)
+    return node.over(
+        *(drop_unseen_order(replace(each, is_order_seen=is_seen)) for each, is_seen in pairs)
+    )
+
+
+def drop_unused_columns(node: Node) -> Node:
+    return only(node, range(len(node.schema)))
+
+
+def only(node: Node, columns: Sequence[int]) -> Node:
+    """Just these columns, and below them only those that they need."""
+    narrowed, places = _narrowed(node, sorted(set(columns)))
+    wanted = [places[column] for column in columns]
+    return narrowed if wanted == list(range(len(narrowed.schema))) else Project.of(narrowed, wanted)
+
+
+def _narrowed(node: Node, used: Sequence[int]) -> tuple[Node, Places]:
+    """A node that has these columns, and perhaps its keys too; and where they are in it."""
+    in_turn = _in_turn(used)
+    match node:
+        case Scan():
+            return replace(node, columns=[node.columns[column] for column in used]), in_turn
+        case Exchange(received=[*received]):
+            return replace(node, received=[received[column] for column in used]), in_turn
+        case Project():
+            below = [node.columns[column] for column in used]
+            inner, places = _narrowed(node.input, sorted(below))
+            names = [node.names[column] for column in used]
+            return Project((inner,), [places[column] for column in below], names), in_turn
+        case Number() if len(node.input.schema) not in used:
+            return _narrowed(node.input, used)
+        case Aggregate():
+            kept = sorted({*range(len(node.keys)), *used})
+            own = [node.aggregations[column - len(node.keys)] for column in kept[len(node.keys) :]]
+            node = replace(node, aggregations=own)
+            return _over_only(node, [{*node.keys, *node.columns_of(bool)}]), _in_turn(kept)
+
+    needed, origins = [set(each) for each in node.reads], node.origins
+    for origin in filter(None, (origins[column] for column in used)):
+        needed[origin.input].add(origin.column)
+    narrowed = _over_only(node, needed)
+    # Columns that the node makes itself stay, and all keep their order.
+    places = _in_turn([c for c, o in enumerate(origins) if not o or o.column in needed[o.input]])
+    if isinstance(narrowed, Exchange):
+        return replace(narrowed, received=[places[column] for column in used]), in_turn
+    return narrowed, places
+
+
+def _over_only(node: Node, needed: Sequence[set[int]]) -> Node:
+    columns = list(map(sorted, needed))
+    inputs = map(only, node.inputs, columns)
+    return node.renumbered(list(map(_in_turn, columns))).over(*inputs)
+
+
+def _in_turn(columns: Sequence[int]) -> Places:
+    return {column: place for place, column in enumerate(columns)}

@@ -1,1 +1,0 @@
-"""Inputs, read a bounded number of bytes at a time."""

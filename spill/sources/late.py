@@ -1,0 +1,87 @@
+"""Late materialization: probe a predicate's columns, then read payload for the matches alone.
+
+Two cursors move through one group in step. Each probe batch is filtered, and the payload of its
+survivors is read at once, so no list of matches outlives a batch.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from spill.batches.gather import keep_rows
+from spill.batches.row_sets import Rows, as_array, picked, shifted
+from spill.batches.sizing import compact
+from spill.formats.reading import Context, DataFile, schema_of
+from spill.io.files import REQUEST_BYTES, reading
+from spill.sources.request import Request
+from spill_rowformat.parts import batch_of, int64s
+from spill_rowformat.type_tree import TypeTree
+
+
+class GroupRead:
+    """The rows of one group that meet a request. With nothing to gain, there is only one phase."""
+
+    def __init__(self, file: DataFile, group: int, request: Request, context: Context) -> None:
+        self._file, self._request, self._context = file, request, context
+        probed = {column.position: column for column in request.probed}
+        others = {c.position: c for c in request.columns if c.position not in probed}
+        if request.is_late and probed and others:
+            phases = [(probed, replace(context, phase="probe")), (others, context)]
+        else:
+            phases = [(probed | others, context)]
+        columns = [[phase[position] for position in sorted(phase)] for phase, _ in phases]
+        with reading(file.file):
+            self._cursors = [
+                file.cursor(group, own, its_context)
+                for own, (_, its_context) in zip(columns, phases, strict=True)
+            ]
+        self._probe_table = TypeTree(schema_of(columns[0]))
+        read = [column.position for own in columns for column in own]
+        self._places = {position: place for place, position in enumerate(read)}
+
+        self.working_bytes = sum(cursor.working_bytes for cursor in self._cursors)
+        self.working_bytes += 2 * REQUEST_BYTES * file.file.is_remote
+        self.decoded_bytes = sum(cursor.decoded_bytes for cursor in self._cursors)
+        self.purpose = max(self._cursors, key=lambda cursor: cursor.working_bytes).purpose
+
+    def batches(self, stretches: Sequence[Rows], first_row: int) -> Iterator[pa.RecordBatch]:
+        """`first_row` is the number of the group's first row in the whole input."""
+        schema = self._request.schema
+        with reading(self._file.file), contextlib.ExitStack() as cursors:
+            for cursor in self._cursors:
+                cursors.callback(cursor.close)
+            for stretch in stretches:
+                for rows, columns in self._assembled(stretch):
+                    columns = [columns[self._places[c.position]] for c in self._request.columns]
+                    if self._request.is_numbered:
+                        columns.append(int64s(as_array(shifted(rows, first_row))))
+                    if not self._file.file.is_remote:  # A download has been checked already.
+                        self._file.file.check_unchanged()
+                    yield batch_of(schema, columns, len(rows))
+                    del columns
+
+    def _assembled(self, stretch: Rows) -> Iterator[tuple[Rows, list[pa.Array]]]:
+        for rows, probe in self._matches(stretch):
+            if len(self._cursors) == 1:
+                yield rows, probe.columns
+                continue
+            done = 0
+            for payload in self._cursors[1].take(rows):
+                part = slice(done, done := done + payload.num_rows)
+                yield rows[part], [*compact(probe[part]).columns, *payload.columns]
+                del payload
+
+    def _matches(self, stretch: Rows) -> Iterator[tuple[Rows, pa.RecordBatch]]:
+        job = self._context.job
+        for batch in job.checked(self._cursors[0].take(stretch)):
+            rows, stretch = stretch[: batch.num_rows], stretch[batch.num_rows :]
+            job.count("read", batch.num_rows)
+            for predicate in self._request.conditions:
+                positions = predicate.columns
+                places = predicate.matches(batch.select([self._places[p] for p in positions]))
+                rows, batch = picked(rows, places), keep_rows(self._probe_table, batch, places)
+            if len(rows):
+                yield rows, batch
+            del batch

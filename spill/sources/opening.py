@@ -1,0 +1,124 @@
+"""What `scan` reads: files, a table, or a stream."""
+
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, NoReturn
+
+import pyarrow as pa
+
+from spill.errors import InputError
+from spill.formats.reading import Context
+from spill.formats.windows import PlainRows
+from spill.sources import foreign
+from spill.sources.dataset import Dataset
+from spill.sources.paths import find_files
+from spill.sources.request import Read, Request, Source
+
+# By id, since some engines give == another meaning.
+_spent_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def open_source(data: Any, filesystem: Any = None, union_by_name: bool = False) -> Source:
+    paths = data if isinstance(data, list | tuple) else [data]
+    if all(isinstance(path, str | os.PathLike) for path in paths):
+        return Dataset(find_files(paths, filesystem), union_by_name=union_by_name)
+    if filesystem is not None:
+        raise TypeError(f"a filesystem goes with paths, not with {type(data).__name__}")
+    if isinstance(data, pa.Table):
+        return TableSource(data)
+    if isinstance(data, pa.RecordBatch):
+        return TableSource(pa.Table.from_batches([data]))
+    if (datasets := sys.modules.get("pyarrow.dataset")) and isinstance(data, datasets.Dataset):
+        export = functools.partial(foreign.as_stream, data)
+        return foreign.as_files(data) or StreamSource(data, export, is_reusable=True)
+    if hasattr(data, "__arrow_c_stream__"):
+        # What knows its length holds its rows, or can make them again.
+        return StreamSource(data, functools.partial(_export, data), isinstance(data, Sized))
+    if hasattr(data, "__arrow_c_array__"):
+        return TableSource(pa.Table.from_batches([pa.record_batch(data)]))
+    hint = ": pass its collect_batches()" if hasattr(data, "collect_batches") else ""
+    raise TypeError(
+        f"scan takes paths, or an Arrow table or stream, not {type(data).__name__}{hint}"
+    )
+
+
+def _export(data: Any) -> pa.RecordBatchReader:
+    """Errors keep their types only if they need not cross Arrow's C interface."""
+    if isinstance(data, pa.RecordBatchReader):
+        return data
+    return pa.RecordBatchReader.from_stream(data)
+
+
+class TableSource(Source):
+    def __init__(self, table: pa.Table) -> None:
+        self._table, self.stored_bytes = table, table.get_total_buffer_size()
+        self.schema, self.row_count, self.description = table.schema, table.num_rows, "a table"
+
+    def reads(self, request: Request, context: Context) -> Iterator[Read]:
+        row_bytes = self._table.get_total_buffer_size() // max(self._table.num_rows, 1)
+        step = max(4 * context.batch_bytes // max(row_bytes, 1), 1)
+        for start in range(0, self._table.num_rows, step):
+            count = min(step, self._table.num_rows - start)
+            batches = _plain(self._table.slice(start, count).to_batches(), request, context)
+            yield Read(batches, 0, count, count * row_bytes, "reading a table")
+
+
+class StreamSource(Source):
+    """Read on the plan's own thread, since its producer may be tied to that."""
+
+    is_parallel = False
+
+    def __init__(
+        self, data: Any, export: Callable[[], pa.RecordBatchReader], is_reusable: bool
+    ) -> None:
+        self._data, self._export, self._is_reusable = data, export, is_reusable
+        self._check_unspent()
+        reader = export()
+        self.schema, self.description = reader.schema, "a stream"
+        # An engine may let go of a stream at its next query, so it is asked again for each run.
+        self._reader = None if is_reusable else reader
+
+    def reads(self, request: Request, context: Context) -> Iterator[Read]:
+        yield Read(_plain(self._batches(), request, context), 0, 0, 0, "reading a stream")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a plan that reads a stream cannot be pickled: scan files or a pyarrow Table"
+        )
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        if self._is_reusable:
+            if (reader := self._export()).schema != self.schema:
+                raise InputError("the columns of a stream have changed since it was scanned")
+        else:
+            reader, self._reader = self._reader, None
+            self._check_unspent(is_spent=reader is None)
+            with contextlib.suppress(TypeError):
+                _spent_streams[id(self._data)] = self._data
+        yield from reader
+
+    def _check_unspent(self, is_spent: bool = False) -> None:
+        if (
+            is_spent
+            or getattr(self._data, "_has_ended", None) is True
+            or id(self._data) in _spent_streams
+        ):
+            raise InputError(
+                "this stream has been read already: scan a table or a file to reuse it"
+            )
+
+
+def _plain(
+    batches: Iterable[pa.RecordBatch], request: Request, context: Context
+) -> Iterator[pa.RecordBatch]:
+    plain_rows = PlainRows(request.columns, context)
+    positions = [column.position for column in request.columns]
+    for whole in batches:
+        for batch in plain_rows.take(whole.select(positions), range(whole.num_rows)):
+            context.job.count("read", batch.num_rows)
+            yield batch
+        batch = whole = None

@@ -1,0 +1,87 @@
+"""What a scan asks of a source, and the reads with which the source answers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from spill.batches.row_sets import EVERY_ROW, RowChoice
+from spill.expressions.predicate import Predicate
+from spill.formats.reading import Context, Meter, Wanted, schema_of
+from spill.runtime.parallel import Part
+from spill.sources.paths import Listing
+
+ROW_NUMBER = pa.field("row number", pa.int64())
+
+
+class ValueRange(NamedTuple):
+    column: int
+    least: pa.Scalar
+    greatest: pa.Scalar
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to read of an input."""
+
+    columns: Sequence[Wanted]
+    """In the order that batches have them."""
+    probed: Sequence[Wanted] = ()
+    """Those that the conditions read."""
+    conditions: Sequence[Predicate] = ()
+    rows: RowChoice = EVERY_ROW
+    is_late: bool = True
+    is_numbered: bool = False
+    """Whether batches end with each row's number in the input."""
+    meter: Meter = field(default_factory=Meter)
+    useful_ranges: list[ValueRange] = field(default_factory=list)
+    """Rows outside any of these may be left out. They are learnt as the plan runs."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every group of rows is sure to be read."""
+        return not self.conditions and self.rows is EVERY_ROW
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*schema_of(self.columns), *[ROW_NUMBER] * self.is_numbered])
+
+
+@dataclass
+class Read(Part[pa.RecordBatch]):
+    """Some consecutive rows of a source, which any thread can read as plain batches."""
+
+    rows: int
+    decoded_bytes: int
+    """An estimate. Like `rows`, it is from before any filter."""
+    purpose: str
+    """What its memory is for, in case there is not enough."""
+
+
+class Source:
+    schema: pa.Schema
+    description: str
+    row_count: int | None = None
+    stored_bytes: int | None = None
+    listing: Listing | None = None
+    lazy_columns: frozenset[int] = frozenset()
+    """Those that it can give as lazy rows at no cost."""
+    can_filter = False
+    """Whether it heeds a request's conditions and choice of rows."""
+    is_parallel = True
+    """Whether its reads may run on other threads, several at once."""
+
+    def check_readable(self, columns: Sequence[int]) -> None:
+        """Raises InputError for a column whose type in `schema` does not hold throughout."""
+
+    def reads(self, request: Request, context: Context) -> Iterator[Read]:
+        raise NotImplementedError
+
+    def group_start_near(self, row: int) -> int:
+        """For one that `can_filter`: a row from which it is cheap to start reading."""
+        return row
+
+    def hardest_read(self, request: Request, context: Context) -> Read | None:
+        """The one likely to need most memory, only to be weighed."""
+        return None

@@ -1,1 +1,0 @@
-"""Raw blocks, and the files that hold them."""

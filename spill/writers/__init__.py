@@ -1,1 +1,0 @@
-"""Outputs, encoded on several threads and published whole."""

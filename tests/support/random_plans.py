@@ -1,0 +1,150 @@
+"""Seeded random plans over random schemas, with the rows that a plain reference gives."""
+
+import itertools
+import random
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import spill
+from spill.execution.join import JOIN_TYPES
+from support import reference_plans as reference
+from support.random_data import random_array, random_type
+from support.reference_order import sorted_rows
+from support.values import rows_of
+
+
+class Case:
+    """A plan, and the rows that it must give. Keys are named k0 and k1; `n` is a small number."""
+
+    def __init__(self, seed, scan=spill.scan, most_steps=3):
+        self.rng = rng = random.Random(seed)
+        self.scan = scan
+        self.key_pools = [
+            random_array(rng, random_type(rng, rng.choice([0, 0, 2]), has_order=True), 12)
+            for _ in range(2)
+        ]
+        self.names = (f"v{number}" for number in itertools.count())
+        self.plan, self.rows = self.source()
+        for _ in range(rng.randint(1, most_steps)):
+            rng.choice(
+                [
+                    self.join,
+                    self.join,
+                    self.group,
+                    self.distinct,
+                    self.sort,
+                    self.shuffle,
+                    self.filter,
+                    self.filter_nulls,
+                    self.limit,
+                    self.drop,
+                ]
+            )()
+
+    def source(self, has_number=True):
+        rng, count = self.rng, self.rng.choice([0, 3, 60, 60, 60])
+        weights = rng.choice([[1] * 12, [30] + [1] * 11, [0] * 6 + [1] * 6])
+        columns = {
+            f"k{i}": pa.chunked_array(
+                [pool.slice(j, 1) for j in rng.choices(range(12), weights, k=count)], pool.type
+            )
+            for i, pool in enumerate(self.key_pools)
+        }
+        if has_number:
+            columns["n"] = pa.array(
+                [rng.choice([None, *range(-3, 9)]) for _ in range(count)], pa.int64()
+            )
+        for _ in range(
+            rng.randint(1, 2)
+        ):  # A null union, as an outer join would make, has no one form.
+            columns[next(self.names)] = random_array(
+                rng, random_type(rng, 2, has_order=True), count
+            )
+        table = pa.table(columns)
+        return self.scan(table), rows_of(table)
+
+    def some(self, names, least=1):
+        return self.rng.sample(names, self.rng.randint(least, min(2, len(names))))
+
+    def order(self, least):
+        return [
+            (name, self.rng.choice(["ascending", "descending"]))
+            for name in self.some(self.plan.schema.names, least)
+        ]
+
+    def join(self):
+        other, rows = self.source(has_number=False)
+        on, how = self.some(["k0", "k1"]), self.rng.choice(JOIN_TYPES)
+        self.rows = reference.joined(self.plan.schema, self.rows, other.schema, rows, on, how)
+        self.plan = self.plan.join(other, on=on, how=how, suffix=f"_{next(self.names)}")
+        if len(self.rows) > 1500:
+            self.plan, self.rows = self.plan.limit(1500), self.rows[:1500]
+
+    def group(self):
+        by, names = self.some(["k0", "k1"]), self.plan.schema.names
+        functions = "count", "count_distinct", "min", "max", "first", "last", "list"
+        aggregates = {name: ("last", name) for name in ("k0", "k1") if name not in by}
+        aggregates["n"] = self.rng.choice(["count", ("sum", "n")])
+        aggregates |= {
+            next(self.names): (self.rng.choice(functions), self.rng.choice(names)) for _ in range(3)
+        }
+        self.rows = reference.grouped(self.plan.schema, self.rows, by, aggregates)
+        self.plan = self.plan.group_by(*by).aggregate(**aggregates)
+
+    def distinct(self):
+        on, keep, order = (
+            self.some(self.plan.schema.names),
+            self.rng.choice(["first", "last"]),
+            self.order(0),
+        )
+        self.rows = reference.distinct(self.plan.schema, self.rows, on, keep, order)
+        self.plan = self.plan.distinct(on, keep=keep, order_by=order)
+
+    def sort(self):
+        order = self.order(1)
+        self.plan, self.rows = (
+            self.plan.sort(*order),
+            sorted_rows(self.plan.schema, self.rows, order),
+        )
+
+    def shuffle(self):
+        seed = self.rng.randint(-(2**63), 2**64)
+        self.plan, self.rows = self.plan.shuffle(seed=seed), reference.shuffled(self.rows, seed)
+
+    def filter(self):
+        index = self.plan.schema.get_field_index("n")
+        self.rows = [row for row in self.rows if row[index] is not None and row[index] > 1]
+        self.plan = self.plan.filter(pc.field("n") > 1)
+
+    def filter_nulls(self):
+        names = self.some(self.plan.schema.names, 2)
+        tests = [(self.plan.schema.get_field_index(n), self.rng.random() < 0.2) for n in names]
+        is_all = self.rng.random() < 0.7
+        terms = [
+            f"{name} IS {'' if null else 'NOT'} NULL"
+            for name, (_, null) in zip(names, tests, strict=True)
+        ]
+        self.plan = self.plan.filter((" AND " if is_all else " OR ").join(terms))
+        self.rows = [
+            row
+            for row in self.rows
+            if (all if is_all else any)((row[index] is None) == null for index, null in tests)
+        ]
+
+    def limit(self):
+        count = self.rng.choice([0, 1, 20, 10**6])
+        self.plan, self.rows = self.plan.limit(count), self.rows[:count]
+
+    def drop(self):
+        names = [
+            name
+            for name in self.plan.schema.names
+            if name in ("k0", "k1", "n") or self.rng.random() < 0.5
+        ]
+        self.rng.shuffle(names)
+        indices = [self.plan.schema.get_field_index(name) for name in names]
+        self.plan, self.rows = (
+            self.plan.select(*names),
+            [tuple(row[i] for i in indices) for row in self.rows],
+        )
