@@ -54,6 +54,7 @@ class SpillSpace:
         self._real_files: list[_RealFile] = []
         self._files: set[SpillFile] = set()
         self.used_bytes = self.peak_bytes = self.written_bytes = 0
+        self._is_closed = False
 
     @property
     def folder(self) -> Path:
@@ -89,10 +90,13 @@ class SpillSpace:
 
     def close(self) -> None:
         with self._lock:
+            self._is_closed = True
             for file in list(self._files):
                 file.close()
 
     def _open(self) -> int:
+        if self._is_closed:  # Nothing would ever close the new file.
+            raise ValueError("the memory manager is closed")
         if (descriptor := filesystem.current.create_unnamed(self.folder, 0o600)) is None:
             path = self.folder / f".spill-{secrets.token_hex(8)}"
             descriptor = filesystem.current.create(path, 0o600)

@@ -79,7 +79,7 @@ def decode_rows(
 
 
 def schema_ordered_like(schema: pa.Schema, like: pa.RecordBatch | pa.Table | None) -> PlainSchema:
-    """Converters for the schema, which have learnt the order of the ordered dictionaries in `like`."""
+    """Converters that have learnt the order of the ordered dictionaries in `like`."""
     plain = plain_schema(schema)
     if like is not None and plain.ordered_dictionaries:
         for converter, column in zip(plain.converters, like.columns, strict=True):

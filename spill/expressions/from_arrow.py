@@ -73,7 +73,9 @@ def from_arrow(expression: pc.Expression, schema: pa.Schema) -> ArrowExpression:
         reason = str(error).partition("\n")[0]
         if missing := re.match(r"No match for FieldRef\.Name\((.*?)\) in ", reason):
             reason = no_such_column(schema.names, missing[1])
-        raise PlanError(f"{described(expression)} does not fit the columns: {reason}") from None
+        raise PlanError(
+            f"the filter {described(expression)} does not fit the columns: {reason}"
+        ) from None
     return ArrowExpression(result.type, expression, inputs, names, outline)
 
 
@@ -89,7 +91,7 @@ def _evaluated(expression: pc.Expression, table: pa.Table) -> pa.Array:
 
     steps = [
         acero.Declaration("table_source", acero.TableSourceNodeOptions(table)),
-        acero.Declaration("project", acero.ProjectNodeOptions([expression])),
+        acero.Declaration("project", acero.ProjectNodeOptions([expression], ["result"])),
     ]
     result = acero.Declaration.from_sequence(steps).to_table(use_threads=False)
     return result.column(0).combine_chunks()

@@ -67,7 +67,7 @@ class Encoder:
     def encode(
         self, batches: list[pa.RecordBatch], trim_heap: Callable[[], None]
     ) -> Iterator[Piece]:
-        """Takes batches of plain types. Any thread may call this. Long work calls `trim_heap` often."""
+        """Takes plain batches, on any thread. Long work calls `trim_heap` often."""
         raise NotImplementedError
 
     def open(self, file: OutputFile) -> FileWriter:

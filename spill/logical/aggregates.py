@@ -31,6 +31,10 @@ class Aggregation:
         column = column_index(schema, spec[1])
         return cls(spec[0], column, _result_field(spec[0], schema.field(column)).with_name(name))
 
+    def describe(self, schema: pa.Schema) -> str:
+        argument = "" if self.column is None else schema[self.column].name
+        return f"{self.result.name} = {self.function}({argument})"
+
     @property
     def only_carries(self) -> bool:
         """Whether it moves values without reading them. Those that do depend on the rows' order."""

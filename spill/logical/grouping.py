@@ -109,10 +109,7 @@ class Aggregate(Node):
 
     def describe(self) -> str:
         below = self.input.schema
-        calls = (
-            f"{each.result.name} = {each.function}({'' if each.column is None else below[each.column].name})"
-            for each in self.aggregations
-        )
+        calls = (each.describe(below) for each in self.aggregations)
         return f"group by {listed(below, self.keys)}: {', '.join(calls)}"
 
     def renumbered(self, places: Sequence[Places]) -> Self:

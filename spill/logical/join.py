@@ -38,6 +38,8 @@ class Join(Node):
             raise PlanError(f"how must be one of {', '.join(JOIN_TYPES)}, not {how!r}")
         if not keys[0] or len(keys[0]) != len(keys[1]):
             raise PlanError("join needs at least one key, and as many on each side")
+        for one, other in zip(*keys, strict=True):
+            _key_types(left.schema[one], right.schema[other])
         sides = left.schema.names, right.schema.names
         names = {
             column: _right_name(name, *sides, suffix)

@@ -20,12 +20,12 @@ from spill.planner.unused import drop_needless_sorts, drop_unseen_order, drop_un
 from spill.text import printable
 from spill_rowformat.plain import PlainSchema, converter_of
 
-REWRITES = push_down, drop_needless_sorts, drop_unused_columns
+REWRITES = drop_needless_sorts, push_down, drop_unused_columns
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A plan that has been rewritten. Operators run once, so each run, and each task, builds them."""
+    """A rewritten plan. Operators run once, so each run and each task builds its own."""
 
     root: Node
     schema: pa.Schema

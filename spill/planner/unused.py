@@ -13,10 +13,10 @@ from spill.logical.spreading import Exchange, Number
 
 def drop_needless_sorts(node: Node) -> Node:
     node = node.over(*map(drop_needless_sorts, node.inputs))
-    is_sorted = isinstance(node, Sort) and list(node.keys) == list(
-        node.input.order[: len(node.keys)]
-    )
-    return node.input if is_sorted and getattr(node, "limit", None) is None else node
+    match node:
+        case Sort(keys=keys, limit=None) if list(keys) == list(node.input.order[: len(keys)]):
+            return node.input
+    return node
 
 
 def drop_unseen_order(node: Node) -> Node:

@@ -17,7 +17,7 @@ _BATCH_ROWS = 1024
 def as_files(dataset: Any) -> Dataset | None:
     from pyarrow import dataset as ds
 
-    formats = ds.ParquetFileFormat, ds.IpcFileEncoder
+    formats = ds.ParquetFileFormat, ds.IpcFileFormat
     if not (isinstance(dataset, ds.FileSystemDataset) and isinstance(dataset.format, formats)):
         return None
     if getattr(dataset, "_scan_options", True) or not dataset.files:  # It has a filter.

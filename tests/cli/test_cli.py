@@ -174,7 +174,7 @@ def test_one_huge_arrow_batch_is_never_resident(columns, tmp_path):
 
 def test_a_job_in_python_adds_no_more_than_its_limit(large, tmp_path):
     script = (
-        "import sys, spill; from spill_rowformat.jit import load_kernels\n"
+        "import sys, spill; from spill_kernels import load_kernels\n"
         "plan = spill.scan(sys.argv[1]).sort('key'); load_kernels()\n"
         "if sys.argv[2:]: assert plan.write(sys.argv[2], memory='128MB').spilled_bytes"
     )

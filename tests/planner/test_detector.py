@@ -3,10 +3,8 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from spill.plan import execution
 
 import spill
-from spill.execution.sort import RestoreOrder
 from support.plans import collect, workload
 
 TABLE = workload("nested", 1)
@@ -29,17 +27,17 @@ def counts(plan, tmp_path, **options):
 def test_each_columns_fate_has_a_reason():
     plan = (
         spill.scan(TABLE)
-        .sort("key")
+        .shuffle(seed=1)
         .filter(pc.list_value_length(pc.field("tokens")) > 3)
         .drop("sparse")
     )
     assert fates(plan) == {
         "id": ("eager", "not packed, as a few scalars move faster than they encode"),
-        "key": ("eager", "read by sort"),
+        "key": ("eager", "not packed, as a few scalars move faster than they encode"),
         "score": ("eager", "not packed, as a few scalars move faster than they encode"),
-        "tokens": ("lazy", "packed before sort; decoded for filter"),
-        "events": ("lazy", "packed before sort; decoded for the output"),
-        "features": ("lazy", "packed before sort; decoded for the output"),
+        "tokens": ("lazy", "packed before shuffle; decoded for filter"),
+        "events": ("lazy", "packed before shuffle; decoded for the output"),
+        "features": ("lazy", "packed before shuffle; decoded for the output"),
         "sparse": ("dropped", "not needed, so never read"),
     }
 
@@ -68,7 +66,7 @@ def test_a_long_plan_encodes_and_decodes_each_value_once(tmp_path, manager):
 
 
 def test_only_the_rows_that_survive_are_decoded(tmp_path):
-    plan = spill.scan(TABLE).sort("key").filter(pc.field("id") < 10)
+    plan = spill.scan(TABLE).shuffle(seed=1).filter(pc.field("id") < 10)
     assert counts(plan, tmp_path) == (4, 4 * 10 / len(TABLE))
 
 
@@ -88,8 +86,7 @@ def test_a_limit_after_a_sort_holds_only_the_top_rows(manager):
 
 def test_order_is_restored_only_where_it_can_be_seen():
     def restorations(plan, ordered=True):
-        operators = execution.lower(plan._node, "auto", ordered).operator.walk()
-        return sum(isinstance(operator, RestoreOrder) for operator in operators)
+        return plan.explain(ordered=ordered).count("restore the order")
 
     joined = spill.scan(TABLE).join(TABLE.select(["id"]), on="id")
     assert (restorations(joined), restorations(joined, ordered=False)) == (1, 0)

@@ -68,7 +68,7 @@ def test_a_filter_goes_through_a_sort_a_rename_and_a_join_to_both_scans(sides):
         (lambda left, right: left.join(right, "k", how="left"), "b IS NULL", 1),
         (lambda left, right: left.join(right, "k", how="full"), "k = 4", 1),
         (lambda left, right: left.join(right, "k"), "35 // a > 5", 1),
-        (lambda left, right: left.join(right, "k"), pc.divide(35, pc.field("a")) > 5, 1),
+        (lambda left, right: left.join(right, "k"), pc.scalar(35) / pc.field("a") > 5, 1),
         (lambda left, right: left.sort("a").limit(1), "a > 0", 0),
         (lambda left, right: left.shuffle(seed=1), "a > 0", 2),
         (lambda left, right: left.distinct("x"), "1 / x < 0", 0),

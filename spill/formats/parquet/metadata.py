@@ -135,5 +135,5 @@ class Footer:
     @functools.cached_property
     def _leaf_types(self) -> NDArray[np.int64]:
         below_root = self.elements[1:]
-        types: NDArray[np.int64] = below_root["type"]
-        return types[(below_root["children"] <= 0) & (types != MISSING)]
+        is_leaf = (below_root["children"] <= 0) & (below_root["type"] != MISSING)
+        return np.asarray(below_root["type"][is_leaf])

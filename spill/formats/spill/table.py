@@ -71,7 +71,7 @@ class TableFooter:
         return Statistics(self.schema.plain).of_column(self._statistics, column)
 
     def teach_orders(self, column: int, converter: Converter) -> None:
-        """Rows hold an ordered dictionary's values, but the converter must also know their order."""
+        """Rows hold an ordered dictionary's values, but its converter needs their order too."""
         if not self._orders:
             return
         first = len(self.schema.select(range(column)).ordered_dictionaries)

@@ -51,7 +51,7 @@ def twenty_jobs(bench: Bench) -> None:
     bench.script(_MANY_JOBS, bench.folder / "in.parquet", bench.spill_dir)
 
 
-_HELPER = "from spill_rowformat.jit import inline\n@inline\ndef answer() -> int:\n    return {}\n"
+_HELPER = "from spill_kernels import inline\n@inline\ndef answer() -> int:\n    return {}\n"
 _KERNEL = """
 from spill_kernels import kernel
 from helper import answer
