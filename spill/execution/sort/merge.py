@@ -139,7 +139,7 @@ def _wins_tie(like: Keys, cursors: _Cursor, stream: int, other_stream: int) -> b
 
 @inline
 def _build_tree(like: Keys, cursors: _Cursor, count: int, words: Int64s, losers: Int64s) -> None:
-    """TypeNode n plays the winners of 2n and 2n + 1, and stream s is leaf `count + s`."""
+    """Node n plays the winners of 2n and 2n + 1, and stream s is leaf `count + s`."""
     for stream in range(count):
         losers[count + stream], words[count + stream] = (
             stream,

@@ -139,9 +139,10 @@ class ArrayReader:
         starts, sizes = (self._numbers(buffer, spans, dtype) for buffer in stored.buffers[1:])
         offsets = running_totals(sizes)
         check_ascending(offsets)
-        items = self._scattered(
-            stored.children[0], Spans.of(starts.astype(np.int64), starts.astype(np.int64) + sizes)
-        )
+        starts = starts.astype(np.int64)
+        if ((starts < 0) | (starts > stored.children[0].length)).any():  # Empty lists too.
+            raise ValueError("a list starts outside its items")
+        items = self._scattered(stored.children[0], Spans.of(starts, starts + sizes))
         if len(items) > np.iinfo(dtype).max:
             raise ValueError("the lists of a batch overlap too much")
         return [pa.py_buffer(offsets[:-1].astype(dtype)), pa.py_buffer(sizes)], [items]
