@@ -183,12 +183,12 @@ def decode_delta_blocks(
         data = stop = widths + state.miniblocks
         if data > end or state.decoded + count > room:
             break
-        # Miniblocks after the last value have a width, but no bytes.
+        # The last value's miniblock is padded. Those after it have a width, but no bytes.
         used = (count + miniblock - 1) // miniblock
         for place in range(used):
             if load8(widths + place) > 64 or _is_too_wide(least, width):
                 return DAMAGED
-            stop += (min(miniblock, count - place * miniblock) * load8(widths + place) + 7) >> 3
+            stop += miniblock * load8(widths + place) >> 3
         if stop > end:
             break
         for place in range(used):

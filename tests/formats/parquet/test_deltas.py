@@ -125,3 +125,10 @@ def test_damaged_deltas_are_refused_or_stay_in_bounds():
         except ValueError:
             errors += 1
     assert 1500 < errors < 3000
+
+
+def test_a_miniblock_that_lacks_its_padding_is_refused():
+    values = np.array([5, 900_000, 3])
+    sound = delta.encode_deltas(pa.py_buffer(values), 8).to_pybytes()
+    with pytest.raises(ValueError, match="damaged"):
+        delta.decode_deltas(guarded(sound[:-1]), 3, 8)
