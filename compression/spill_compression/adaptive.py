@@ -41,7 +41,7 @@ class Compressor:
 
     def compress(self, pieces: Sequence[memoryview]) -> tuple[Codec, list[memoryview]]:
         size = sum(map(len, pieces))
-        codec = self._fixed or self._choose(pieces, size)
+        codec = self.choose(pieces)
         frame = codec.compress(pieces)
         if self._fixed and size < _SAMPLE_BYTES:
             return codec, frame
@@ -50,6 +50,10 @@ class Compressor:
         if codec is not NONE:
             self._bytes_until_trial = min(self._bytes_until_trial, _BYTES_BETWEEN_TRIALS // 8)
         return NONE, list(pieces)
+
+    def choose(self, pieces: Sequence[memoryview]) -> Codec:
+        """For a caller that will compress these bytes in parts of its own."""
+        return self._fixed or self._choose(pieces, sum(map(len, pieces)))
 
     def record_write(self, nbytes: int, seconds: float) -> None:
         """Report how long storage took to accept some bytes."""

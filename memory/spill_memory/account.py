@@ -1,6 +1,9 @@
 """What one job holds of a manager: reservations admitted together, and spill files."""
 
+import contextlib
 import threading
+import time
+from collections.abc import Iterator
 
 from spill_memory.manager import MemoryManager
 from spill_memory.reservation import Admission, Reclaim, Reservation
@@ -14,7 +17,7 @@ class Account:
         self.check_open = manager._check_open
         self.check_open()
         self._budget, self._space, self._name = manager._budget, manager._space, name
-        self._admission = Admission(will_end)
+        self._admission, self._slack = Admission(will_end), manager._slack
         self._requested: dict[Reservation, int] = {}
         self._admitted: list[Reservation] = []
         self._files: list[SpillFile] = []
@@ -23,7 +26,7 @@ class Account:
 
     @property
     def obtainable_bytes(self) -> int:
-        return self._budget.obtainable_bytes
+        return self._budget.obtainable_bytes + self._slack.nbytes
 
     @property
     def free_bytes(self) -> int:
@@ -46,21 +49,39 @@ class Account:
     def revise(self, reservation: Reservation, name: str, minimum_bytes: int) -> None:
         reservation.name, self._requested[reservation] = name, minimum_bytes
 
-    def admit(self) -> None:
-        """Set aside every minimum requested, or raise MemoryLimitError having set aside none."""
+    def admit(self, slack_bytes: int = 0) -> None:
+        """Set aside every minimum requested, or raise MemoryLimitError having set aside none.
+
+        Slack is for the process's allocator, so accounts share it: the most that any has asked for.
+        """
+        with self._slack.lock:
+            self._slack.accounts |= {self} if slack_bytes else set()
+            more_bytes = slack_bytes - self._slack.nbytes
+        more = self.request("allocator slack", more_bytes) if more_bytes > 0 else None
         largest = max(self._requested, key=self._requested.__getitem__)
         is_to_blame = 2 * self._requested[largest] > sum(self._requested.values())
         self._budget.admit(self._requested, largest.name if is_to_blame else self._name)
         self._admitted += self._requested
         self._requested = {}
+        if more is not None:
+            self._slack.take_over(more, slack_bytes)
 
-    def secure(self, reservation: Reservation, wanted_bytes: int, *, reclaim: bool = False) -> int:
-        """Raise or lower a minimum to `wanted_bytes`, or as near as memory allows. Returns it."""
-        return self._budget.secure(reservation, wanted_bytes, reclaim=reclaim)
+    def grow(self, reservation: Reservation, nbytes: int, purpose: str) -> None:
+        """As `Reservation.grow`, with a refusal that names the purpose."""
+        reservation._check_usable()
+        self._budget.grow(reservation, nbytes, purpose)
 
-    def require(self, reservation: Reservation, needed_bytes: int, purpose: str) -> None:
-        """Raise a minimum to `needed_bytes`, spilling and waiting as `grow` does."""
-        self._budget.require(reservation, needed_bytes, purpose)
+    def free_up(self, reservation: Reservation, nbytes: int) -> None:
+        """Have larger consumers spill until this much is free, as far as they can at once."""
+        self._budget.free_up(reservation, nbytes)
+
+    @contextlib.contextmanager
+    def spilling(self, reservation: Reservation, nbytes: int) -> Iterator[None]:
+        """Tells the budget's listeners of a spill. They hear of a `reclaim` anyway."""
+        started = time.monotonic()
+        yield
+        if reservation._guarded_by != threading.get_ident():
+            self._budget._tell("spill", reservation._label, started, nbytes)
 
     def create_file(self) -> SpillFile:
         with self._lock:
@@ -76,6 +97,7 @@ class Account:
     def close(self) -> None:
         for reservation in self._admitted:
             reservation.close()
+        self._slack.leave(self)
         for file in self._files:
             file.close()
         for sparse_file in self._sparse_files:

@@ -93,24 +93,14 @@ class Budget:
         total_bytes = sum(minimums.values())
         self._acquire(next(iter(minimums)), description, total_bytes, lambda: total_bytes, commit)
 
-    def grow(self, reservation: Reservation, nbytes: int) -> None:
+    def grow(self, reservation: Reservation, nbytes: int, purpose: str | None = None) -> None:
         def cost() -> int:
             return max(reservation._held_bytes + nbytes - reservation._charged_bytes, 0)
 
         def commit() -> None:
             self._set(reservation, reservation._held_bytes + nbytes, reservation._minimum_bytes)
 
-        self._acquire(reservation, reservation.name, nbytes, cost, commit)
-
-    def require(self, reservation: Reservation, needed_bytes: int, purpose: str) -> None:
-        def cost() -> int:
-            return max(needed_bytes - reservation._charged_bytes, 0)
-
-        def commit() -> None:
-            minimum_bytes = max(needed_bytes, reservation._minimum_bytes)
-            self._set(reservation, reservation._held_bytes, minimum_bytes)
-
-        self._acquire(reservation, purpose, needed_bytes, cost, commit)
+        self._acquire(reservation, purpose or reservation.name, nbytes, cost, commit)
 
     def try_grow(self, reservation: Reservation, nbytes: int) -> bool:
         with self._lock:
@@ -128,26 +118,22 @@ class Budget:
             reservation._freed_bytes += nbytes
             self._set(reservation, reservation._held_bytes - nbytes, reservation._minimum_bytes)
 
-    def secure(self, reservation: Reservation, wanted_bytes: int, *, reclaim: bool = False) -> int:
-        """Move a minimum as near to `wanted_bytes` as memory allows, and return it. Never waits."""
-
-        def shortfall() -> int:
-            return wanted_bytes - reservation._charged_bytes - self._unclaimed_bytes()
-
-        spent: set[Reservation] = {reservation}
+    def free_up(self, requester: Reservation, nbytes: int) -> None:
+        """Have those that hold more than the requester spill, until this is free. Never waits."""
+        spent = {requester}
         while True:
             with self._lock:
-                if reservation._closed:
-                    return 0
-                missing_bytes = max(shortfall(), 0)
-                victim = (
-                    self._pick_victim(reservation, spent) if reclaim and missing_bytes else None
-                )
-                if victim is None:
-                    self._set(reservation, reservation._held_bytes, wanted_bytes - missing_bytes)
-                    return reservation._minimum_bytes
-            self._reclaim(victim, missing_bytes, reservation._admission)
+                missing_bytes = nbytes - self._unclaimed_bytes()
+                victim = self._pick_victim(requester, spent) if missing_bytes > 0 else None
+                if victim is None or victim._held_bytes <= requester._held_bytes:
+                    return
+            self._reclaim(victim, missing_bytes, requester._admission)
             spent.add(victim)
+
+    def set_minimum(self, reservation: Reservation, minimum_bytes: int) -> None:
+        """To lower it, or to take over what another has just given up."""
+        with self._lock:
+            self._set(reservation, reservation._held_bytes, minimum_bytes)
 
     def remove(self, reservation: Reservation) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ from typing import Self
 from spill_memory import system
 from spill_memory.budget import Budget
 from spill_memory.reservation import Admission, Reclaim, Reservation
+from spill_memory.slack import Slack
 from spill_memory.space import SpillSpace
 from spill_memory.timeline import Timeline, check_json_output
 from spill_memory.units import Size, parse_size
@@ -60,7 +61,7 @@ class MemoryManager:
         # spill's own operators use these two directly; they are not part of the public interface.
         self._budget = Budget(limit_bytes, wait_seconds)
         self._space = SpillSpace(spill_dir, quota_bytes, max_open_files)
-        self._closed = False
+        self._slack, self._closed = Slack(self._budget), False
         # The least that was resident outside the budget when any job began.
         self._outside_bytes = sys.maxsize
 

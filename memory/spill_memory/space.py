@@ -253,8 +253,11 @@ class SpillFile(_TemporaryFile):
                 self._space._discard(self._real, start, size)
             del self._starts[:count], self._extents[:count]
 
-    def map(self, offset: int, size: int, reservation: Reservation) -> memoryview:
-        """A window on bytes that one `append` wrote. They are void once the file is closed."""
+    def map(self, offset: int, size: int, reservation: Reservation | None = None) -> memoryview:
+        """A window on bytes that one `append` wrote. They are void once the file is closed.
+
+        With no reservation, the caller has counted its pages already.
+        """
         with self._held(), self._space._explained():
             real_offset = self._real_offset(offset, size)
             return map_window(self._real.descriptor, real_offset, size, reservation)

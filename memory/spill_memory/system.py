@@ -41,28 +41,40 @@ def available_bytes() -> int:
     return min([machine or os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2, *_cgroup_headroom()])
 
 
-def _cgroup_headroom() -> Iterator[int]:
+def _cgroups(controller: str) -> Iterator[tuple[bool, Path]]:
+    """The folder of each group above this process, with whether it is of version 2."""
     for line in _text(PROC / "self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers:
-            root, limits = CGROUPS, ["memory.max", "memory.high"]
-            usage, cache = "memory.current", "inactive_file"
-        elif "memory" in controllers.split(","):
-            root, limits = CGROUPS / "memory", ["memory.limit_in_bytes"]
-            usage, cache = "memory.usage_in_bytes", "total_inactive_file"
+        if not controllers or controller in controllers.split(","):
+            root = CGROUPS / controller if controllers else CGROUPS
+            relative = PurePosixPath(group.lstrip("/"))
+            yield from ((not controllers, root / path) for path in (relative, *relative.parents))
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    for is_unified, folder in _cgroups("memory"):
+        if is_unified:
+            limits, usage, cache = ["memory.max", "memory.high"], "memory.current", "inactive_file"
         else:
-            continue
-        relative = PurePosixPath(group.lstrip("/"))
-        for folder in (root / path for path in (relative, *relative.parents)):
-            used = int(_text(folder / usage) or 0) - _counters(folder / "memory.stat").get(cache, 0)
-            for limit in filter(str.isdigit, (_text(folder / name) for name in limits)):
-                yield max(int(limit) - max(used, 0), 0)
+            limits = ["memory.limit_in_bytes"]
+            usage, cache = "memory.usage_in_bytes", "total_inactive_file"
+        used = int(_text(folder / usage) or 0) - _counters(folder / "memory.stat").get(cache, 0)
+        for limit in filter(str.isdigit, (_text(folder / name) for name in limits)):
+            yield max(int(limit) - max(used, 0), 0)
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Those that the process may run on, or fewer if a control group gives it less time."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return min([len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1, *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    for is_unified, folder in _cgroups("cpu"):
+        names = ["cpu.max"] if is_unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        words = " ".join(_text(folder / name) for name in names).split()
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            yield -(-int(words[0]) // int(words[1]))
 
 
 def is_in_memory(folder: Path) -> bool:

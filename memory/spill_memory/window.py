@@ -29,11 +29,15 @@ class _Mapping:
         }
 
 
-def map_window(descriptor: int, offset: int, size: int, reservation: Reservation) -> memoryview:
+def map_window(
+    descriptor: int, offset: int, size: int, reservation: Reservation | None
+) -> memoryview:
     """Map a range of a file. It is unmapped, and its memory returned, with the last view of it."""
     if size == 0:
         return memoryview(b"")
     lead = offset % mmap.ALLOCATIONGRANULARITY
+    if reservation is None:
+        return _map(descriptor, offset - lead, lead + size, lambda: None).data[lead:]
     mapped_bytes = whole_pages(lead + size)
     reservation.grow(mapped_bytes)
     try:

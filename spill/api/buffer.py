@@ -6,9 +6,10 @@ from typing import Self
 
 import pyarrow as pa
 
-from spill.batches.sizing import concat, cut
+from spill.batches.sizing import cut
 from spill.errors import check_choice
 from spill.runtime.options import SPILL_CODECS
+from spill.runtime.policy import buffer_batch_bytes
 from spill.runtime.runs import RunFormat
 from spill.runtime.spool import Spool
 from spill_memory import MemoryManager, Size
@@ -35,16 +36,20 @@ class SpillBuffer:
         check_choice("spill_codec", spill_codec, SPILL_CODECS)
         self._converters = PlainSchema(schema)
         manager = memory if isinstance(memory, MemoryManager) else MemoryManager(memory)
-        self._batch_bytes = min(max(manager.limit_bytes // 256, 16_000), 4_000_000)
+        self._batch_bytes = buffer_batch_bytes(manager.limit_bytes)
         account = Account(manager, name, will_end=False)
         # The manager reaches the spool but not this object, so dropping it frees everything.
         rows = account.request(name, 2 * self._batch_bytes, lambda _: spool.spill())
-        reading = account.request(f"{name} reading", 4 * self._batch_bytes + 32_000)
-        self._spool = spool = Spool(
-            RunFormat(self._converters.plain, account, spill_codec), rows, reading
-        )
+        self._reading = account.request(f"{name} reading", 4 * self._batch_bytes + 32_000)
+
+        def obtain(nbytes: int) -> bool:
+            rows.grow(nbytes)
+            return True
+
+        run_format = RunFormat(self._converters.plain, account.create_file, spill_codec)
+        self._spool = spool = Spool(run_format, rows, obtain)
         account.admit()
-        self._close = weakref.finalize(self, self._spool.close)
+        self._close = weakref.finalize(self, _close, spool, account)
 
     @property
     def schema(self) -> pa.Schema:
@@ -63,10 +68,16 @@ class SpillBuffer:
             )
         for batch in batches:
             for part in cut(batch, self._converters, self._batch_bytes):
-                self._spool.append(concat([self._converters.to_plain(part)]))
+                if part.num_rows:
+                    self._spool.add(self._converters.to_plain(part))
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
-        for batch in self._spool.batches():
+        for number in range(len(self._spool)):
+            self._reading.grow(nbytes := self._spool.reading_bytes(number))
+            try:
+                batch = self._spool.get(number)
+            finally:
+                self._reading.shrink(nbytes)
             yield from self._converters.from_plain_in_parts(batch)
 
     def close(self) -> None:
@@ -78,3 +89,8 @@ class SpillBuffer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _close(spool: Spool, account: Account) -> None:
+    spool.close()
+    account.close()

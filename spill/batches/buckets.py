@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from spill.batches.gather import ROW_BITS
+from spill.batches.copying import ROW_BITS
 from spill_kernels import Int64s, kernel
 
 

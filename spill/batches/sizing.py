@@ -14,17 +14,24 @@ from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
 from spill_rowformat.type_tree import Kind, kind_and_width
 
-_WIDE_ROW_BYTES = 256
+_ARRAY_BYTES = 1000
 
 
 def held_bytes(batch: pa.RecordBatch) -> int:
     """The memory that keeping a batch keeps: all its buffers, and the objects around them."""
-    return int(batch.get_total_buffer_size() + 1000 * (1 + batch.num_columns))
+    return int(batch.get_total_buffer_size() + _ARRAY_BYTES * (1 + batch.num_columns))
 
 
-def is_narrow(batch: pa.RecordBatch) -> bool:
-    """Whether its rows share cache lines, so that reordering them at once is worth a copy."""
-    return bool(batch.nbytes < _WIDE_ROW_BYTES * batch.num_rows)
+def encoding_bytes(batch: pa.RecordBatch) -> int:
+    """Its size to a writer, for which even a null or a bit in a list takes levels."""
+    return int(batch.nbytes)
+
+
+def only(batch: pa.RecordBatch, columns: Sequence[int]) -> pa.RecordBatch:
+    """Some columns, copied if the others are many: they may all lie in one slab."""
+    kept = batch.select(columns)
+    is_small = kept.get_total_buffer_size() < 0.8 * batch.get_total_buffer_size()
+    return concat([kept]) if is_small else kept
 
 
 def cut(batch: pa.RecordBatch, schema: PlainSchema, target_bytes: int) -> Iterator[pa.RecordBatch]:

@@ -13,7 +13,7 @@ from spill.runtime.stats import Progress, Stats
 from spill.text import printable
 from spill_memory import format_size
 
-_PHASES = {"read": "Reading", "write": "Writing"}
+_PHASES = {"read": "Reading", "merge": "Merging", "write": "Writing"}
 
 
 class _Notices(logging.Handler):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from spill.distributed.heap import reusing_pages
 from spill.execution.exchange.blocks import REPLY_BYTES
 from spill.runtime.heap import release_free_memory
-from spill.runtime.job import LIBRARY_BYTES
 from spill.runtime.options import ProcessLimit, RunOptions
+from spill.runtime.policy import LIBRARY_BYTES
 from spill.runtime.stats import Stats
 from spill_kernels import load_kernels
 from spill_memory import MemoryLimitError, MemoryManager, format_size, parse_size, system

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from spill.batches.sizing import compact
 from spill.execution.exchange.blocks import BlockWriter, MapOutput, Routed
 from spill.execution.exchange.stages import Sample, Send, Sent, Stage
-from spill.execution.operator import Task
+from spill.execution.operator import Assignment
 from spill.execution.output.destination import Destination, Written
 from spill.execution.program import Program, new_job, prepare
 from spill.planner.planning import Blueprint
@@ -36,7 +37,7 @@ class Work(NamedTuple):
     destination: Destination
     staging: Path
 
-    def run(self, stage_number: int, task: Task, host: Host) -> Finished:
+    def run(self, stage_number: int, task: Assignment, host: Host) -> Finished:
         """The stage after the program's own is the one that writes."""
         program = self.blueprint.program()
         stage = (
@@ -57,17 +58,17 @@ class Work(NamedTuple):
                     job.reserve("sample", 4 * job.batch_bytes)
                     job.admit()
                     sample = stage.routing.sample(
-                        stage.root.batches(), stage.root.schema, task.number
+                        job.run(stage.root.tasks()), stage.root.schema, task.number
                     )
                     return Finished(sample, job.stats())
             job.admit()
-            return Finished(sum(map(len, stage.root.batches())), job.stats())
+            return Finished(sum(map(len, job.run(stage.root.tasks()))), job.stats())
 
-    def _write(self, program: Program, task: Task, job: Job) -> list[Written]:
+    def _write(self, program: Program, task: Assignment, job: Job) -> list[Written]:
         output = program.encoder_for(self.destination)
         sink = program.start(job, output, self.destination)
         job.admit()
-        pieces = sink.pieces(program.operator.labelled_batches())
+        pieces = sink.pieces(program.operator)
         prefix = f"{task.number}-{secrets.token_hex(4)}"  # An earlier try may still be writing.
         return self.destination.stage(self.staging, prefix, pieces, output, sink.hold_metadata)
 
@@ -76,13 +77,17 @@ def last_stage(program: Program) -> Stage:
     return Stage(len(program.stages), program.last, program.tasks)
 
 
-def _send(stage: Send, task: Task, host: Host, job: Job) -> Sent:
+def _send(stage: Send, task: Assignment, host: Host, job: Job) -> Sent:
     samples = task.results[stage.sample.number] if stage.sample else ()
     route = stage.routing.router(stage.root.schema, stage.keys, stage.receivers, samples)
     name, output = host.new_output(stage.receivers)
     writer = BlockWriter(job, stage.root.schema, stage.streams, host.options.spill_codec, output)
     job.admit()
-    for routed in stage.root.mapped(lambda batch: [Routed(batch, route(batch))]):
+    tasks = (
+        each.then(lambda batch: [Routed(compact(batch), route(batch))])
+        for each in stage.root.tasks()
+    )
+    for routed in job.run(tasks, feeds_tasks=True):
         writer.add(routed)
         del routed
     writer.finish()

@@ -12,15 +12,15 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import distributed
 from distributed.core import Status
 from distributed.protocol import to_serialize
 
+import distributed
 from spill.distributed.budget import REPLIES_AT_ONCE, WorkerBudget
 from spill.distributed.tasks import Finished, Host, Work
 from spill.errors import ClusterError
 from spill.execution.exchange.blocks import MapOutput, Reply
-from spill.execution.operator import Task
+from spill.execution.operator import Assignment
 from spill.runtime.options import RunOptions
 
 
@@ -74,7 +74,7 @@ class Presence(distributed.WorkerPlugin):  # type: ignore[misc]
         with budget.turn() as options:
             if self._has_ended:
                 raise InterruptedError("the job has been stopped")
-            own = Task(task, pickle.loads(results), self._fetch)
+            own = Assignment(task, pickle.loads(results), self._fetch)
             value, stats = self._work.run(stage, own, Host(worker.address, options, new_output))
         return Finished(value, budget.as_the_workers(stats))
 

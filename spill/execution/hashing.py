@@ -20,7 +20,6 @@ from spill_kernels.raw import allocate, copy_padded, low_bits
 from spill_rowformat.keys import WORD_KEY_BYTES, KeyEncoder, Keys, compare_keys, key_at
 from spill_rowformat.parts import batch_of
 
-NOT_FOUND = -1
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIX_1, _MIX_2 = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 _NUMBER_MASK = (1 << 32) - 1
@@ -57,6 +56,23 @@ def _hash_keys(keys: Keys, seed: int, out: Int64s) -> None:
             out[row] = _hash_key(key, size, seed)
 
 
+@inline
+def bucket_of(value: int, count: int) -> int:
+    """Of a hash. The partitions of an output are defined by it, so it never changes."""
+    return (value & 0xFFFFFFFF) * count >> 32
+
+
+def buckets_of(hashes: Int64s, count: int) -> Int64s:
+    _find_buckets(hashes, len(hashes), count, buckets := np.empty_like(hashes))
+    return buckets
+
+
+@kernel
+def _find_buckets(hashes: Int64s, rows: int, count: int, out: Int64s) -> None:
+    for row in range(rows):
+        out[row] = bucket_of(hashes[row], count)
+
+
 @dataclass
 class Hashed:
     batch: pa.RecordBatch
@@ -66,11 +82,6 @@ class Hashed:
     @property
     def nbytes(self) -> int:
         return held_bytes(self.batch) + self.keys.nbytes + self.hashes.nbytes
-
-    @property
-    def table_bytes(self) -> int:
-        """What its keys may add to a KeyTable, with each row's number in it."""
-        return self.keys.nbytes + 40 * self.keys.count
 
 
 class Hasher:
@@ -108,18 +119,15 @@ class KeyTable:
         self._keys = Keys(0, batches[0].keys.width if batches else 0)
         data = allocate(sum(batch.keys.buffers[0].size for batch in batches))
         self._keys.hold(data, np.zeros(1 if self._keys.width else most_keys + 1, np.int64))
-        self.numbers = [self._look_up(batch, insert=True) for batch in batches]
+        self.numbers = list(map(self._insert, batches))
         """Of each row's key, by batch."""
 
     def __len__(self) -> int:
         return self._keys.count
 
-    def find(self, batch: Hashed) -> Int64s:
-        return self._look_up(batch, insert=False)
-
-    def _look_up(self, batch: Hashed, insert: bool) -> Int64s:
+    def _insert(self, batch: Hashed) -> Int64s:
         numbers = np.empty(batch.keys.count, np.int64)
-        _look_up(self._slots, self._keys, batch.keys, batch.hashes, insert, numbers)
+        _insert(self._slots, self._keys, batch.keys, batch.hashes, numbers)
         return numbers
 
 
@@ -141,9 +149,7 @@ def _is_known_as(known: Keys, number: int, key: Address, size: int) -> bool:
 
 
 @kernel
-def _look_up(
-    slots: _Slots, known: Keys, keys: Keys, hashes: Int64s, insert: int, out: Int64s
-) -> None:
+def _insert(slots: _Slots, known: Keys, keys: Keys, hashes: Int64s, out: Int64s) -> None:
     start, shift, mask = slots.start, 64 - slots.bits, ~(-1 << slots.bits)
     for row in range(keys.count):
         prefetch(start + 8 * shift_right(hashes[min(row + _PREFETCH_ROWS, keys.count - 1)], shift))
@@ -156,7 +162,7 @@ def _look_up(
                 break
             slot = (slot + 1) & mask
             entry = load64(start + 8 * slot)
-        if entry == 0 and insert:
+        if entry == 0:
             _append(known, key, size)
             entry = tag | known.count
             store64(start + 8 * slot, entry)

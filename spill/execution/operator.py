@@ -1,33 +1,43 @@
-"""What every operator has in common."""
+"""What every operator has in common.
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+    prepare   ask for minimums, before the job is admitted
+    tasks     on the driver: hand out the work that makes its rows, for any thread to do
+    close     free all that it and those below it hold, once its tasks have ended
+
+An operator that holds rows first has the job drain its input's tasks into a store. It owns no
+thread, and leaves cancelling, and cleaning up after a failure, to the job.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
-from spill.batches.sizing import held_bytes
 from spill.runtime.job import Job
+from spill.runtime.tasks import Task
 from spill.sources.request import ValueRange
 
-T = TypeVar("T")
-Step: TypeAlias = Callable[[pa.RecordBatch], Iterable[T]]
+Tasks: TypeAlias = Iterator[Task[pa.RecordBatch]]
 
 
-class Task(NamedTuple):
+class Assignment(NamedTuple):
     """One of the runs of a stage on a cluster."""
 
     number: int
     results: Mapping[int, Sequence[Any]]
-    """For each stage that it needs, what each task of that gave."""
+    """For each stage that it needs, what each run of that gave."""
     fetch: Callable[..., Any]
 
 
 class Operator:
     """A source of batches, each near the job's batch size. It runs once."""
 
-    # Whether it keeps rows in memory, and so needs a share of the budget.
     holds_rows = False
+    """Whether it keeps rows in memory, and so needs a share of the budget."""
+    counts_rows = False
+    """Whether each task states its rows exactly, and needs nothing that `close` frees."""
+    fills_parts = False
+    """Whether each task gives enough rows for a part of the output."""
     job: Job
     label = ""
     """Its line in `explain`, if it has one."""
@@ -37,27 +47,44 @@ class Operator:
     def __init__(self, schema: pa.Schema, *inputs: "Operator") -> None:
         self.schema, self.inputs = schema, inputs
 
-    def bind(self, task: Task) -> None:
-        """On a cluster, before `prepare`: take on this task's part of the work."""
+    def bind(self, assignment: Assignment) -> None:
+        """On a cluster, before `prepare`: take on this run's part of the work."""
 
     def prepare(self, job: Job) -> None:
-        """Ask for minimums. No memory may be used until the job has been admitted."""
         self.job = job
 
     def narrow_to(self, wanted: ValueRange) -> None:
-        """Before `batches`: rows outside this range are of no use, and may be left out."""
+        """Before `tasks`: rows outside this range are of no use, and may be left out."""
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
+    def tasks(self) -> Tasks:
+        """Its rows are their results, in turn."""
         raise NotImplementedError
 
-    def mapped(self, step: Step[T]) -> Iterator[T]:
-        """The results of `step` on each batch, in order. It may run on several threads at once."""
-        for batch in self.batches():
-            yield from step(batch)
+    def close(self) -> None:
+        for operator in self.inputs:
+            operator.close()
 
-    def labelled_batches(self) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def counted_tasks(
+        self, first_row: int = 0
+    ) -> Generator[tuple[int, Task[pa.RecordBatch]], None, None]:
+        """Tasks that state their rows exactly, each with the number of its first."""
+        tasks = self.tasks()
+        if not self.counts_rows:
+            tasks = self.regrouped(self.job.run(tasks, feeds_tasks=True))
+        try:
+            for task in tasks:
+                yield first_row, task
+                first_row += task.rows
+        finally:
+            getattr(tasks, "close", bool)()
+
+    def regrouped(self, batches: Iterable[pa.RecordBatch]) -> Tasks:
+        """Of batches that have had to pass through the driver."""
+        return self.job.as_tasks(batches, self.job.policy.handful_bytes)
+
+    def labelled_tasks(self) -> Iterator[Task[tuple[int, pa.RecordBatch]]]:
         """For the last operator of a plan: each batch with its partition of the output."""
-        return zip(itertools.repeat(0), self.batches())
+        return (task.then(lambda batch: [(0, batch)]) for task in self.tasks())
 
     def walk(self) -> Iterator["Operator"]:
         yield self
@@ -66,22 +93,19 @@ class Operator:
 
 
 class Transform(Operator):
-    """Works on one batch at a time, so it runs on whichever thread made that batch."""
+    """Works on one batch at a time, so it runs in whichever task made that batch."""
+
+    keeps_rows = True
+    working_batches = 1
+
+    def __init__(self, schema: pa.Schema, source: Operator) -> None:
+        super().__init__(schema, source)
+        self.counts_rows = source.counts_rows and self.keeps_rows
+        self.fills_parts = source.fills_parts and self.keeps_rows
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        return self.inputs[0].mapped(self.apply)
-
-    def mapped(self, step: Step[T]) -> Iterator[T]:
-        def both(batch: pa.RecordBatch) -> Iterator[T]:
-            for result in self.apply(batch):
-                yield from step(result)
-
-        return self.inputs[0].mapped(both)
-
-
-def result_bytes(result: object) -> int:
-    """The memory held by a batch, or by anything made of one that states its `nbytes`."""
-    return held_bytes(result) if isinstance(result, pa.RecordBatch) else result.nbytes  # type: ignore[attr-defined]
+    def tasks(self) -> Tasks:
+        for task in self.inputs[0].tasks():
+            yield task.then(self.apply, self.working_batches * self.job.batch_bytes)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from spill.batches.sizing import only
 from spill.execution.operator import Operator, Transform
 from spill.runtime.decoding import JointDecoder
 from spill.runtime.job import Job
@@ -15,6 +16,8 @@ from spill_rowformat.parts import batch_of, schema_at
 
 
 class Select(Transform):
+    working_batches = 0
+
     def __init__(self, source: Operator, columns: Sequence[int]) -> None:
         super().__init__(schema_at(source.schema, columns), source)
         self._columns = list(columns)
@@ -23,7 +26,7 @@ class Select(Transform):
         self.inputs[0].narrow_to(wanted._replace(column=self._columns[wanted.column]))
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        yield batch.select(self._columns)
+        yield only(batch, self._columns)
 
 
 class Pack(Transform):
@@ -42,7 +45,7 @@ class Pack(Transform):
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         rows = self._encoder.encode(batch.select(self._packed))
         self.job.count("values_encoded", batch.num_rows * len(self._packed))
-        yield batch_of(self.schema, [*batch.select(self._kept).columns, rows], batch.num_rows)
+        yield batch_of(self.schema, [*only(batch, self._kept).columns, rows], batch.num_rows)
 
 
 class LazyFields(NamedTuple):
@@ -54,6 +57,8 @@ class LazyFields(NamedTuple):
 
 class Unpack(Transform):
     """Adds some fields of some columns of lazy rows as last columns."""
+
+    working_batches = 2
 
     def __init__(self, source: Operator, wanted: Sequence[LazyFields]) -> None:
         self._columns = [each.column for each in wanted]
@@ -68,7 +73,7 @@ class Unpack(Transform):
         self._decoder = JointDecoder(self._decoders, job)
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        kept, lazy = batch.select(self._kept), batch.select(self._columns).columns
+        kept, lazy = only(batch, self._kept), batch.select(self._columns).columns
         for rows, fields in self._decoder.decode(lazy, self.job.batch_bytes * 3 // 2):
             yield batch_of(self.schema, [*kept[rows].columns, *fields], rows.stop - rows.start)
             del fields

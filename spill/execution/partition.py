@@ -1,16 +1,19 @@
-"""Hash partitioning of a plan's output."""
+"""Hash partitioning of a plan's output: a stable sort by each row's partition."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 
-from spill.batches.sizing import compact
-from spill.execution.hash_partitions import HashPartitions, read_partition
-from spill.execution.hashing import Hasher
-from spill.execution.operator import Operator
-from spill.runtime.job import Job
+from spill.batches.sizing import with_column
+from spill.execution.hashing import Hasher, buckets_of
+from spill.execution.operator import Operator, Transform
+from spill.execution.sort import Sort
+from spill.runtime.tasks import Task
 
 _SEED = 0
+_PARTITION = pa.field("partition", pa.int32())
 
 
 def hashed_types(schema: pa.Schema, columns: Sequence[int]) -> list[pa.DataType]:
@@ -19,36 +22,31 @@ def hashed_types(schema: pa.Schema, columns: Sequence[int]) -> list[pa.DataType]
     return [pa.int64() if pa.types.is_integer(t) and t != pa.uint64() else t for t in types]
 
 
-class Partition(Operator):
-    holds_rows = True
-
+class _Assign(Transform):
     def __init__(self, source: Operator, columns: Sequence[int], partitions: int) -> None:
-        super().__init__(source.schema, source)
+        super().__init__(source.schema.append(_PARTITION), source)
         self._hasher = Hasher(source.schema, columns, hashed_types(source.schema, columns))
         self._partitions = partitions
 
-    def prepare(self, job: Job) -> None:
-        super().prepare(job)
-        self._memory = job.reserve(
-            "partition", 4 * job.batch_bytes, lambda _: self._partitioned.spill()
-        )
-        self._reading = job.reserve("partition output", 6 * job.batch_bytes)
-        # Each partition has a file, and an index entry for each of its blocks.
-        job.reserve("partition index", 2000 * self._partitions)
-        self._partitioned = HashPartitions(
-            job, job.run_format(self.schema), self._memory, self._partitions
-        )
+    def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        numbers = buckets_of(self._hasher.hash(batch, _SEED).hashes, self._partitions)
+        yield with_column(batch, _PARTITION, numbers.astype(np.int32))
 
-    def labelled_batches(self) -> Iterator[tuple[int, pa.RecordBatch]]:
-        for hashed in self.inputs[0].mapped(
-            lambda batch: [self._hasher.hash(compact(batch), _SEED)]
-        ):
-            self._partitioned.hold(hashed)
-            del hashed
-        with self._memory.guard():
-            runs = self._partitioned.finish()
-        self._memory.close()
-        for number, run in runs.items():
-            for batch in read_partition(self.job, run, self._reading):
-                yield number, batch
-            run.close()
+
+class Partition(Operator):
+    fills_parts = True
+
+    def __init__(self, source: Operator, columns: Sequence[int], partitions: int) -> None:
+        assigned, key = _Assign(source, columns, partitions), (len(source.schema), False)
+        super().__init__(source.schema, Sort(assigned, [key], name="partition"))
+
+    def labelled_tasks(self) -> Iterator[Task[tuple[int, pa.RecordBatch]]]:
+        return (task.then(_by_partition) for task in self.inputs[0].tasks())
+
+
+def _by_partition(batch: pa.RecordBatch) -> Iterator[tuple[int, pa.RecordBatch]]:
+    last = batch.num_columns - 1
+    numbers, rows = batch.column(last).to_numpy(), batch.select(range(last))
+    changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+    for start, stop in itertools.pairwise([0, *changes.tolist(), len(numbers)]):
+        yield int(numbers[start]), rows[start:stop]

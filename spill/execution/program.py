@@ -23,12 +23,12 @@ _PIECES_PER_FILE = 4
 
 
 def new_job(root: Operator, options: RunOptions) -> Job:
-    return Job(options, sum(operator.holds_rows for operator in root.walk()))
+    holders = sum(operator.holds_rows for operator in root.walk())
+    return Job(options, holders, sum(isinstance(operator, Scan) for operator in root.walk()))
 
 
 def prepare(root: Operator, job: Job) -> None:
     scans = [each for each in root.walk() if isinstance(each, Scan)]
-    job.scan_count = max(len(scans), 1)
     for operator in root.walk():
         operator.prepare(job)
     counts = [each.row_count for each in scans]
@@ -71,7 +71,7 @@ class Program:
         with new_job(self.last, options) as job:
             sink = self.start(job, output, destination)
             job.admit()
-            pieces = sink.pieces(self.operator.labelled_batches())
+            pieces = sink.pieces(self.operator)
             files = destination.write(pieces, output, sink.hold_metadata)
             return job.stats([str(file.path) for file in files], sum(file.size for file in files))
 
@@ -81,7 +81,7 @@ class Program:
         with new_job(self.last, options) as job:
             sink = self.start(job, (PlainBatchEncoder if batch_rows else BatchEncoder)(self.schema))
             job.admit()
-            batches = (piece.contents for piece in sink.pieces(self.operator.labelled_batches()))
+            batches = (piece.contents for piece in sink.pieces(self.operator))
             if batch_rows:
                 yield from map(self.schema.from_plain, of_exact_size(batches, batch_rows, job))
             else:

@@ -1,6 +1,9 @@
 """Operators that keep, drop or number rows, and hold none."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -8,32 +11,22 @@ import pyarrow as pa
 from spill.batches.gather import keep_rows
 from spill.batches.sizing import compact, with_column
 from spill.execution.hashing import mix
-from spill.execution.operator import Operator, Task, Transform
+from spill.execution.operator import Assignment, Operator, Tasks, Transform
 from spill.expressions.predicate import Predicate
+from spill.runtime.tasks import Task
+from spill.sources.request import ValueRange
 from spill_kernels import Int64s, kernel
 from spill_kernels.intrinsics import wrapping_add
 from spill_rowformat.type_tree import TypeTree
 
 POSITION = pa.field("position", pa.int64())
 _RANK = pa.field("rank", pa.uint64())
-_ROW_BITS = 40
-
-
-class Numbering:
-    """Gives each row a last column that counts up from batch to batch."""
-
-    def __init__(self, first: int = 0) -> None:
-        self._next = first
-
-    def next_positions(self, count: int) -> Int64s:
-        self._next += count
-        return np.arange(self._next - count, self._next)
-
-    def number(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return with_column(batch, POSITION, self.next_positions(batch.num_rows))
+TASK_ROW_BITS, _ASSIGNMENT_ROW_BITS = 36, 40
 
 
 class Filter(Transform):
+    keeps_rows = False
+
     def __init__(self, source: Operator, predicate: Predicate, columns: Sequence[int]) -> None:
         super().__init__(source.schema, source)
         self._predicate, self._columns = predicate, list(columns)
@@ -46,22 +39,65 @@ class Filter(Transform):
 
 
 class Slice(Operator):
+    counts_rows = True
+
     def __init__(self, source: Operator, rows: range) -> None:
         super().__init__(source.schema, source)
-        self._rows = rows
+        self._rows, self._table = rows, TypeTree(self.schema)
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        left, start, table = self._rows, 0, TypeTree(self.schema)
-        for batch in self.inputs[0].batches() if left else ():
-            stop = start + batch.num_rows
-            own = range(left.start - start, min(left.stop, stop) - start, left.step)
+    def tasks(self) -> Tasks:
+        if self._rows:
+            with contextlib.closing(self.inputs[0].counted_tasks()) as counted:
+                for start, task in counted:
+                    own = _between(self._rows, start, start + task.rows)
+                    kept = task.through(functools.partial(self._kept, own), self.job.batch_bytes)
+                    if start + task.rows > self._rows[-1]:
+                        break
+                    yield replace(kept, rows=len(own))
+                else:
+                    kept, own = Task(()), range(0)
+            self.inputs[0].close()
+            yield replace(kept, rows=len(own))
+
+    def _kept(self, rows: range, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        while rows:
+            batch = next(batches)
+            own = _between(rows, 0, batch.num_rows)
+            rows = _between(rows, batch.num_rows, rows.stop)
             if own and own.step == 1:
                 yield compact(batch[own.start : own.stop])
             elif own:
-                yield keep_rows(table, batch, np.arange(own.start, own.stop, own.step))
-            if not (left := left[len(own) :]):
-                return
-            start = stop
+                yield keep_rows(self._table, batch, np.arange(own.start, own.stop, own.step))
+            del batch
+
+
+def _between(rows: range, start: int, stop: int) -> range:
+    """Those from `start` to `stop`, counted from `start`."""
+    first = rows.start - start
+    return range(
+        first if first >= 0 else first % rows.step, min(rows.stop, stop) - start, rows.step
+    )
+
+
+def numbered(first: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """With a last column that counts up from batch to batch."""
+    for batch in batches:
+        yield with_column(batch, POSITION, np.arange(first, first := first + batch.num_rows))
+        del batch
+
+
+class Stamp(Operator):
+    """Adds a last column that rises from row to row. It has gaps, so no task waits for another."""
+
+    def __init__(self, source: Operator) -> None:
+        super().__init__(source.schema.append(POSITION), source)
+
+    def narrow_to(self, wanted: ValueRange) -> None:
+        self.inputs[0].narrow_to(wanted)
+
+    def tasks(self) -> Tasks:
+        for number, task in enumerate(self.inputs[0].tasks()):
+            yield task.through(functools.partial(numbered, number << TASK_ROW_BITS))
 
 
 class Number(Operator):
@@ -70,6 +106,8 @@ class Number(Operator):
     With a seed it adds a rank instead, which looks random and has no ties: sorting by it shuffles.
     """
 
+    counts_rows = True
+
     def __init__(
         self, source: Operator, seed: int | None = None, count_stage: int | None = None
     ) -> None:
@@ -77,20 +115,23 @@ class Number(Operator):
         self._seed, self._first = seed and (seed + 2**63) % 2**64 - 2**63, 0
         self.needs = [] if count_stage is None else [count_stage]
 
-    def bind(self, task: Task) -> None:
+    def bind(self, assignment: Assignment) -> None:
         if self.needs:
-            self._first = sum(task.results[self.needs[0]][: task.number])
+            self._first = sum(assignment.results[self.needs[0]][: assignment.number])
         else:
-            self._first = task.number << _ROW_BITS
+            self._first = assignment.number << _ASSIGNMENT_ROW_BITS
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        numbering = Numbering(self._first)
-        for batch in self.inputs[0].batches():
-            if self._seed is None:
-                yield numbering.number(batch)
-            else:
-                _rank(ranks := numbering.next_positions(batch.num_rows), len(ranks), self._seed)
-                yield with_column(batch, _RANK, ranks.view(np.uint64))
+    def tasks(self) -> Tasks:
+        stage = numbered if self._seed is None else self._ranked
+        for first, task in self.inputs[0].counted_tasks(self._first):
+            yield task.through(functools.partial(stage, first))
+
+    def _ranked(self, first: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            ranks = np.arange(first, first := first + batch.num_rows)
+            _rank(ranks, len(ranks), self._seed or 0)
+            yield with_column(batch, _RANK, ranks.view(np.uint64))
+            del batch
 
 
 @kernel

@@ -13,7 +13,6 @@ from spill.expressions.pruning import Bounds
 from spill.io.files import InputFile, OpenFile
 from spill.runtime.job import Job
 from spill_kernels import Int64s
-from spill_memory import Reservation
 from spill_rowformat.plain import Converter, PlainSchema
 
 
@@ -62,10 +61,9 @@ class Context:
     """What a cursor has of its job."""
 
     job: Job
-    memory: Reservation
-    """Covers the `working_bytes` of every running cursor. Windows on spill files draw on it."""
     meter: Meter
     phase: str = "payload"
+    is_repeated: bool = False
 
     @property
     def batch_bytes(self) -> int:
@@ -74,6 +72,11 @@ class Context:
 
     def open(self, file: InputFile) -> OpenFile:
         return file.open(self.job.sparse_file)
+
+    def count_input(self, rows: int) -> None:
+        """Rows that the scan is done with, whether it read them or not."""
+        self.job.count("read", rows)
+        self.job.count("read_again", rows * self.is_repeated)
 
     def count(self, *, stored_bytes: int = 0, rows: int = 0) -> None:
         self.meter.add(f"{self.phase}_bytes", stored_bytes)

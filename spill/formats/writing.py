@@ -40,6 +40,7 @@ class Encoder:
     working_factor: ClassVar[float] = 2
     # The most that an encoder's look-up tables take on top of that.
     table_bytes: ClassVar[int] = 0
+    is_file: ClassVar[bool] = True
     # Whether it takes each nested column as lazy rows.
     stores_lazy_rows: ClassVar[bool] = False
 

@@ -6,10 +6,10 @@ import pyarrow as pa
 
 from spill.execution.distinct import Distinct
 from spill.execution.group import HashAggregate
-from spill.execution.group.choosing import Collect, First, Last, Least
+from spill.execution.group.choosing import Collect, Earliest, First, Last, Least
 from spill.execution.group.reduction import Accumulator
 from spill.execution.group.summing import Count, ExactSum, FloatSum, VectorSum
-from spill.execution.rows import POSITION
+from spill.execution.rows import POSITION, Stamp
 from spill.logical.aggregates import Aggregation
 from spill.logical.grouping import Aggregate
 from spill.planner.detector import Bundle, Column, PartialPlan, Slot, helper_column
@@ -37,11 +37,15 @@ def lower_aggregate(node: Aggregate, below: PartialPlan) -> PartialPlan:
         columns.append(column)
         slots.append(Bundle([column], [column]) if column.was_packed else column)
     describe_key = functools.partial(_describe_key, node.schema.names)
-    operator = HashAggregate(
-        below.operator, list(map(below.index, keys)), accumulators, node.is_order_seen, describe_key
-    )
+    source = below.operator
+    if node.is_order_seen:
+        source = source if below.position else Stamp(source)
+        accumulators.append(
+            Earliest(below.index(below.position) if below.position else len(below.slots))
+        )
+    operator = HashAggregate(source, list(map(below.index, keys)), accumulators, describe_key)
     operator.label = node.describe()
-    plan = PartialPlan(operator, slots, columns, is_in_order=lambda: operator.is_in_order)
+    plan = PartialPlan(operator, slots, columns)
     if node.is_order_seen:
         plan.position = helper_column(POSITION)
         slots.append(plan.position)

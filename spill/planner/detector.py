@@ -75,8 +75,8 @@ class PartialPlan:
     """Those of the node's schema."""
     position: Column | None = None
     """If set, the rows may be out of order, and a stable sort on this restores it."""
-    is_in_order: Callable[[], bool] = bool
-    """Asked as the plan runs: whether the rows so far have been in order after all."""
+    in_order_below: Callable[[], int] | None = None
+    """Asked as the plan runs: up to which position the rows have been in order after all."""
 
     def add(self, operator: Operator, label: str) -> None:
         operator.label, self.operator = label, operator
@@ -149,7 +149,7 @@ class PartialPlan:
 
     def restore_order(self) -> None:
         if self.position is not None:
-            restore = RestoreOrder(self.operator, self.index(self.position), self.is_in_order)
+            restore = RestoreOrder(self.operator, self.index(self.position), self.in_order_below)
             self.add(restore, "restore the order, if a spill has lost it")
             self.position = None
             self.keep(self.columns)

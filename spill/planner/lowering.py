@@ -9,6 +9,7 @@ from spill.execution import distinct, join, partition, rows, scan, sort
 from spill.execution.exchange.receive import Receive
 from spill.execution.exchange.routing import ByRange
 from spill.execution.exchange.stages import Count, Sample, Send, Stage
+from spill.execution.operator import Operator
 from spill.execution.packing import Select
 from spill.formats.reading import Meter, Wanted
 from spill.logical.grouping import Aggregate, Distinct
@@ -61,10 +62,8 @@ class Lowering:
             case Shuffle():
                 plan = self._held(node, readers, "shuffle")
                 ranked = rows.Number(plan.operator, node.seed)
-                plan.add(
-                    sort.Sort(ranked, [(len(plan.slots), False)], node.limit, "shuffle"),
-                    node.describe(),
-                )
+                key = len(plan.slots), False
+                plan.add(_sorted(ranked, [key], node.limit, "shuffle"), node.describe())
                 plan.slots.append(helper_column(ranked.schema[-1]))
                 plan.keep(plan.columns)
             case Distinct():
@@ -74,7 +73,9 @@ class Lowering:
                 below = [
                     node if c in node.reads[0] else (node, c) for c in range(len(node.input.schema))
                 ]
-                plan = self.in_order(node.input, below)
+                plan = self._lowered(node.input, below)
+                if not _groups_in_any_order(node):
+                    plan.restore_order()
                 plan.pack_carried(below, node.reads[0], self._lazy, "group")
                 plan = lower_aggregate(node, plan)
                 self.columns += plan.columns[len(node.keys) :]
@@ -156,7 +157,7 @@ class Lowering:
         keys = list(zip(plan.read(node.reads[0], "sort"), descending, strict=True))
         if plan.position is not None:  # Breaking ties by it saves a sort of its own.
             keys.append((plan.index(plan.position), False))
-        plan.add(sort.Sort(plan.operator, keys, node.limit), node.describe())
+        plan.add(_sorted(plan.operator, keys, node.limit, "sort"), node.describe())
         plan.position = None
         plan.keep(plan.columns)
         return plan
@@ -197,7 +198,7 @@ class Lowering:
         for own, other in zip(*node.keys, strict=True) if node.merges_keys else ():
             columns[own] = _merged(left.columns[own], right.columns[other], node.schema[own])
             slots.append(columns[own])
-        plan = PartialPlan(operator, slots, columns, is_in_order=lambda: operator.is_in_order)
+        plan = PartialPlan(operator, slots, columns, in_order_below=lambda: operator.in_order_below)
         if node.is_order_seen:
             plan.position = helper_column(rows.POSITION)
             slots.append(plan.position)
@@ -265,6 +266,13 @@ class Lowering:
         return send, plan
 
 
+def _sorted(
+    source: Operator, keys: Sequence[tuple[int, bool]], limit: int | None, name: str
+) -> Operator:
+    operator = sort.Sort(source, keys, limit, name)
+    return operator if limit is None else rows.Slice(operator, range(limit))
+
+
 def _readers_below(node: Node, readers: Readers, side: int = 0) -> Readers:
     below: list[Hashable] = [_NOBODY] * len(node.inputs[side].schema)
     for origin, reader in zip(node.origins, readers, strict=True):
@@ -283,9 +291,23 @@ def _all_columns(plan: PartialPlan) -> list[Column]:
 
 def _can_read_again(node: Node) -> bool:
     """Whether some columns can be read now and others later, for just the same rows."""
-    if isinstance(node, Project):
+    if isinstance(node, Project | Filter):
         return _can_read_again(node.input)
-    return isinstance(node, Scan) and node.source.can_filter and not node.conditions
+    return isinstance(node, Scan) and node.source.can_filter
+
+
+def _groups_in_any_order(node: Aggregate) -> bool:
+    """Whether the positions of its input's rows are all that it needs of their order."""
+    below, keys = node.input, list(node.keys)
+    while isinstance(below, Project | Filter):
+        origins = [below.origins[key] for key in keys]
+        below, keys = below.input, [origin.column for origin in origins if origin]
+    # A left row's matches share its position, so they must all be in one group.
+    if isinstance(below, Join) and not all(
+        (origin := below.origins[key]) and origin.input == 0 for key in keys
+    ):
+        return False
+    return not replace(node, is_order_seen=False).shows_order[0]
 
 
 def _merged(left: Column, right: Column, field: pa.Field) -> Column:

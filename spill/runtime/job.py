@@ -5,18 +5,19 @@ import contextlib
 import logging
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Self, TypeVar
 
 import pyarrow as pa
 
-from spill.runtime.allowance import Allowance
 from spill.runtime.heap import HeapWatch, release_free_memory
+from spill.runtime.ledger import Ledger
 from spill.runtime.options import ProcessLimit, RunOptions
-from spill.runtime.parallel import Part, Pipeline
+from spill.runtime.policy import LIBRARY_BYTES, Policy, job_share
 from spill.runtime.runs import RunFormat
-from spill.runtime.stats import PhaseClock, Stats
+from spill.runtime.scheduler import Scheduler
+from spill.runtime.stats import ProgressReporter, Stats
+from spill.runtime.tasks import Task, drained, result_bytes
 from spill_kernels import load_kernels
 from spill_memory import (
     MemoryLimitError,
@@ -38,35 +39,23 @@ logger = logging.getLogger("spill.job")
 # pyarrow's first array imports pandas, if it is installed. That must not happen inside a limit.
 pa.array([])
 
-# Pages of Arrow's code that a job touches for the first time, thread stacks and Python's objects.
-LIBRARY_BYTES = 24_000_000
 # How far the peak while loading kernels may lie above the size just after.
 _START_UP_SLACK_BYTES = 3_000_000
-_BATCH_BYTES_RANGE = 16_000, 8_000_000
-# A row larger than a batch travels alone, and is copied this many times on its way.
-_COPIES_OF_A_LARGE_ROW = 5
-_DRAINING_SECONDS = 1
 
 
 class Job:
-    """Operators `reserve` their minimums, and `admit` then grants them together or not at all."""
+    """Operators state their minimums, and `admit` then grants them together or not at all."""
 
-    def __init__(self, options: RunOptions, holding_operators: int) -> None:
-        self._started = time.perf_counter()
-        self._options, self.holding_operators = options, holding_operators
+    def __init__(self, options: RunOptions, holders: int, scans: int = 1) -> None:
+        """`holders` counts the operators that hold rows."""
+        self._started, self._options = time.perf_counter(), options
         self._cleanup = contextlib.ExitStack()
         self._counters: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
         self.threads = options.threads or system.usable_cores()
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
-        self.scan_count = 1
-        self._is_closed, self._clock = False, PhaseClock()
-        # There is room for only one large row to be decoded at a time.
-        self.large_row_turn = threading.Lock()
-
-        self._allowances: list[Allowance] = []
         self._input_checks: set[Callable[[], None]] = set()
-        self._pipelines: weakref.WeakSet[Pipeline[Any]] = weakref.WeakSet()
+        self._is_admitted = False
 
         load_kernels()
         self._start_up_bytes = 0
@@ -74,41 +63,36 @@ class Job:
             self._start_up_bytes = system.resident_bytes() + _START_UP_SLACK_BYTES
             system.release_library("libllvmlite.so")  # It has done its work, and takes 45 MB.
         self._cleanup.callback(release_free_memory)
+        self._resident_bytes = system.resident_bytes()
         self._manager = manager = self._open_manager()
         outside_bytes = self._baseline_bytes + self.limit_bytes - manager.limit_bytes
         if options.timeline is not None:
             self._cleanup.enter_context(manager._record(options.timeline, outside_bytes))
-        self._account = Account(manager, "this job", will_end=True)
-        self._cleanup.callback(self._account.close)
-        self._cleanup.callback(self._close_pipelines)
-        # A job that arrives while others hold most of the budget waits, rather than crawling.
-        share_bytes = max(self._account.obtainable_bytes, manager.limit_bytes // 3)
-        if options.share is not None:
-            share_bytes = int(options.share * manager.limit_bytes)
-        self._share = share_bytes / max(manager.limit_bytes, 1)
-        smallest, largest = _BATCH_BYTES_RANGE
-        batch_bytes = share_bytes // (64 + 32 * holding_operators)
-        self.batch_bytes = min(max(batch_bytes, smallest), largest)
+        self._account = account = Account(manager, "this job", will_end=True)
+        self._cleanup.callback(account.close)
 
-        margin_bytes = min(share_bytes // 10, 256_000_000)
-        self._account.request("allocator slack", margin_bytes)
-        self._large_rows = self._account.request("large rows", 0)
-        self.heap = HeapWatch(lambda: outside_bytes + manager.limit_bytes, margin_bytes)
-
-    @property
-    def share_bytes(self) -> int:
-        """What the job may plan with. It follows the limit."""
-        share_bytes = int(self._share * self._manager.limit_bytes)
-        return max(share_bytes - self._large_rows.minimum_bytes, 0)
-
-    @property
-    def free_bytes(self) -> int:
-        return self._account.free_bytes
+        share = options.share or job_share(manager.limit_bytes, account.obtainable_bytes)
+        self.policy = policy = Policy(
+            lambda: int(share * manager.limit_bytes), self.threads, holders, scans
+        )
+        self.batch_bytes = policy.batch_bytes
+        self.heap = HeapWatch(lambda: outside_bytes + manager.limit_bytes, policy.slack_bytes)
+        account.request("spilling", policy.spilling_bytes)
+        self._tasks_memory = account.request("tasks", policy.least_task_bytes)
+        self._hardest_task = 0, "tasks"
+        self._ledger = Ledger(account, self._tasks_memory, policy)
+        report = options.progress and ProgressReporter(
+            options.progress, self._counters, self.expected_rows
+        )
+        self._scheduler = Scheduler(
+            self.threads, self._ledger, account.create_file, self._check, report
+        )
+        self._cleanup.callback(self._scheduler.close)
 
     def _open_manager(self) -> MemoryManager:
         memory = self._options.memory
         self._owns_manager = not isinstance(memory, MemoryManager)
-        self._baseline_bytes = system.resident_bytes()
+        self._baseline_bytes = self._resident_bytes
         if isinstance(memory, MemoryManager):
             self.limit_bytes = self._budget_bytes = memory.limit_bytes
             # What its other consumers hold is resident already, and inside the limit.
@@ -134,49 +118,96 @@ class Job:
     def reserve(self, name: str, minimum_bytes: int, reclaim: Reclaim | None = None) -> Reservation:
         return self._account.request(name, minimum_bytes, reclaim)
 
-    def revise(self, reservation: Reservation, name: str, minimum_bytes: int) -> None:
-        """Before `admit`, for a consumer that needed its reservation to find its minimum."""
-        self._account.revise(reservation, name, minimum_bytes)
+    def reserve_store(self, name: str, reclaim: Reclaim) -> Reservation:
+        """A store that is made as the job runs has no minimum of its own."""
+        minimum_bytes = 0 if self._is_admitted else self.policy.least_store_bytes
+        reservation = self.reserve(name, minimum_bytes, reclaim)
+        if self._is_admitted:
+            self._account.admit()
+        return reservation
+
+    def expect_task(self, working_bytes: int, purpose: str) -> None:
+        """Before `admit`, so that a limit that is too small for it is refused at once."""
+        self._hardest_task = max(self._hardest_task, (working_bytes, purpose))
 
     def admit(self) -> None:
-        self._account.admit()
+        nbytes, purpose = self._hardest_task
+        least_bytes = self.policy.least_task_bytes
+        name = purpose if nbytes > least_bytes else "tasks"
+        self._account.revise(self._tasks_memory, name, max(least_bytes, nbytes + least_bytes // 2))
+        self._account.admit(self.policy.slack_bytes)
+        self._is_admitted, self._tasks_memory.name = True, "tasks"
         logger.debug(
             "starting with %s, on %d threads, in batches of %s",
-            *(format_size(self.share_bytes), self.threads, format_size(self.batch_bytes)),
+            *(format_size(self.policy.share_bytes), self.threads, format_size(self.batch_bytes)),
         )
 
-    def secure(self, reservation: Reservation, wanted_bytes: int, *, reclaim: bool = False) -> int:
-        """Raise a minimum towards `wanted_bytes`, as far as memory allows. Returns it."""
-        wanted_bytes = max(wanted_bytes, reservation.minimum_bytes)
-        return self._account.secure(reservation, wanted_bytes, reclaim=reclaim)
+    def run(self, tasks: Iterable[Task[T]], feeds_tasks: bool = False) -> Generator[T, None, None]:
+        """On the driver: the results of each task in turn. Closing this cancels the tasks."""
+        return self._scheduler.run(tasks, feeds_tasks=feeds_tasks)
 
-    def require(self, reservation: Reservation, needed_bytes: int, purpose: str) -> None:
-        """Raise a minimum to `needed_bytes`, or fail with an error that names the purpose."""
-        if needed_bytes > reservation.minimum_bytes:
-            self._account.require(reservation, needed_bytes, purpose)
+    def drain(self, tasks: Iterable[Task[None]]) -> None:
+        """On the driver: run tasks that leave their rows in a store."""
+        collections.deque(self._scheduler.run(tasks, is_filling=True), 0)
+
+    def as_tasks(self, results: Iterable[T], size: Callable[[], int]) -> Iterator[Task[T]]:
+        """Makes tasks of what the driver has, so that the steps that follow run on every thread."""
+        group: list[T] = []
+        nbytes = rows = most_bytes = 0
+        try:
+            for result in results:
+                most_bytes = most_bytes if group else size()
+                self._scheduler.hold(latest_bytes := result_bytes(result), "rows on their way")
+                group.append(result)
+                nbytes, rows = nbytes + latest_bytes, rows + len(result)  # type: ignore[arg-type]
+                del result
+                if nbytes + latest_bytes > most_bytes:
+                    task = Task(drained(group), 0, nbytes, rows, input_bytes=nbytes)
+                    group, nbytes, rows = [], 0, 0
+                    yield task
+            if group:
+                task, nbytes = Task(drained(group), 0, nbytes, rows, input_bytes=nbytes), 0
+                yield task
+        finally:
+            self._scheduler.release(nbytes)
+            getattr(results, "close", bool)()
+
+    def part_bytes(self, is_regrouped: bool = False) -> int:
+        """How much one task should give, in the memory that there is now."""
+        return self.policy.part_bytes(self._ledger.room_bytes(is_regrouped))
+
+    def task_bytes(self) -> int:
+        """How much one task may hold, in the memory that there is now."""
+        return self.policy.task_bytes(self._ledger.room_bytes())
+
+    @property
+    def running_tasks(self) -> int:
+        return self._scheduler.running_tasks
+
+    def make_room(self, nbytes: int, purpose: str) -> None:
+        """The calling task may hold this much more than it said, until it ends."""
+        if self._scheduler.make_room(nbytes, purpose):
             release_free_memory()
 
     def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
-        self.make_room(_COPIES_OF_A_LARGE_ROW * row_bytes, purpose)
+        self.make_room(self.policy.row_room_bytes(row_bytes), purpose)
 
-    def make_room(self, nbytes: int, purpose: str) -> None:
-        """For something larger than any operator planned for. The room stays until the job ends."""
-        if nbytes <= self._large_rows.minimum_bytes:
-            return
-        # Pipelines free their spare memory only as the parts that are using it end.
-        deadline = time.monotonic() + _DRAINING_SECONDS
-        while self.secure(self._large_rows, nbytes, reclaim=True) < nbytes <= self._budget_bytes:
-            for allowance in self._allowances:
-                allowance.give_back()
-            if time.monotonic() > deadline or self._is_closed:
-                break
-            time.sleep(0.01)
-        self.require(self._large_rows, nbytes, purpose)
-        release_free_memory()
+    def obtain(self, store: Reservation, nbytes: int) -> bool:
+        """Grow a store's reservation if that leaves the tasks their room. It never waits."""
+        if store.held_bytes + nbytes <= store.minimum_bytes:
+            return store.try_grow(nbytes)
+        wanted_bytes = nbytes + self._ledger.lacking_bytes
+        is_starved = store.held_bytes + nbytes <= self.policy.fair_store_bytes
+        if is_starved:
+            self._account.free_up(store, wanted_bytes)
+        return (is_starved or wanted_bytes <= self._account.free_bytes) and store.try_grow(nbytes)
 
-    def allowance(self, reservation: Reservation, pipeline: Pipeline[T]) -> Allowance:
-        self._allowances.append(Allowance(reservation, pipeline, self._account.secure))
-        return self._allowances[-1]
+    def grow(self, reservation: Reservation, nbytes: int, purpose: str) -> None:
+        self._account.grow(reservation, nbytes, purpose)
+
+    def spilling(self, store: Reservation, nbytes: int) -> contextlib.AbstractContextManager[None]:
+        """Tells the log and the timeline of a spill that a store makes by itself."""
+        return self._account.spilling(store, nbytes)
 
     def scratch_file(self) -> SpillFile:
         return self._account.create_file()
@@ -185,31 +216,20 @@ class Job:
         return self._account.create_sparse_file(size)
 
     def run_format(self, schema: pa.Schema) -> RunFormat:
-        return RunFormat(schema, self._account, self._options.spill_codec)
-
-    def pipeline(self, queued_parts: int, size_of: Callable[[T], int]) -> Pipeline[T]:
-        pipeline = Pipeline(self.threads, queued_parts, size_of, self._stop)
-        with self._lock:
-            self._pipelines.add(pipeline)
-        return pipeline
-
-    def in_background(self, results: Iterator[T], size_of: Callable[[T], int]) -> Iterator[T]:
-        """Work a couple of batches ahead on another thread. It must not draw on other operators."""
-        if self.threads == 1:
-            return results
-        pipeline = self.pipeline(0, size_of)
-        pipeline.memory_bytes = 2 * self.batch_bytes
-        return pipeline.run(iter([Part(results, 0)]))
+        return RunFormat(schema, self._account.create_file, self._options.spill_codec)
 
     def checked(self, batches: Iterable[T]) -> Iterator[T]:
         """Every long loop goes through this, to mind the heap and to stop with the job."""
         for batch in batches:
-            if self._is_closed:
-                raise InterruptedError("the job has been stopped")
-            self._account.check_open()
-            self.heap.trim()
+            self._check()
             yield batch
             del batch
+
+    def _check(self) -> None:
+        if self._scheduler.is_closed:
+            raise InterruptedError("the job has been stopped")
+        self._account.check_open()
+        self.heap.trim()
 
     def depend_on(self, check_unchanged: Callable[[], None]) -> None:
         """The job's result stands only if an input is still the same at its end."""
@@ -226,12 +246,6 @@ class Job:
         with self._lock:
             self._counters[counter] += amount
 
-    def report_progress(self, phase: str) -> None:
-        """Call this on the thread that runs the plan, where the user expects their callback."""
-        if self._options.progress is not None:
-            rows, total_rows = self._counters[phase], self.expected_rows[phase]
-            self._options.progress(self._clock.progress(phase, rows, total_rows))
-
     def stats(self, files: Sequence[str] = (), output_bytes: int = 0) -> Stats:
         is_whole_process = isinstance(self._options.memory, ProcessLimit)
         peak_bytes = system.peak_resident_bytes() if is_whole_process else self.heap.peak_bytes
@@ -241,7 +255,7 @@ class Job:
             input_bytes=self._counters["input_bytes"],
             seconds=time.perf_counter() - self._started,
             memory_limit_bytes=self.limit_bytes,
-            peak_memory_bytes=max(peak_bytes - self._baseline_bytes, 0),
+            peak_memory_bytes=max(peak_bytes - self._resident_bytes * (not is_whole_process), 0),
             spilled_bytes=self._account.spilled_bytes,
             exchanged_bytes=self._counters["exchanged_bytes"],
             output_bytes=output_bytes,
@@ -252,23 +266,10 @@ class Job:
             values_decoded=self._counters["values_decoded"],
         )
 
-    def _stop(self) -> None:
-        self._is_closed = True
-
-    def _close_pipelines(self) -> None:
-        """A thread may start another before it ends."""
-        while True:
-            with self._lock:
-                if not self._pipelines:
-                    return
-                pipeline = self._pipelines.pop()
-            pipeline.close()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._stop()
         self._cleanup.close()
         seconds, spilled = time.perf_counter() - self._started, self._account.spilled_bytes
         logger.debug("ended after %.2f s, having spilled %s", seconds, format_size(spilled))
@@ -276,8 +277,8 @@ class Job:
             raise self._with_advice(error) from None
 
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
-        # Minimums grow with the limit, by up to two thirds of what is added to it.
-        missing_bytes = 3 * error.missing_bytes + max(-self._budget_bytes, 0) + 2_000_000
+        missing_bytes = self.policy.limit_that_adds(error.missing_bytes)
+        missing_bytes += max(-self._budget_bytes, 0) + 2_000_000
         missing_bytes = max(missing_bytes, self._start_up_bytes - self.limit_bytes)
         enough_megabytes = -(-(self.limit_bytes + missing_bytes) // 10_000_000) * 10
         reason = (

@@ -1,72 +1,74 @@
-"""Batches kept in order: in memory while they fit, and on disk after."""
+"""Batches kept by number: in memory while they fit, and on disk after."""
 
-import bisect
-import itertools
-from collections.abc import Iterator
+import array
+from collections.abc import Callable
 
 import pyarrow as pa
 
-from spill.batches.sizing import compact, concat, held_bytes
+from spill.batches.gather import slab_of
+from spill.batches.slabs import Slabs, format_of
 from spill.runtime.runs import Run, RunFormat
 from spill_memory import Reservation
 
+_OBJECT_BYTES = 1000
+_IN_MEMORY = -1
+
 
 class Spool:
-    """Threads may append and read at once. `spill` is the reclaim callback of `memory`."""
+    """Threads may add and read at once. `spill` is the reclaim callback of `memory`."""
 
-    def __init__(self, run_format: RunFormat, memory: Reservation, reading: Reservation) -> None:
-        self._format, self._memory, self._reading = run_format, memory, reading
-        self._runs: list[Run] = []
-        self._run_starts = [0]  # The number of each run's first batch, then of the first in memory.
-        self._batches: list[pa.RecordBatch] = []
-        self._held_bytes = 0
+    def __init__(
+        self, run_format: RunFormat, memory: Reservation, obtain: Callable[[int], bool]
+    ) -> None:
+        """`obtain` grows `memory` for a batch, or says that the batch should go to disk."""
+        self._format, self._memory, self._obtain = run_format, memory, obtain
+        self._run: Run | None = None
+        self._held: dict[int, Slabs] = {}
+        self._places = array.array("q")  # Of each batch in the run.
         self.rows = 0
 
-    @property
-    def held_bytes(self) -> int:
-        return self._held_bytes
+    def __len__(self) -> int:
+        return len(self._places)
 
-    @property
-    def has_spilled(self) -> bool:
-        return bool(self._runs)
-
-    def append(self, batch: pa.RecordBatch) -> None:
-        if batch.num_rows:
-            self._memory.grow(nbytes := held_bytes(batch := compact(batch)))
-            with self._memory.guard():
-                self._batches.append(batch)
-                self._held_bytes += nbytes
-                self.rows += batch.num_rows
+    def add(self, batch: pa.RecordBatch) -> int:
+        """Keeps a copy, and returns its number."""
+        slab = slab_of(self._format.tree, batch)
+        is_held = self._obtain(slab.buffer.size + _OBJECT_BYTES)
+        place = _IN_MEMORY if is_held else self._on_disk().append(slab)
+        with self._memory.guard():
+            if is_held:
+                self._held[len(self)] = slab
+            self._places.append(place)
+            self.rows += batch.num_rows
+            return len(self) - 1
 
     def spill(self, wanted_bytes: int = 0) -> None:
-        """Under the guard. A failure leaves every batch in memory."""
-        if self._batches:
-            self._runs.append(self._format.write(self._batches))
-            self._run_starts.append(self._run_starts[-1] + len(self._batches))
-            self._batches = []
-            self._memory.shrink(self._held_bytes)
-            self._held_bytes = 0
+        """Under the guard. A failure loses no batch."""
+        for number in list(self._held):
+            self._places[number] = self._on_disk().append(self._held[number])
+            self._memory.shrink(self._held.pop(number).buffer.size + _OBJECT_BYTES)
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        """Those that have been appended when the first is read. None points into a file."""
+    def reading_bytes(self, number: int) -> int:
+        """The most that `get` takes."""
         with self._memory.guard():
-            number, count = 0, self._run_starts[-1] + len(self._batches)
-        while number < count:
-            with self._memory.guard():
-                index = bisect.bisect_right(self._run_starts, number) - 1
-                start = number - self._run_starts[index]
-                if index == len(self._runs):
-                    stretch: Iterator[pa.RecordBatch] = iter([self._batches[start]])
-                else:
-                    stretch = (concat([b]) for b in self._runs[index].batches(self._reading, start))
-            for batch in itertools.islice(stretch, count - number):
-                number += 1
-                yield batch
-            del stretch, batch
+            slab, place = self._held.get(number), self._places[number]
+            return 2 * int(self._on_disk().sizes[place] if slab is None else slab.buffer.size)
+
+    def get(self, number: int) -> pa.RecordBatch:
+        with self._memory.guard():
+            slab, place = self._held.get(number), self._places[number]
+        if slab is None:
+            return self._on_disk().batch(place)
+        return format_of(self._format.tree).batch(slab.buffer)
 
     def close(self) -> None:
         self._memory.close()
-        self._reading.close()
-        self._batches = []
-        for run in self._runs:
-            run.close()
+        self._held = {}
+        if self._run is not None:
+            self._run.close()
+
+    def _on_disk(self) -> Run:
+        with self._memory.guard():
+            if self._run is None:
+                self._run = Run(self._format)
+            return self._run

@@ -1,13 +1,17 @@
 """What a job reports while it runs, and when it has ended."""
 
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+# Rows that come back from spill files are reported once nothing else has moved for this long.
+_STANDSTILL_SECONDS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
     phase: str
-    """"read" or "write". They overlap where a plan streams."""
+    """"read" or "write", which overlap where a plan streams; between them, perhaps "merge"."""
     rows: int
     total_rows: int | None
     """None where it cannot be known in advance."""
@@ -25,6 +29,27 @@ class PhaseClock:
         if total_rows is not None and rows > first_rows:
             left = max(total_rows - rows, 0) * (now - started) / (rows - first_rows)
         return Progress(phase=phase, rows=rows, total_rows=total_rows, seconds_left=left)
+
+
+class ProgressReporter:
+    """Call it often, on the thread that runs the plan, where the user expects their callback."""
+
+    def __init__(
+        self,
+        callback: Callable[[Progress], object],
+        counters: Mapping[str, int],
+        totals: Mapping[str, int | None],
+    ) -> None:
+        self._callback, self._counters, self._totals = callback, counters, totals
+        self._clock, self._told = PhaseClock(), dict.fromkeys(("read", "write", "merge"), 0)
+        self._last_told = time.monotonic()
+
+    def __call__(self) -> None:
+        for phase, told in self._told.items():
+            is_due = phase != "merge" or time.monotonic() > self._last_told + _STANDSTILL_SECONDS
+            if (rows := self._counters[phase]) != told and is_due:
+                self._told[phase], self._last_told = rows, time.monotonic()
+                self._callback(self._clock.progress(phase, rows, self._totals.get(phase)))
 
 
 @dataclass(frozen=True, kw_only=True)

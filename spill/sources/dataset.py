@@ -12,6 +12,7 @@ from spill.errors import InputError
 from spill.formats.reading import Context, DataFile
 from spill.formats.registry import open_file
 from spill.io.files import InputFile, reading
+from spill.runtime.tasks import Task
 from spill.sources.late import GroupRead
 from spill.sources.partitions import partition_columns
 from spill.sources.paths import Listing
@@ -108,7 +109,7 @@ class Dataset(Source):
         if size <= context.batch_bytes or not request.is_whole:
             return None
         read = GroupRead(self._shard(index), group, request, context)
-        return Read((), read.working_bytes, 0, 0, read.purpose)
+        return Task((), read.working_bytes, purpose=read.purpose)
 
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
         for index in range(len(self._files)):
@@ -123,16 +124,10 @@ class Dataset(Source):
                 if (rows := sum(map(len, stretches))) and is_hopeful:
                     read = GroupRead(shard, group, request, context)
                     batches = read.batches(stretches, starts[group])
-                    yield Read(
-                        batches,
-                        read.working_bytes,
-                        shard.group_rows(group),
-                        read.decoded_bytes,
-                        read.purpose,
-                    )
+                    yield Task(batches, read.working_bytes, read.decoded_bytes, rows, read.purpose)
                 else:
                     request.meter.add("skipped_rows", rows)
-                    context.job.count("read", rows)
+                    context.count_input(rows)
 
     def _shard(self, index: int) -> Shard:
         constants = [values[index] for values in self._constants.values()]

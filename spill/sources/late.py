@@ -77,7 +77,7 @@ class GroupRead:
         job = self._context.job
         for batch in job.checked(self._cursors[0].take(stretch)):
             rows, stretch = stretch[: batch.num_rows], stretch[batch.num_rows :]
-            job.count("read", batch.num_rows)
+            self._context.count_input(batch.num_rows)
             for predicate in self._request.conditions:
                 positions = predicate.columns
                 places = predicate.matches(batch.select([self._places[p] for p in positions]))

@@ -10,9 +10,11 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from spill.batches.sizing import compact
 from spill.errors import InputError
 from spill.formats.reading import Context
 from spill.formats.windows import PlainRows
+from spill.runtime.tasks import Task
 from spill.sources import foreign
 from spill.sources.dataset import Dataset
 from spill.sources.paths import find_files
@@ -64,7 +66,7 @@ class TableSource(Source):
         for start in range(0, self._table.num_rows, step):
             count = min(step, self._table.num_rows - start)
             batches = _plain(self._table.slice(start, count).to_batches(), request, context)
-            yield Read(batches, 0, count, count * row_bytes, "reading a table")
+            yield Task(batches, 0, count * row_bytes, count, "reading a table")
 
 
 class StreamSource(Source):
@@ -83,7 +85,7 @@ class StreamSource(Source):
         self._reader = None if is_reusable else reader
 
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
-        yield Read(_plain(self._batches(), request, context), 0, 0, 0, "reading a stream")
+        yield Task(_plain(self._batches(), request, context), purpose="reading a stream")
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -119,6 +121,6 @@ def _plain(
     positions = [column.position for column in request.columns]
     for whole in batches:
         for batch in plain_rows.take(whole.select(positions), range(whole.num_rows)):
-            context.job.count("read", batch.num_rows)
-            yield batch
+            context.count_input(batch.num_rows)
+            yield compact(batch)  # Or it would be charged for all that it was cut from.
         batch = whole = None

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from spill.batches.row_sets import EVERY_ROW, RowChoice
 from spill.expressions.predicate import Predicate
 from spill.formats.reading import Context, Meter, Wanted, schema_of
-from spill.runtime.parallel import Part
+from spill.runtime.tasks import Task
 from spill.sources.paths import Listing
 
 ROW_NUMBER = pa.field("row number", pa.int64())
@@ -48,15 +48,8 @@ class Request:
         return pa.schema([*schema_of(self.columns), *[ROW_NUMBER] * self.is_numbered])
 
 
-@dataclass
-class Read(Part[pa.RecordBatch]):
-    """Some consecutive rows of a source, which any thread can read as plain batches."""
-
-    rows: int
-    decoded_bytes: int
-    """An estimate. Like `rows`, it is from before any filter."""
-    purpose: str
-    """What its memory is for, in case there is not enough."""
+Read: TypeAlias = Task[pa.RecordBatch]
+"""Some consecutive rows of a source, as plain batches. Its sizes are from before any filter."""
 
 
 class Source:

@@ -13,7 +13,7 @@ import spill
 from spill.cli import commands
 from spill.runtime.job import Job
 from spill.runtime.options import RunOptions
-from spill.runtime.parallel import Part
+from spill.runtime.tasks import Task
 from spill_memory import filesystem, system
 from spill_stress import cli
 from support.files import write_file
@@ -64,8 +64,10 @@ def test_an_interrupt_stops_a_thread_that_has_found_nothing_to_hand_on():
 
     threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
     signal.signal(signal.SIGUSR1, signal.default_int_handler)  # SIGINT may be being ignored.
-    with pytest.raises(KeyboardInterrupt), Job(RunOptions(memory="64MB"), 0) as job:
-        list(job.pipeline(1, len).run(iter([Part(endless(), 0)])))
+    with Job(RunOptions(memory="64MB", threads=2), 0) as job:
+        job.admit()
+        with pytest.raises(KeyboardInterrupt):
+            job.drain([Task(endless())])
 
 
 def test_without_linuxs_special_calls(monkeypatch, tmp_path, manager):

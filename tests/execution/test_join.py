@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import spill
-from spill.execution.join import Join
-from spill.execution.join.table import JoinTable
+from spill.execution.join import pairs
+from spill.runtime.policy import Policy
 from support.plans import collect, spilling_after_each_batch, workload
 from support.values import rows_of
 
@@ -28,15 +28,15 @@ def test_a_hot_key_on_either_side(swapped, manager):
 @pytest.mark.parametrize("how", ["inner", "full", "semi", "anti"])
 @pytest.mark.sampled(3)
 def test_a_key_too_hot_for_memory_on_both_sides_goes_in_chunks(how, manager, monkeypatch):
-    chunk_counts, chunks = [], Join._chunks
+    chunk_counts, chunks = [], pairs._chunks
 
     def counted_chunks(*args):
         for count, chunk in enumerate(chunks(*args), 1):
             chunk_counts.append(count)
             yield chunk
 
-    monkeypatch.setattr(Join, "_chunks", counted_chunks)
-    monkeypatch.setattr(JoinTable, "cost", lambda batch: 600_000)  # So that no side ever fits.
+    monkeypatch.setattr(pairs, "_chunks", counted_chunks)
+    monkeypatch.setattr(Policy, "task_bytes", lambda *arguments: 100_000)  # No side ever fits.
 
     def side(name, keys):
         return pa.table(

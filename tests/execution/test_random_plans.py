@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 import spill
+from spill.runtime import policy
 from spill.runtime.job import Job
 from support.plans import collect, force_spills
 from support.random_plans import Case
@@ -18,19 +19,15 @@ def harass(monkeypatch):
     """Gives jobs batches of a few rows, and has everything spill at random moments."""
 
     def start(memory, rng, chance):
-        admit, grow = Job.admit, spill.Reservation.grow
+        obtain = Job.obtain
 
-        def admit_with_tiny_batches(job):
-            admit(job)
-            job.batch_bytes = rng.choice([500, 3000])
-
-        def grow_after_spills(reservation, nbytes):
-            if reservation._reclaim and reservation._guarded_by is None and rng.random() < chance:
+        def obtain_after_spills(job, *arguments):
+            if rng.random() < chance:
                 force_spills(memory)
-            grow(reservation, nbytes)
+            return obtain(job, *arguments)
 
-        monkeypatch.setattr(Job, "admit", admit_with_tiny_batches)
-        monkeypatch.setattr(spill.Reservation, "grow", grow_after_spills)
+        monkeypatch.setattr(policy, "BATCH_BYTES_RANGE", (rng.choice([500, 3000]),) * 2)
+        monkeypatch.setattr(Job, "obtain", obtain_after_spills)
         return lambda progress: force_spills(memory) if rng.random() < chance else None
 
     return start

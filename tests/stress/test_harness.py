@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from spill.execution.sort.merge import Merge
+
 from spill.io.staging import StagedFile
 from spill_memory.account import Account
 from spill_memory.space import SpillSpace

@@ -8,8 +8,9 @@ import pyarrow as pa
 import xxhash
 
 from spill.batches.buckets import picks_by_bucket
-from spill.batches.gather import gather_all
+from spill.batches.gather import Picked
 from spill.batches.sizing import held_bytes
+from spill.batches.slabs import Sources
 from spill.blocks.block import framed, read_block
 from spill.blocks.body import write_body
 from spill.runtime.job import Job
@@ -125,7 +126,9 @@ class BlockWriter:
         sources = [self._table.bind(each.batch) for each in held]
         for task in np.flatnonzero(np.diff(starts)).tolist():
             own = picks[starts[task] : starts[task + 1]]
-            for batch in self._job.checked(gather_all(sources, own, self._chunk_bytes)):
+            for batch in self._job.checked(
+                Picked(Sources.of(sources), own).batches(self._chunk_bytes)
+            ):
                 self._append(task, batch)
         self._memory.shrink(sum(each.nbytes for each in held))
 

@@ -7,9 +7,10 @@ import pyarrow as pa
 from spill.batches.sizing import concat, cut
 from spill.execution.exchange.blocks import REPLY_BYTES
 from spill.execution.exchange.stages import Send, Sent
-from spill.execution.operator import Task
+from spill.execution.operator import Assignment
 from spill.execution.scan import Scan
 from spill.formats.reading import Context, Wanted, schema_of
+from spill.runtime.tasks import Task
 from spill.sources.request import Read, Request, Source
 from spill_rowformat.parts import batch_of, schema_at
 from spill_rowformat.plain import Converter, PlainSchema
@@ -24,7 +25,7 @@ class Receive(Scan):
         super().__init__(Source(), Request(wanted))
         self.send, self.needs = send, [send.number]
 
-    def bind(self, task: Task) -> None:
+    def bind(self, task: Assignment) -> None:
         self.source = _Senders(self.send, task)
         for sent in task.results[self.send.number]:
             for converter, order in zip(self.send.ordered_dictionaries, sent.orders, strict=True):
@@ -32,7 +33,7 @@ class Receive(Scan):
 
 
 class _Senders(Source):
-    def __init__(self, send: Send, task: Task) -> None:
+    def __init__(self, send: Send, task: Assignment) -> None:
         self._send, self._task = send, task
         self._sent: Sequence[Sent] = task.results[send.number]
         self.row_count = sum(int(each.rows[task.number]) for each in self._sent)
@@ -46,7 +47,7 @@ class _Senders(Source):
                     self._batches(sent, request, context),
                     sent.body_bytes[self._task.number],
                 )
-                yield Read(batches, working_bytes, rows, int(size), "fetching blocks")
+                yield Task(batches, working_bytes, int(size), rows, "fetching blocks")
 
     def _batches(self, sent: Sent, request: Request, context: Context) -> Iterator[pa.RecordBatch]:
         wanted, all_streams = [column.position for column in request.columns], self._send.streams
@@ -62,7 +63,7 @@ class _Senders(Source):
                 batch = batch_of(schema, [columns[fetched.index(p)] for p in wanted], len(parts[0]))
                 if batch.nbytes > 2 * context.batch_bytes * len(batch):
                     context.job.make_room_for_row(batch.nbytes, "a row from another task")
-                context.job.count("read", batch.num_rows)
+                context.count_input(batch.num_rows)
                 # A copy, since the whole reply would live as long as any part of it.
                 yield from (concat([part]) for part in cut(batch, plain, context.batch_bytes))
             chunk = reply.next_chunk

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from spill.execution.hashing import Hasher
+from spill.execution.hashing import Hasher, buckets_of
 from spill_kernels import Address, Int64s, kernel
 from spill_kernels.intrinsics import compare_bytes
 from spill_rowformat.keys import KeyEncoder, Keys, key_at
@@ -56,7 +56,7 @@ class ByHash(Routing):
 
         def route(batch: pa.RecordBatch) -> Int64s:
             hashes = hasher.hash(batch, 0 if self.partitions else _SEED).hashes
-            return ((hashes & 0xFFFFFFFF) * count >> 32) * tasks // count
+            return buckets_of(hashes, count) * tasks // count
 
         return route
 

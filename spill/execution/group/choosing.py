@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.buckets import picks_by_bucket
-from spill.batches.gather import ROW_BITS, take
+from spill.batches.copying import ROW_BITS, ROW_MASK
+from spill.batches.gather import take
 from spill.execution.group.reduction import Accumulator, Groups, Reduced
 from spill_kernels import Address, Int64s, kernel
 from spill_kernels.intrinsics import copy_bytes, record_at, store8
@@ -14,13 +15,12 @@ from spill_kernels.raw import allocate
 from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.errors import SizeLimitError
 from spill_rowformat.keys import KeyEncoder, Keys, compare_keys, key_at
-from spill_rowformat.parts import assemble, offsets_of
+from spill_rowformat.parts import assemble, int64s, offsets_of, values_of
 from spill_rowformat.sizes import range_bytes
 from spill_rowformat.type_tree import MAX_ITEMS, BoundBatch, Kind, TypeNode, item_range
 from spill_rowformat.varint import write_length
 
 _NO_PICK = -1
-_ROW_MASK = (1 << ROW_BITS) - 1
 
 
 class _Choice(Accumulator):
@@ -59,6 +59,19 @@ class Least(_Choice):
         addresses = np.array([each.address for each in keys], np.int64)
         for source, numbers in enumerate(groups.numbers):
             _choose_by_key(keys[source], addresses, numbers, source << ROW_BITS, picks)
+
+
+class Earliest(Accumulator):
+    """The least of some positions, which are never null."""
+
+    def __init__(self, column: int) -> None:
+        super().__init__([column], [pa.int64()])
+
+    def reduce(self, groups: Groups) -> Reduced:
+        least = np.full(groups.count, np.iinfo(np.int64).max)
+        for states, numbers in zip(groups.states, groups.numbers, strict=True):
+            _lower_to(values_of(states.column(0), 1, np.int64), numbers, len(numbers), least)
+        return lambda start, stop: [int64s(least[start:stop].copy())], 8
 
 
 class Collect(Accumulator):
@@ -125,7 +138,7 @@ def _sizes(sources: list[BoundBatch], picks: Int64s) -> Int64s | int:
 @kernel
 def _measure_picks(like: TypeNode, roots: Int64s, picks: Int64s, count: int, out: Int64s) -> None:
     for index in range(count):
-        row = picks[index] & _ROW_MASK
+        row = picks[index] & ROW_MASK
         out[index] = range_bytes(record_at(like, roots[picks[index] >> ROW_BITS]), row, row + 1)
 
 
@@ -139,6 +152,12 @@ def _choose_by_place(
 
 
 @kernel
+def _lower_to(values: Int64s, groups: Int64s, rows: int, least: Int64s) -> None:
+    for row in range(rows):
+        least[groups[row]] = min(least[groups[row]], values[row])
+
+
+@kernel
 def _choose_by_key(
     keys: Keys, sources: Int64s, groups: Int64s, first_pick: int, picks: Int64s
 ) -> None:
@@ -146,7 +165,7 @@ def _choose_by_key(
         best = picks[groups[row]]
         if best != _NO_PICK:
             key, size = key_at(keys, row)
-            other, other_size = key_at(record_at(keys, sources[best >> ROW_BITS]), best & _ROW_MASK)
+            other, other_size = key_at(record_at(keys, sources[best >> ROW_BITS]), best & ROW_MASK)
             if compare_keys(key, size, other, other_size, 0) >= 0:
                 continue
         picks[groups[row]] = first_pick + row

@@ -1,24 +1,23 @@
-"""The grouping's strategy: reduce in memory while that helps, and partition when it does not."""
+"""Grouping: each batch is reduced if that pays, states wait in buckets, and tasks reduce those."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from spill.batches.sizing import compact
+from spill.execution.buckets import BucketChunk, BucketStore, Stretches, spans_of
 from spill.execution.group.choosing import First
 from spill.execution.group.reduction import Accumulator, Reducer
-from spill.execution.hash_partitions import MAX_DEPTH, HashPartitions, fan_out, read_partition
 from spill.execution.hashing import Hashed
-from spill.execution.operator import Operator, result_bytes
-from spill.execution.pending_output import PendingOutput
-from spill.execution.rows import POSITION, Numbering
+from spill.execution.operator import Operator, Tasks
 from spill.runtime.job import Job
-from spill.runtime.parallel import Part, Pipeline
-from spill.runtime.runs import Run
+from spill.runtime.tasks import BARRIER, Task, drained
 from spill_memory import format_size
 
-_MAX_HELD_BATCHES = 256
-_THREADS_SHARE_OF_MEMORY = 0.5
+# Reducing takes several times the memory of narrow rows, and a state may be twice its input.
+_REDUCING_ROW_BYTES, _REDUCING_BATCHES = 64, 4
+_WORTHWHILE_RATIO = 0.7
+_BATCHES_BETWEEN_TRIALS = 16
 
 
 class Trial:
@@ -32,188 +31,133 @@ class Trial:
         return self._batches_to_skip < 0
 
     def record(self, rows_before: int, rows_after: int) -> None:
-        self._batches_to_skip = 0 if rows_after < 0.7 * rows_before else 16
+        has_paid = rows_after < _WORTHWHILE_RATIO * rows_before
+        self._batches_to_skip = 0 if has_paid else _BATCHES_BETWEEN_TRIALS
+
+
+class _States(BucketStore):
+    def __init__(self, job: Job, name: str, reducer: Reducer, depth: int = 0) -> None:
+        super().__init__(job, name, reducer.schema, reducer.hasher, depth)
+        self._reducer = reducer
+
+    def reduced(self, batches: Iterable[pa.RecordBatch]) -> list[pa.RecordBatch]:
+        return list(self._reducer.reduce(list(map(self.hash, batches)), self.job.batch_bytes))
+
+    def reducing_bytes(self, span: range) -> int:
+        nbytes, rows = int(self.sizes[span].sum()), int(self.rows[span].sum())
+        return self._reducer.cost(nbytes, int(self.key_share * nbytes), rows)
+
+    def _condensed(self, chunks: list[BucketChunk]) -> Iterable[BucketChunk] | None:
+        """Equal keys that no batch had together are neighbours now. The first few tell how many."""
+        if not self._reducer.shrinks:
+            return None
+        batches = Stretches.of(chunks).picked().batches(self.job.batch_bytes // 2)
+        first = self.reduced([sample := next(batches)])
+        if sum(map(len, first)) > _WORTHWHILE_RATIO * len(sample):
+            return None
+        reduced = itertools.chain(drained(first), (r for b in batches for r in self.reduced([b])))
+        return (self._chunk(self.hash(batch)) for batch in reduced)
 
 
 class HashAggregate(Operator):
-    """Its columns are the keys, each aggregate's results and, if `ordered`, a position."""
+    """Its columns are the keys, then each aggregate's results. Its rows come in no set order."""
 
-    holds_rows = True
+    holds_rows = fills_parts = True
 
     def __init__(
         self,
         source: Operator,
         keys: Sequence[int],
         aggregates: Sequence[Accumulator],
-        ordered: bool,
         describe_key: Callable[[pa.RecordBatch], str],
         name: str = "group",
     ) -> None:
         every = [First(keys, [source.schema.field(key).type for key in keys]), *aggregates]
-        self._local = Reducer(every, describe_key)
-        self._reducer = (
-            Reducer([*every, First([], [POSITION.type])], describe_key) if ordered else self._local
-        )
+        self._reducer = Reducer(every, describe_key)
         super().__init__(self._reducer.result_schema, source)
-        self._name, self._numbering = name, Numbering() if ordered else None
-        self._shrinks, self._trial = all(each.shrinks for each in aggregates), Trial()
-        self.is_in_order = True
-        """Whether all the output so far has come in order of first appearance."""
+        self._name, self._trial = name, Trial()
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
-        self._memory = job.reserve(self._name, 10 * job.batch_bytes, self._reclaim)
-        self._reading = job.reserve(f"{self._name} partitions", 4 * job.batch_bytes)
-        self._scratch = job.reserve(f"{self._name} scratch", 4 * job.batch_bytes)
-        self._threads_memory = job.reserve(f"{self._name} threads", 0)
-        self._format = job.run_format(self._reducer.schema)
-        self._pending = PendingOutput(job, self._format, self._memory, self._reading)
-        self._partitioned: HashPartitions | None = (
-            None  # Of the pass under way, guarded by `_memory`.
-        )
-        self._depth = 0
+        self._states = _States(job, self._name, self._reducer)
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        partial = map(self._numbered, self.inputs[0].mapped(self._partial_states))
-        yield from map(self._reducer.finish, self._reduce_all(partial, None, 0))
-        for reservation in (self._memory, self._reading, self._scratch):
-            reservation.close()
+    def tasks(self) -> Tasks:
+        states, working_bytes = self._states, _REDUCING_BATCHES * self.job.batch_bytes
+        partial = (t.then(self._partial_states, working_bytes) for t in self.inputs[0].tasks())
+        self.job.drain(states.filled_by(task, states.arrange) for task in partial)
+        self.inputs[0].close()
+        states.finish()
+        yield from self._reducing_tasks(states)
+
+    def close(self) -> None:
+        self._states.close()
+        super().close()
 
     def _partial_states(self, batch: pa.RecordBatch) -> Iterator[Hashed]:
-        # Reducing takes several times the memory of narrow rows, so they go in smaller batches.
-        step = max(self.job.batch_bytes // 64, 1)
+        parts = -(-batch.num_rows * _REDUCING_ROW_BYTES // self.job.batch_bytes)
+        step = -(-batch.num_rows // max(parts, 1)) or 1
         for part in (batch.slice(start, step) for start in range(0, batch.num_rows, step)):
-            states = [self._local.hasher.hash(compact(self._local.initial(part)), 0)]
-            if self._shrinks and self._trial.is_due():
-                states = self._reduced(self._local, states, 0)
-                self._trial.record(part.num_rows, sum(each.keys.count for each in states))
-            yield from states
+            states = [self._reducer.initial(part)]
+            if self._reducer.shrinks and self._trial.is_due():
+                states = self._states.reduced(drained(states))
+                self._trial.record(part.num_rows, sum(map(len, states)))
+            yield from map(self._states.hash, drained(states))
 
-    def _numbered(self, states: Hashed) -> Hashed:
-        if self._numbering is not None:
-            states.batch = self._numbering.number(states.batch)
-        return states
-
-    def _reduced(self, reducer: Reducer, batches: list[Hashed], depth: int) -> list[Hashed]:
-        reduced = reducer.reduce(batches, self.job.batch_bytes).batches
-        return [reducer.hasher.hash(batch, depth) for batch in reduced]
-
-    def _reduce_all(
-        self, batches: Iterable[Hashed], expected_bytes: int | None, depth: int
-    ) -> Iterator[pa.RecordBatch]:
-        assert depth < MAX_DEPTH
-        partitioned = HashPartitions(
-            self.job, self._format, self._memory, fan_out(self.job, expected_bytes)
-        )
-        with self._memory.guard():
-            self._partitioned, self._depth = partitioned, depth
-        total_cost = total_bytes = 0
-        for batch in batches:
-            total_cost += (cost := self._reducer.cost(batch))
-            total_bytes += batch.batch.get_total_buffer_size()
-            partitioned.hold(batch, cost)
-            with self._memory.guard():
-                if len(partitioned.batches) % _MAX_HELD_BATCHES == 0:
-                    self._compact(partitioned)
-        with self._memory.guard():
-            self._partitioned = None
-            runs = partitioned.finish() if partitioned.has_spilled else {}
-            held, held_bytes = partitioned.hand_over()
-            reduced, largest_bytes, oversized = self._reducer.reduce(held, self.job.batch_bytes)
-            self._pending.take_over(reduced, held_bytes)
-            del held, reduced
-        self._admit(largest_bytes, oversized)
-        yield from self.job.checked(self._pending.batches())
-
-        if runs:
-            self.is_in_order = False
-            if depth == 0 and self._shrinks:
-                yield from self._reduce_side_by_side(runs, total_cost / max(total_bytes, 1))
-            rest = self._reduce_partitions(runs.values(), partitioned.has_one_key, depth + 1)
-            yield from rest if depth else self.job.in_background(rest, result_bytes)
-
-    def _reduce_side_by_side(
-        self, runs: dict[int, Run], cost_per_byte: float
-    ) -> Iterator[pa.RecordBatch]:
-        """Takes from `runs` those of which every thread can hold one in the memory that is free."""
-        pipeline: Pipeline[pa.RecordBatch] = self.job.pipeline(1, result_bytes)
-        allowance = self.job.allowance(self._threads_memory, pipeline)
-        threads, outside_bytes = self.job.threads, 2 * self.job.batch_bytes
-
-        def parts() -> Iterator[Part[pa.RecordBatch]]:
-            granted_bytes = 0
-            for number, run in list(runs.items()):
-                cost = int(1.1 * cost_per_byte * run.nbytes) + 3 * run.read_bytes
-                wanted_bytes = threads * (cost + run.nbytes) + outside_bytes
-                cap_bytes = _THREADS_SHARE_OF_MEMORY * self.job.share_bytes
-                memory_bytes = allowance.obtain(granted_bytes, wanted_bytes, cap_bytes)
-                if memory_bytes >= threads * cost + outside_bytes:
-                    granted_bytes = max(granted_bytes, cost + outside_bytes)
-                    allowance.divide(memory_bytes, outside_bytes)
-                    yield Part(self._reduce_whole(runs.pop(number)), cost)
-
-        if threads > 1:
-            yield from pipeline.run(parts())
-        self._threads_memory.close()
-
-    def _reduce_whole(self, run: Run) -> Iterator[pa.RecordBatch]:
-        held, held_bytes = [], 0
-        for batch in read_partition(self.job, run, self._threads_memory):
-            held.append(self._reducer.hasher.hash(batch, 1))
-            self._threads_memory.grow(cost := self._reducer.cost(held[-1]))
-            held_bytes += cost
-        run.close()
-        reduced, largest_bytes, oversized = self._reducer.reduce(held, self.job.batch_bytes)
-        self._admit(largest_bytes, oversized)
-        yield from reduced
-        self._threads_memory.shrink(held_bytes)
-
-    def _reduce_partitions(
-        self, runs: Iterable[Run], has_one_key: bool, depth: int
-    ) -> Iterator[pa.RecordBatch]:
-        for run in runs:
-            states = read_partition(self.job, run, self._reading)
-            hashed = (self._reducer.hasher.hash(batch, depth) for batch in states)
-            if has_one_key or run.nbytes <= self.job.batch_bytes // 2:
-                yield from self._reduce_without_spilling(hashed, run.nbytes, depth)
+    def _reducing_tasks(self, states: _States) -> Tasks:
+        """Each reduces a few buckets at a time, which stay in the cache, until it has a part."""
+        spans: list[range] = []
+        nbytes = 0
+        for span in spans_of(states.sizes.tolist(), self.job.batch_bytes // 2):
+            is_too_large = states.reducing_bytes(span) > self.job.task_bytes()
+            size = int(states.sizes[span].sum())
+            if spans and (is_too_large or nbytes + size > self.job.part_bytes()):
+                yield self._task(states, spans)
+                spans, nbytes = [], 0
+            if not is_too_large:
+                spans.append(span)
+                nbytes += size
+            elif states.has_one_key:
+                yield self._task_of_one_key(states, span)
             else:
-                yield from self._reduce_all(hashed, 2 * run.nbytes + 100 * run.rows, depth)
-            run.close()
+                divided = _States(self.job, self._name, self._reducer, states.depth + 1)
+                divided.take_from(states, span)
+                yield from self._reducing_tasks(divided)
+                yield BARRIER
+                divided.close()
+        if spans:
+            yield self._task(states, spans)
 
-    def _reduce_without_spilling(
-        self, batches: Iterator[Hashed], nbytes: int, depth: int
-    ) -> Iterator[pa.RecordBatch]:
-        """For a partition that splitting would not help: a tiny one, or one of a single key."""
-        held: list[Hashed] = []
-        for batch in batches:
-            if not self._shrinks and nbytes > self.job.batch_bytes and not held:
-                self._admit(nbytes, self._reducer.describe_row(batch.batch, 0))
-            self._memory.grow(cost := self._reducer.cost(batch) if self._shrinks else 0)
-            held = (
-                self._reduced(self._reducer, [*held, batch], depth)
-                if self._shrinks
-                else [*held, batch]
-            )
-            self._memory.shrink(cost)
-        yield from self._reducer.reduce(held, self.job.batch_bytes).batches
+    def _task(self, states: _States, spans: list[range]) -> Task[pa.RecordBatch]:
+        def results() -> Iterator[pa.RecordBatch]:
+            reduced = [batch for span in spans for batch in states.reduced(states.batches(span))]
+            for batch in drained(reduced):
+                self.job.make_room_for_row(batch.nbytes // len(batch), f"a row of {self._name}")
+                yield self._reducer.finish(batch)
+                del batch
 
-    def _admit(self, nbytes: int, group: str) -> None:
-        if nbytes > 2 * self.job.batch_bytes:
-            self.job.make_room_for_row(nbytes, f"{group}, which takes {format_size(nbytes)},")
+        sizes = [int(states.sizes[span].sum()) for span in spans]
+        working_bytes = max(map(states.reducing_bytes, spans)) + sum(sizes) - max(sizes)
+        working_bytes += self.job.batch_bytes
+        room_bytes = self.job.policy.row_room_bytes(max(sizes)) * 2 // 3
+        return Task(results(), working_bytes, sum(sizes), 0, self._name, room_bytes=room_bytes)
 
-    def _compact(self, partitioned: HashPartitions) -> bool:
-        """Reduce what is held, in the memory that was reserved for that. True if much came free."""
-        if partitioned.has_spilled or not self._shrinks:
-            return False
-        batches, held_bytes = partitioned.hand_over()
-        bytes_left = held_bytes
-        for batch in self._reduced(self._reducer, batches, self._depth):
-            partitioned.add(batch, cost := min(self._reducer.cost(batch), bytes_left))
-            bytes_left -= cost
-        self._memory.shrink(bytes_left)
-        return bytes_left > held_bytes // 2
+    def _task_of_one_key(self, states: _States, span: range) -> Task[pa.RecordBatch]:
+        """Dividing its bucket again would not help."""
 
-    def _reclaim(self, wanted_bytes: int) -> None:
-        self._pending.spill()
-        if self._partitioned is not None and not self._compact(self._partitioned):
-            self._partitioned.spill()
+        def results() -> Iterator[pa.RecordBatch]:
+            held: list[pa.RecordBatch] = []
+            for batch in self.job.checked(states.batches(span)):
+                if not (held or self._reducer.shrinks):
+                    purpose = f"{self._reducer.describe_row(batch, 0)}, which takes {size},"
+                    self.job.make_room_for_row(nbytes, purpose)
+                held.append(batch)
+                held = states.reduced(drained(held)) if self._reducer.shrinks else held
+                del batch
+            held = held if self._reducer.shrinks else [self._reducer.of_one_key(drained(held))]
+            yield self._reducer.finish(held.pop())
+
+        size = format_size(nbytes := int(states.sizes[span].sum()))
+        working_bytes = _REDUCING_BATCHES * states.reading_bytes(span)
+        if not self._reducer.shrinks:
+            working_bytes = _REDUCING_BATCHES * self.job.batch_bytes
+        return Task(results(), working_bytes, purpose=self._name)

@@ -1,12 +1,13 @@
 """Batches of partial states, reduced to one state for each key, in order of first appearance."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from spill.batches.gather import MIN_ROW_BYTES
+from spill.batches.gather import cuts
 from spill.execution.hashing import Hashed, Hasher, KeyTable
 from spill_kernels import Int64s
 from spill_rowformat.parts import batch_of
@@ -16,25 +17,17 @@ from spill_rowformat.type_tree import BoundBatch, TypeTree
 Reduced: TypeAlias = tuple[Callable[[int, int], list[pa.Array]], Int64s | int]
 
 
-class Reduction(NamedTuple):
-    batches: Iterator[pa.RecordBatch]
-    largest_bytes: int
-    oversized_group: str
-    """The largest group, if it is too large for a batch."""
-
-
 class Groups:
     """One aggregate's states, with the group of each row."""
 
     def __init__(
-        self, states: list[pa.RecordBatch], table: KeyTable, describe: Callable[[int], str]
+        self,
+        states: list[pa.RecordBatch],
+        numbers: list[Int64s],
+        count: int,
+        describe: Callable[[int], str],
     ) -> None:
-        self.states, self.numbers, self.count, self.describe = (
-            states,
-            table.numbers,
-            len(table),
-            describe,
-        )
+        self.states, self.numbers, self.count, self.describe = states, numbers, count, describe
 
     def bind(self, table: TypeTree) -> list[BoundBatch]:
         return [table.bind(batch) for batch in self.states]
@@ -77,10 +70,11 @@ class Reducer:
         for aggregate in aggregates:
             self._spans.append(range(start, start := start + len(aggregate.table.schema)))
         self.hasher = Hasher(self.schema, self._spans[0])
+        self.shrinks = all(each.shrinks for each in aggregates)
 
-    def cost(self, batch: Hashed) -> int:
-        """The batch, what reducing it takes, and the result."""
-        return 2 * batch.nbytes + batch.table_bytes + 8 * len(self._aggregates) * batch.keys.count
+    def cost(self, nbytes: int, key_bytes: int, rows: int) -> int:
+        """Some states and their result; their keys, twice; hashes, slots, numbers and picks."""
+        return 2 * (nbytes + key_bytes) + (48 + 16 * len(self._aggregates)) * rows
 
     def describe_row(self, states: pa.RecordBatch, row: int) -> str:
         return self._describe_key(states.select(self._spans[0]).slice(row, 1))
@@ -91,33 +85,35 @@ class Reducer:
         ]
         return batch_of(self.schema, states, batch.num_rows)
 
-    def reduce(self, batches: list[Hashed], target_bytes: int) -> Reduction:
+    def reduce(self, batches: list[Hashed], target_bytes: int) -> Iterator[pa.RecordBatch]:
         if not batches:
-            return Reduction(iter(()), 0, "")
+            return iter(())
         table = KeyTable(batches)
-
-        def describe(group: int) -> str:
-            source = next(i for i, numbers in enumerate(table.numbers) if group in numbers)
-            return self.describe_row(
-                batches[source].batch, int(np.argmax(table.numbers[source] == group))
-            )
-
-        builders, fixed_bytes, varying_bytes = [], 0, []
-        for aggregate, span in zip(self._aggregates, self._spans, strict=True):
-            states = [each.batch.select(span) for each in batches]
-            build, sizes = aggregate.reduce(Groups(states, table, describe))
-            builders.append(build)
-            fixed_bytes += sizes if isinstance(sizes, int) else 0
-            varying_bytes += [] if isinstance(sizes, int) else [sizes]
-        ranges = list(_ranges(len(table), fixed_bytes, varying_bytes, target_bytes))
-        reduced = (
-            batch_of(
-                self.schema, [s for build in builders for s in build(start, stop)], stop - start
-            )
-            for start, stop, _ in ranges
+        return self._reduced(
+            [each.batch for each in batches], table.numbers, len(table), target_bytes
         )
-        start, _, size = max(ranges, key=lambda each: each[2])
-        return Reduction(reduced, size, describe(start) if size > target_bytes else "")
+
+    def of_one_key(self, states: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
+        batches = list(states)
+        numbers = [np.zeros(len(batch), np.int64) for batch in batches]
+        return next(self._reduced(batches, numbers, 1, 0))
+
+    def _reduced(
+        self, batches: list[pa.RecordBatch], numbers: list[Int64s], count: int, target_bytes: int
+    ) -> Iterator[pa.RecordBatch]:
+        def describe(group: int) -> str:
+            source = next(index for index, own in enumerate(numbers) if group in own)
+            return self.describe_row(batches[source], int(np.argmax(numbers[source] == group)))
+
+        builders, sizes = [], np.zeros(count, np.int64)
+        for aggregate, span in zip(self._aggregates, self._spans, strict=True):
+            states = [batch.select(span) for batch in batches]
+            build, own_sizes = aggregate.reduce(Groups(states, numbers, count, describe))
+            builders.append(build)
+            sizes += own_sizes
+        for start, stop in itertools.pairwise(cuts(sizes, target_bytes).tolist()):
+            columns = [state for build in builders for state in build(start, stop)]
+            yield batch_of(self.schema, columns, stop - start)
 
     def finish(self, states: pa.RecordBatch) -> pa.RecordBatch:
         pairs = zip(self._aggregates, self._spans, strict=True)
@@ -125,21 +121,3 @@ class Reducer:
             result for each, span in pairs for result in each.finish(states.select(span).columns)
         ]
         return batch_of(self.result_schema, results, states.num_rows)
-
-
-def _ranges(
-    count: int, fixed_bytes: int, varying_bytes: list[Int64s], target_bytes: int
-) -> Iterator[tuple[int, int, int]]:
-    """Ranges of groups that come near the target, with their size. A larger group stands alone."""
-    fixed_bytes = max(fixed_bytes, MIN_ROW_BYTES)
-    most_groups, start = max(target_bytes // fixed_bytes, 1), 0
-    while start < count:
-        groups, size = min(most_groups, count - start), 0
-        if varying_bytes:
-            ends = np.cumsum(
-                sum(each[start : start + groups] for each in varying_bytes) + fixed_bytes
-            )
-            groups = max(int(np.searchsorted(ends, target_bytes, "right")), 1)
-            size = int(ends[groups - 1])
-        yield start, start + groups, size
-        start += groups

@@ -1,5 +1,6 @@
 """The least and greatest keys of the built side, outside which the other need not be read."""
 
+import threading
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -16,12 +17,20 @@ class KeyRanges:
             for own, others, kind in zip(built, other, types, strict=True)
             if pa.types.is_integer(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind)
         }
+        self._lock = threading.Lock()
 
     def add(self, batch: pa.RecordBatch) -> None:
+        """On any thread."""
         for (column, _), ends in self._ends.items():
             if (keys := batch.column(column)).null_count < len(keys):
-                found = pc.min_max(pa.chunked_array([*ends, keys]))
-                ends[:] = [pa.array([found["min"], found["max"]], keys.type)]
+                own = _ends_of([keys])
+                with self._lock:
+                    ends[:] = [_ends_of([*ends, own])]
 
     def of_other_side(self) -> Iterator[ValueRange]:
         return (ValueRange(column, *ends[0]) for (_, column), ends in self._ends.items() if ends)
+
+
+def _ends_of(arrays: list[pa.Array]) -> pa.Array:
+    found = pc.min_max(pa.chunked_array(arrays))
+    return pa.array([found["min"], found["max"]], arrays[0].type)

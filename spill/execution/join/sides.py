@@ -1,6 +1,7 @@
 """The two sides of a join. Either may be the one that is built into a table."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,21 +9,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from spill.batches.gather import ROW_BITS, gather, take
-from spill.batches.sizing import compact, with_column
+from spill.batches.copying import ROW_BITS
+from spill.batches.gather import Picked, cuts, take
+from spill.batches.sizing import with_column
+from spill.batches.slabs import Sources
 from spill.batches.widening import widened
 from spill.execution.hashing import Hashed, Hasher
 from spill.execution.join.bloom import BloomFilter
-from spill.execution.rows import POSITION, Numbering
+from spill.execution.rows import POSITION
 from spill_kernels import Int64s
 from spill_rowformat.errors import SizeLimitError
 from spill_rowformat.parts import batch_of, is_valid
-from spill_rowformat.type_tree import BoundBatch, TypeTree
+from spill_rowformat.type_tree import TypeTree
 
 JOIN_TYPES = "inner", "left", "right", "full", "semi", "anti"
-_MATCHED = pa.field("matched", pa.bool_())
+_MATCHED = pa.field("matched", pa.uint8())  # A byte, so that threads can set it.
 # Unmatched right rows come after every left row.
-_RIGHT_POSITIONS = 1 << 62
+RIGHT_POSITIONS = 1 << 62
+_WORTH_A_COPY = 0.9
 
 
 class KeyTypes(NamedTuple):
@@ -61,37 +65,27 @@ class Side:
         self.null_row = self.table.bind(
             batch_of(self.schema, [pa.nulls(1, t) for t in self.schema.types], 1)
         )
-        self._input_table, self._numbering = TypeTree(schema), Numbering()
 
     def hash_input(self, batch: pa.RecordBatch, partners: BloomFilter | None) -> list[Hashed]:
-        """Any thread may take this first step. It drops rows that can be of no use."""
-        hashed = self.hasher.hash(compact(batch), 0)
-        if not self.keeps_unmatched:
-            rows = np.arange(len(batch)) if partners is None else partners.candidates(hashed.hashes)
-            is_worth_a_copy = len(rows) < 0.9 * len(batch)
-            if (nulls := self.null_keys(batch)) is not None:
-                rows = rows[~nulls[rows]]
-            if is_worth_a_copy or nulls is not None:
-                hashed = self.hasher.hash(take([self._input_table.bind(batch)], rows), 0)
-        return [hashed] if hashed.keys.count else []
-
-    def extend(self, hashed: Hashed) -> Hashed:
-        """The second step, which takes the batches in order."""
-        if self.has_position:
-            hashed.batch = self._numbering.number(hashed.batch)
+        """Of a batch that has its positions. It drops rows that can be of no use."""
         if self.has_flag:
-            hashed.batch = with_column(hashed.batch, _MATCHED, np.zeros(hashed.keys.count, bool))
-        return hashed
+            batch = with_column(batch, _MATCHED, np.zeros(len(batch), np.uint8))
+        hashed = self.hasher.hash(batch, 0)
+        if not self.keeps_unmatched:
+            nulls = self.null_keys(batch)
+            if partners is not None or nulls is not None:
+                rows = partners.candidates(hashed.hashes) if partners else np.arange(len(batch))
+                rows = rows if nulls is None else rows[~nulls[rows]]
+                if len(rows) < _WORTH_A_COPY * len(batch) or nulls is not None:
+                    hashed = self.hasher.hash(take([self.table.bind(batch)], rows), 0)
+        return [hashed] if hashed.keys.count else []
 
     def null_keys(self, batch: pa.RecordBatch) -> NDArray[np.bool_] | None:
         keys = [key for key in batch.select(self.hasher.columns).columns if key.null_count]
         return np.any([~is_valid(key) for key in keys], axis=0) if keys else None
 
     def flags(self, batch: pa.RecordBatch) -> NDArray[np.bool_]:
-        return np.asarray(batch.column(batch.num_columns - 1).to_numpy(False))
-
-    def with_flags(self, batch: pa.RecordBatch, flags: NDArray[np.bool_]) -> pa.RecordBatch:
-        return batch.set_column(batch.num_columns - 1, _MATCHED, pa.array(flags))
+        return np.asarray(batch.column(batch.num_columns - 1).to_numpy() != 0)
 
     def alone(self, matched: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Which rows go into the output without a partner."""
@@ -111,22 +105,23 @@ class Output:
         ]
         self.schema = pa.schema([*fields, *merged, *[POSITION] * left.has_position])
 
-    def batch(
-        self,
-        side: Side,
-        sources: list[BoundBatch],
-        picks: Int64s,
-        other_sources: list[BoundBatch],
-        other_picks: Int64s,
-        target_bytes: int,
-    ) -> pa.RecordBatch:
-        """As many of the picked pairs as come near the target. A null row stands for no partner."""
-        one = gather(sources, picks, target_bytes // 2)
-        other = gather(other_sources, other_picks[: one.num_rows], target_bytes // 2)
-        if other.num_rows < one.num_rows:
-            one = take(sources, picks[: other.num_rows])
-        left, right = (one, other) if side.is_left else (other, one)
+    def batches(
+        self, side: Side, own: tuple[Sources, Int64s], other: tuple[Sources, Int64s], nbytes: int
+    ) -> Iterator[pa.RecordBatch]:
+        """Of pairs of picks, the first from `side`. A null row stands for no partner."""
+        left, right = (Picked(*each) for each in ((own, other) if side.is_left else (other, own)))
+        sizes = left.sizes + right.sizes * self.has_pairs
+        for start, stop in itertools.pairwise(cuts(sizes, nbytes).tolist()):
+            yield self._batch(left.batch(start, stop), right.batch(start, stop))
 
+    def without_partners(
+        self, side: Side, batch: pa.RecordBatch, rows: Int64s, nbytes: int
+    ) -> Iterator[pa.RecordBatch]:
+        nobody = Sources.of([(self._right if side.is_left else self._left).null_row])
+        own = Sources.of([side.table.bind(batch)])
+        return self.batches(side, (own, rows), (nobody, np.zeros_like(rows)), nbytes)
+
+    def _batch(self, left: pa.RecordBatch, right: pa.RecordBatch) -> pa.RecordBatch:
         columns = left.columns[: self._left.column_count]
         columns += right.columns[: self._right.column_count * self.has_pairs]
         if self._right.keeps_unmatched:
@@ -161,5 +156,5 @@ class Output:
         if not positions.null_count:
             return positions
         return pc.coalesce(
-            positions, pc.add(right.column(self._right.column_count), _RIGHT_POSITIONS)
+            positions, pc.add(right.column(self._right.column_count), RIGHT_POSITIONS)
         )

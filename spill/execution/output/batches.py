@@ -10,6 +10,8 @@ from spill.runtime.job import Job
 
 
 class BatchEncoder(Encoder):
+    is_file, working_factor = False, 1
+
     def encode(
         self, batches: list[pa.RecordBatch], trim_heap: Callable[[], None]
     ) -> Iterator[Piece]:
@@ -20,6 +22,8 @@ class BatchEncoder(Encoder):
 
 class PlainBatchEncoder(Encoder):
     """For batches that will be cut and joined before they get their own types back."""
+
+    is_file, working_factor = False, 0
 
     def encode(
         self, batches: list[pa.RecordBatch], trim_heap: Callable[[], None]

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -119,7 +118,7 @@ class Destination:
         with contextlib.closing(
             _OpenFile(self.place.new_file(self.path, self.path), output)
         ) as file:
-            _write_behind(pieces, file.add, hold)
+            collections.deque(map(hold, map(file.add, pieces)), 0)
             return [Written(self.path, 0, file.publish(self.overwrite))]
 
     def stage(
@@ -132,7 +131,7 @@ class Destination:
     ) -> list[Written]:
         """Write files into a staging folder, which writers with other prefixes may share."""
         with contextlib.closing(_Shards(self, staging / f".{prefix}-", output)) as shards:
-            _write_behind(pieces, shards.add, hold)
+            collections.deque(map(hold, map(shards.add, pieces)), 0)
             return self._synced(shards.finish())
 
     def _synced(self, staged: list[Written]) -> list[Written]:
@@ -194,19 +193,6 @@ def _is_ours(entry: Entry) -> bool:
     match = _OUR_FILE.fullmatch(entry.path.name)
     is_part = match and any(match[1] == each.extensions[0] for each in FORMATS.values())
     return entry.kind == "file" and (bool(is_part) or entry.path.name == UNFINISHED_MARK)
-
-
-def _write_behind(
-    pieces: Iterable[Piece], add: Callable[[Piece], int], hold: Callable[[int], None]
-) -> None:
-    """Add each piece on another thread, while this one runs the plan for the next."""
-    with ThreadPoolExecutor(1, "spill-writer") as writer:
-        latest = writer.submit(int)
-        for piece in pieces:
-            hold(latest.result())
-            latest = writer.submit(add, piece)
-            del piece
-        latest.result()
 
 
 class _OpenFile:

@@ -1,4 +1,4 @@
-"""External sort. Each batch is sorted as it arrives; everything after that is a k-way merge."""
+"""External sort. Each batch is sorted as it arrives, and each range of keys as it leaves."""
 
 from spill.execution.sort.operator import RestoreOrder, Sort
 

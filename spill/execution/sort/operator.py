@@ -1,16 +1,18 @@
 """Sort as a step in a plan."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 
-from spill.execution.operator import Operator
-from spill.execution.sort.sorter import Sorter
+from spill.execution.operator import Operator, Tasks
+from spill.execution.sort.store import SortStore
 from spill.runtime.job import Job
+from spill.runtime.tasks import Task
 
 
 class Sort(Operator):
-    holds_rows = True
+    holds_rows = fills_parts = True
 
     def __init__(
         self,
@@ -19,32 +21,58 @@ class Sort(Operator):
         limit: int | None = None,
         name: str = "sort",
     ) -> None:
+        """With a `limit`, any rows that come after that many may be left out."""
         super().__init__(source.schema, source)
         self._keys, self._limit, self._name = keys, limit, name
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
-        self._sorter = Sorter(job, self._name, self.schema, self._keys, self._limit)
+        self._store = SortStore(job, self._name, self.schema, self._keys, self._limit)
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        for batch in self.inputs[0].mapped(self._sorter.sort_batch):
-            self._sorter.add(batch)
-            del batch
-        yield from self._sorter.sorted()
+    def tasks(self) -> Tasks:
+        self._fill(self.inputs[0].tasks())
+        yield from self._store.tasks()
+
+    def close(self) -> None:
+        self._store.close()
+        super().close()
+
+    def _fill(self, tasks: Iterator[Task[pa.RecordBatch]]) -> None:
+        self.job.drain(self._store.filled_by(task, self._store.arrange) for task in tasks)
+        self.inputs[0].close()
 
 
 class RestoreOrder(Sort):
     """Sorts by position, but only from the point where the rows stop arriving in order."""
 
-    def __init__(self, source: Operator, position: int, is_in_order: Callable[[], bool]) -> None:
+    def __init__(self, source: Operator, position: int, in_order_below: Callable[[], int] | None):
+        """`in_order_below` tells a position, which may fall as the source's tasks run."""
         super().__init__(source, [(position, False)], name="restoring order")
-        self._is_in_order = is_in_order
+        self._position, self._in_order_below = position, in_order_below or int
+        self.fills_parts = in_order_below is None
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        for batch in self.inputs[0].batches():
-            if self._is_in_order():
+    def tasks(self) -> Tasks:
+        tasks = self.inputs[0].tasks()
+        tasks = itertools.chain([*itertools.islice(tasks, 1)], tasks)  # Its source has now chosen.
+        if self._in_order_below():
+            yield from self.regrouped(self._while_in_order(tasks))
+        self._fill(tasks)
+        yield from self._store.tasks()
+
+    def _while_in_order(self, tasks: Iterator[Task[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+        """Leaves the tasks after the first that is out of order for others to draw."""
+        lane, is_in_order = self._store.new_lane(), True
+
+        def drawn() -> Tasks:
+            while is_in_order and (task := next(tasks, None)):
+                yield task
+
+        for batch in self.job.run(drawn(), feeds_tasks=True):
+            if batch.num_rows and batch.column(self._position)[0].as_py() < self._in_order_below():
                 yield batch
-            else:
-                for sorted_batch in self._sorter.sort_batch(batch):
-                    self._sorter.add(sorted_batch)
-        yield from self._sorter.sorted()
+            elif batch.num_rows:
+                is_in_order = False
+                for chunk in self._store.arrange(batch):
+                    self._store.add(lane, chunk)
+            del batch
+        self._store.close_lane(lane)

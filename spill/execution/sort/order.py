@@ -1,115 +1,314 @@
-"""The stable order of a batch's keys.
+"""The stable order of rows, by their keys.
 
-Each row becomes one word: a window on its key above its row number. numpy sorts such words with
-vector instructions, and the row number keeps ties in order. Rows whose windows are equal get a new
-window further into their keys or, if they are few, a merge sort on whole keys.
+Each row becomes one word: a window on its key above its place. The window has only those bits in
+which the keys differ, so several short columns fit in one. The words are sorted by radix, and rows
+whose windows are equal get a new window further into their keys.
 """
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from spill_kernels import Int64s, helper, inline, kernel
-from spill_kernels.intrinsics import leading_zeros, shift_right
+from spill.batches.copying import ROW_BITS, ROW_MASK
+from spill.execution.hashing import mix
+from spill_kernels import Address, Int64s, address_of, helper, inline, kernel
+from spill_kernels.intrinsics import (
+    copy_bytes,
+    fill_bytes,
+    leading_zeros,
+    load64,
+    shift_right,
+    step,
+    store64,
+)
+from spill_kernels.raw import low_bits
 from spill_rowformat.keys import Keys, compare_keys, key_at, key_word
 
-# Ties of this many rows are worth another trip through numpy.
-_LARGE_TIE_ROWS = 128
-_ALL_EQUAL = -1
+# What sorting takes for each row: its pick, two words, and a share of the pending ties.
+SORTING_BYTES = 26
+
+_FEW_ROWS = 24
+_MAX_DIGIT_BITS = 12
+_SCANNED_WORDS = 4
+_MAX_FIELDS = 8
+# Splitters drawn from this many rows of each stretch make stretches that vary by a fifth or so.
+_SAMPLES_PER_SPLITTER = 24
+
+
+class KeySources(NamedTuple):
+    """The keys of several batches, whose rows are told by picks."""
+
+    records: Int64s
+    """A row for each, with the fields of `Keys`."""
+    owner: object
+
+    @classmethod
+    def of(cls, keys: Sequence[Keys]) -> "KeySources":
+        return cls(np.frombuffer(bytearray().join(keys), np.int64).reshape(-1, 4), list(keys))
+
+    @classmethod
+    def split(cls, keys: Keys, counts: Int64s) -> "KeySources":
+        """Consecutive stretches of some keys, each as a source."""
+        starts, widths = counts.cumsum() - counts, np.full_like(counts, keys.width)
+        fields = counts, widths, keys.offsets + 8 * starts, keys.data + keys.width * starts
+        return cls(np.stack(fields, axis=1), keys)
+
+    @property
+    def counts(self) -> Int64s:
+        return self.records[:, 0].copy()
+
+    @property
+    def first(self) -> Keys:
+        return Keys.from_buffer(self.records.data)
+
+    def sort(self, picks: Int64s) -> Int64s:
+        """In place. Equal keys keep their order."""
+        count = len(picks)
+        words, spare = np.empty((2, count), np.int64)
+        counts = np.empty(min(1 << _MAX_DIGIT_BITS, 2 * count), np.int64)
+        fields = np.empty(3 * _MAX_FIELDS + _SCANNED_WORDS, np.int64)
+        ties = np.empty(3 * (count // _FEW_ROWS + 1), np.int64)
+        buffers = address_of(picks), address_of(words), address_of(spare), address_of(counts)
+        _sort(self.first, *buffers, count, fields, ties)
+        return picks
+
+    def rows_before(self, pick: int, starts: Int64s, stops: Int64s) -> Int64s:
+        """For sorted sources: where in each stretch this row would go. Sources break ties."""
+        found = np.empty_like(starts)
+        _search(self.first, len(starts), pick, starts, stops, found)
+        return found
+
+    def splitters(self, starts: Int64s, stops: Int64s, weights: Int64s, parts: int) -> list[int]:
+        """Picks at which sorted stretches fall into parts of much the same weight."""
+        if parts < 2:
+            return []
+        samples = np.empty(parts * _SAMPLES_PER_SPLITTER, np.int64)
+        _sample(starts, stops, weights, int(weights.sum()), len(samples), samples)
+        chosen = self.sort(samples)[_SAMPLES_PER_SPLITTER::_SAMPLES_PER_SPLITTER]
+        return list(dict.fromkeys(chosen.tolist()))
+
+    def merged(self, starts: Int64s, stops: Int64s, step_rows: int) -> Iterator[Int64s]:
+        """The picks of sorted stretches in order, about `step_rows` at a time."""
+        counts = stops - starts
+        parts = -(-int(counts.sum()) // max(step_rows, 8 * len(starts)))
+        splitters = self.splitters(starts, stops, counts, parts)
+        cuts = (self.rows_before(pick, starts, stops) for pick in splitters)
+        for low, high in itertools.pairwise(itertools.chain([starts], cuts, [stops])):
+            if count := int((high - low).sum()):
+                _list_picks(low, high, len(low), picks := np.empty(count, np.int64))
+                yield self.sort(picks)
 
 
 def sorted_rows(keys: Keys) -> Int64s:
-    count = keys.count
-    row_bits = -(-max(count - 1, 1).bit_length() // 8) * 8
-    words, scratch = np.arange(count), np.empty(_LARGE_TIE_ROWS, np.int64)
-    ties = np.empty(2 * (count // _LARGE_TIE_ROWS + 1), np.int64)
-    pending = [(0, count, 0)] if count > 1 else []
-    while pending:
-        start, stop, depth = pending.pop()
-        stretch = words[start:stop]
-        if (depth := _take_windows(keys, stretch, len(stretch), depth, row_bits)) == _ALL_EQUAL:
-            continue
-        stretch.view(np.uint64).sort()
-        depth += 8 - row_bits // 8
-        found = _break_ties(keys, stretch, len(stretch), depth, row_bits, scratch, ties)
-        for first, last in ties[: 2 * found].reshape(-1, 2).tolist():
-            pending.append((start + first, start + last, depth))
-    return words
+    return KeySources.of([keys]).sort(np.arange(keys.count))
 
 
 @inline
-def _shared_depth(keys: Keys, rows: Int64s, count: int, depth: int) -> int:
-    """How far all these keys agree, given that they do up to `depth`."""
-    first, first_size = key_at(keys, rows[0])
-    shared = first_size
-    for index in range(1, count):
-        key, size = key_at(keys, rows[index])
-        at = depth
-        while at < shared:
-            difference = key_word(first, first_size, at) ^ key_word(key, size, at)
-            if difference != 0:
-                shared = min(shared, at + (leading_zeros(difference) >> 3))
-            at += 8
-        if shared <= depth:
-            break
-    return shared if shared < first_size else _ALL_EQUAL
+def _key_of(sources: Keys, pick: int) -> tuple[Address, int]:
+    return key_at(step(sources, pick >> ROW_BITS), pick & ROW_MASK)
+
+
+@inline
+def _compare(sources: Keys, pick: int, other_pick: int, depth: int) -> int:
+    key, size = _key_of(sources, pick)
+    other, other_size = _key_of(sources, other_pick)
+    return compare_keys(key, size, other, other_size, depth)
 
 
 @kernel
-def _take_windows(keys: Keys, rows: Int64s, count: int, depth: int, row_bits: int) -> int:
-    """Put above each row number the first bytes in which the keys differ. Returns their depth."""
-    depth = _shared_depth(keys, rows, count, depth)
-    for index in range(count if depth != _ALL_EQUAL else 0):
-        key, size = key_at(keys, rows[index])
-        rows[index] |= key_word(key, size, depth) & (-1 << row_bits)
-    return depth
+def _list_picks(starts: Int64s, stops: Int64s, count: int, out: Int64s) -> None:
+    done = 0
+    for source in range(count):
+        for row in range(starts[source], stops[source]):
+            out[done] = source << ROW_BITS | row
+            done += 1
 
 
-@inline
-def _is_before(keys: Keys, row: int, other_row: int, depth: int) -> bool:
-    key, size = key_at(keys, row)
-    other, other_size = key_at(keys, other_row)
-    return compare_keys(key, size, other, other_size, depth) < 0
+@kernel
+def _sample(
+    starts: Int64s, stops: Int64s, weights: Int64s, total: int, count: int, out: Int64s
+) -> None:
+    """One row from each stratum, at random: at even steps, like sources would give like keys."""
+    source, before = 0, 0
+    for index in range(count):
+        place = min(int((index + (mix(index) & 0xFFFF) / 0x10000) * total / count), total - 1)
+        while place >= before + weights[source]:
+            before += weights[source]
+            source += 1
+        rows = stops[source] - starts[source]
+        row = min(int((place - before) / weights[source] * rows), rows - 1)
+        out[index] = source << ROW_BITS | starts[source] + row
+
+
+@kernel
+def _search(
+    sources: Keys, count: int, pick: int, starts: Int64s, stops: Int64s, out: Int64s
+) -> None:
+    for source in range(count):
+        low, high = starts[source], stops[source]
+        while low < high:
+            middle = (low + high) >> 1
+            other = source << ROW_BITS | middle
+            order = _compare(sources, other, pick, 0)
+            if order < 0 or (order == 0 and other < pick):
+                low = middle + 1
+            else:
+                high = middle
+        out[source] = low
 
 
 @helper
-def _merge_sort(
-    keys: Keys, rows: Int64s, start: int, stop: int, depth: int, scratch: Int64s
-) -> int:
-    middle = (start + stop) >> 1
-    if middle == start:
-        return 0
-    _merge_sort(keys, rows, start, middle, depth, scratch)
-    _merge_sort(keys, rows, middle, stop, depth, scratch)
-    if not _is_before(keys, rows[middle], rows[middle - 1], depth):
-        return 0
-    for index in range(start, middle):
-        scratch[index - start] = rows[index]
-    left, right = 0, middle
-    while left < middle - start:
-        if right < stop and _is_before(keys, rows[right], scratch[left], depth):
-            rows[start + left + right - middle] = rows[right]
-            right += 1
-        else:
-            rows[start + left + right - middle] = scratch[left]
-            left += 1
+def _insert_by_key(sources: Keys, picks: Address, count: int, depth: int) -> int:
+    for index in range(1, count):
+        at, pick = picks + 8 * index, load64(picks + 8 * index)
+        while at > picks and _compare(sources, pick, load64(at - 8), depth) < 0:
+            store64(at, load64(at - 8))
+            at -= 8
+        store64(at, pick)
     return 0
 
 
-@kernel
-def _break_ties(
-    keys: Keys, words: Int64s, count: int, depth: int, row_bits: int, scratch: Int64s, ties: Int64s
-) -> int:
-    """Strip sorted words to row numbers, and sort small ties. Lists and counts the large ones."""
-    found, start = 0, 0
+@helper
+def _radix_sort(words: Address, spare: Address, counts: Address, count: int, low: int) -> int:
+    """Stable, on the bits from `low` up, but leaves each stretch of a few rows unsorted."""
+    first, differing = load64(words), 0
+    for index in range(count):
+        differing |= load64(words + 8 * index) ^ first
+    if differing >> low == 0:
+        return 0
+    top = 64 - leading_zeros(differing)
+    bits = min(63 - leading_zeros(count), _MAX_DIGIT_BITS, top - low)
+    shift, mask = top - bits, low_bits(bits)
+    fill_bytes(counts, 0, 8 << bits)
+    for index in range(count):
+        counter = counts + 8 * (load64(words + 8 * index) >> shift & mask)
+        store64(counter, load64(counter) + 1)
+    place, most = spare, 0
+    for digit in range(1 << bits):
+        size = load64(counts + 8 * digit)
+        store64(counts + 8 * digit, place)
+        place, most = place + 8 * size, max(most, size)
+    for index in range(count):
+        word = load64(words + 8 * index)
+        counter = counts + 8 * (word >> shift & mask)
+        store64(load64(counter), word)
+        store64(counter, load64(counter) + 8)
+    copy_bytes(words, spare, 8 * count)
+
+    start = 0 if most > _FEW_ROWS // 2 and shift > low else count
     while start < count:
-        window, stop = shift_right(words[start], row_bits), start
-        while stop < count and shift_right(words[stop], row_bits) == window:
-            words[stop] &= ~(-1 << row_bits)
+        digit, stop = load64(words + 8 * start) >> shift, start + 1
+        while stop < count and load64(words + 8 * stop) >> shift == digit:
             stop += 1
-        if stop - start > 1 and key_at(keys, words[start])[1] > depth:
-            if stop - start < _LARGE_TIE_ROWS:
-                _merge_sort(keys, words, start, stop, depth, scratch)
-            else:
-                ties[2 * found], ties[2 * found + 1] = start, stop
-                found += 1
+        if stop - start > _FEW_ROWS // 2:
+            _radix_sort(words + 8 * start, spare, counts, stop - start, low)
         start = stop
-    return found
+    return 0
+
+
+@inline
+def _insert_words(words: Address, count: int) -> None:
+    for index in range(1, count):
+        at, word = words + 8 * index, load64(words + 8 * index)
+        while at > words and word < load64(at - 8):
+            store64(at, load64(at - 8))
+            at -= 8
+        store64(at, word)
+
+
+@helper
+def _find_differences(sources: Keys, picks: Address, count: int, depth: int, out: Int64s) -> int:
+    """The bits in which some keys differ, of the next few words. Returns the longest's size."""
+    first, first_size = _key_of(sources, load64(picks))
+    longest, words = first_size, _SCANNED_WORDS
+    if sources.width:
+        words = min((sources.width - depth + 7) >> 3, _SCANNED_WORDS)
+    for word in range(_SCANNED_WORDS):
+        at, differing = depth + 8 * word, 0
+        expected = key_word(first, first_size, at)
+        for index in range(count if word < words else 0):
+            key, size = _key_of(sources, load64(picks + 8 * index))
+            differing |= key_word(key, size, at) ^ expected
+            longest = max(longest, size)
+        out[3 * _MAX_FIELDS + word] = differing
+    return longest
+
+
+@inline
+def _choose_fields(fields: Int64s, depth: int, room: int) -> tuple[int, int]:
+    """Lists the stretches of differing bits that fit, each as its word, shift and size.
+
+    Returns their number, and the depth before which they cover every difference.
+    """
+    found = 0
+    for word in range(_SCANNED_WORDS):
+        at, differing = depth + 8 * word, fields[3 * _MAX_FIELDS + word]
+        while differing:
+            top = 64 - leading_zeros(differing)
+            if not room or found == _MAX_FIELDS:
+                return found, at + ((64 - top) >> 3)
+            bottom = top - 1  # A field goes on over gaps of less than a byte.
+            while bottom and shift_right(differing, max(bottom - 8, 0)) & low_bits(min(bottom, 8)):
+                bottom -= 1
+            size = min(top - bottom, room)
+            fields[3 * found], fields[3 * found + 1], fields[3 * found + 2] = at, top - size, size
+            found, room, differing = found + 1, room - size, differing & low_bits(top - size)
+    return found, depth + 8 * _SCANNED_WORDS
+
+
+@inline
+def _take_windows(
+    sources: Keys, picks: Address, count: int, fields: Int64s, found: int, words: Address, low: int
+) -> None:
+    for index in range(count):
+        key, size = _key_of(sources, load64(picks + 8 * index))
+        window = 0
+        for field in range(found):
+            bits = shift_right(key_word(key, size, fields[3 * field]), fields[3 * field + 1])
+            window = window << fields[3 * field + 2] | bits & ~(-1 << fields[3 * field + 2])
+        store64(words + 8 * index, window << low | index)
+
+
+@kernel
+def _sort(
+    sources: Keys,
+    all_picks: Address,
+    words: Address,
+    spare: Address,
+    counts: Address,
+    all_count: int,
+    fields: Int64s,
+    ties: Int64s,
+) -> None:
+    ties[0], ties[1], ties[2], pending = all_picks, all_count, 0, int(all_count > 1)
+    while pending:
+        pending -= 1
+        picks, count, depth = ties[3 * pending], ties[3 * pending + 1], ties[3 * pending + 2]
+        longest, low = (
+            _find_differences(sources, picks, count, depth, fields),
+            64 - leading_zeros(count),
+        )
+        found, depth = _choose_fields(fields, depth, 63 - low)
+        _take_windows(sources, picks, count, fields, found, words, low)
+        _radix_sort(words, spare, counts, count, low)
+        _insert_words(words, count)
+        for index in range(count):
+            store64(
+                spare + 8 * index, load64(picks + 8 * (load64(words + 8 * index) & low_bits(low)))
+            )
+        copy_bytes(picks, spare, 8 * count)
+
+        start = 0 if longest > depth else count
+        while start < count:
+            window, stop = load64(words + 8 * start) >> low, start + 1
+            while stop < count and load64(words + 8 * stop) >> low == window:
+                stop += 1
+            if stop - start >= _FEW_ROWS:
+                ties[3 * pending], ties[3 * pending + 1] = picks + 8 * start, stop - start
+                ties[3 * pending + 2] = depth
+                pending += 1
+            elif stop - start > 1:
+                _insert_by_key(sources, picks + 8 * start, stop - start, depth)
+            start = stop

@@ -51,9 +51,6 @@ from spill_rowformat.validation import validate_leaves
 
 # A batch exists as levels, as values in a builder that doubles, and as the result.
 _COPIES_OF_A_BATCH = 3
-# For all the scans of a job together.
-_PAGES_SHARE_OF_MEMORY = 0.28
-_LEAST_PAGES_BYTES = 24_000_000
 _USUAL_PAGES_BYTES = 3_500_000
 
 
@@ -128,8 +125,7 @@ class _ParquetCursor(WindowCursor):
         self._leaves = [leaf for column in columns for leaf in file.leaves[column.position]]
         self._batches = self._read()
         self._start, self._batch = 0, None
-        all_bytes = max(int(context.job.share_bytes * _PAGES_SHARE_OF_MEMORY), _LEAST_PAGES_BYTES)
-        self._cap_bytes = all_bytes // context.job.scan_count
+        self._cap_bytes = context.job.policy.pages_bytes
         if not file.file.is_remote:
             with file.file.open() as opened:
                 self._weigh(opened)
@@ -149,9 +145,7 @@ class _ParquetCursor(WindowCursor):
         guessed_bytes = self.working_bytes
         self._weigh(opened)
         if self.working_bytes > guessed_bytes:
-            self._context.job.make_room(
-                self._context.job.threads * (self.working_bytes - guessed_bytes), self.purpose
-            )
+            self._context.job.make_room(self.working_bytes - guessed_bytes, self.purpose)
 
     def _weigh(self, opened: OpenFile) -> None:
         file, group, context = self._file, self._group, self._context
@@ -200,7 +194,7 @@ class _ParquetCursor(WindowCursor):
                 else:
                     run = job.run_format(schema_of([c.column for c in column_set.columns]))
                     spooled = cleanup.enter_context(contextlib.closing(run.write(batches)))
-                    drained = spooled.drained(context.memory)
+                    drained = spooled.drained()
                     column_sets.append(cleanup.enter_context(contextlib.closing(drained)))
             rows = pages = 0
             for batch in side_by_side(column_sets):
@@ -276,28 +270,27 @@ class _ParquetCursor(WindowCursor):
         for count, size in job.checked(zip(counts, self._batch_sizes.tolist(), strict=True)):
             file.reader.set_batch_size(count)
             while count > 0:  # A batch comes in parts where its strings overflow their offsets.
-                with self._room_for(size):
-                    batch = next(batches, None) if others else batch_of(pa.schema([]), [], count)
-                    if batch is None:
-                        raise ValueError("a row group has fewer rows than its footer says")
-                    columns = converters.to_plain(batch).columns
-                    for place, reader in lists.items():
-                        columns.insert(place, reader.read(batch.num_rows))
-                    validate_leaves(columns)
-                    batch = batch_of(schema, columns, batch.num_rows)
+                self._make_room_for(size)
+                batch = next(batches, None) if others else batch_of(pa.schema([]), [], count)
+                if batch is None:
+                    raise ValueError("a row group has fewer rows than its footer says")
+                columns = converters.to_plain(batch).columns
+                for place, reader in lists.items():
+                    columns.insert(place, reader.read(batch.num_rows))
+                validate_leaves(columns)
+                batch = batch_of(schema, columns, batch.num_rows)
                 count -= batch.num_rows
                 del columns
                 yield batch
                 del batch
 
-    def _room_for(self, batch_bytes: int) -> contextlib.AbstractContextManager[object]:
+    def _make_room_for(self, batch_bytes: int) -> None:
         if batch_bytes <= 1.5 * self._planned_bytes:
-            return contextlib.nullcontext()
+            return
         columns = (column for column_set in self._column_sets for column in column_set.columns)
         widest = max(columns, key=lambda each: sum(c.likely_decoded_bytes for c in each.chunks))
         purpose = f"a row with {format_size(batch_bytes)} in column {widest.column.field.name!r}"
         self._context.job.make_room((_COPIES_OF_A_BATCH + 1) * batch_bytes, purpose)
-        return self._context.job.large_row_turn
 
 
 def _as_plain(column: Wanted) -> Wanted:

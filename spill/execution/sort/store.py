@@ -1,0 +1,187 @@
+"""The rows of a sort: sorted chunks or sorted runs, which go out a range of keys to a task."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import pyarrow as pa
+
+from spill.execution.sort.merging import Ordering, SortedChunk, Stretches
+from spill.execution.sort.runs import FencedSlabs, Range, SortedRun, ranges_of
+from spill.runtime.job import Job
+from spill.runtime.store import Store
+from spill.runtime.tasks import Task, drained
+
+# Sorting a step, and the slabs or the batch that it is copied into.
+_MERGING_BATCHES = 2
+_TRIES_TO_DIVIDE = 3
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Part:
+    """A range that has been drawn from memory, and may be spilled before its task starts."""
+
+    rows: Stretches | SortedRun | None
+
+
+class SortStore(Store[SortedChunk, SortedRun]):
+    def __init__(
+        self,
+        job: Job,
+        name: str,
+        schema: pa.Schema,
+        keys: Sequence[tuple[int, bool]],
+        limit: int | None = None,
+    ) -> None:
+        """With a `limit`, any rows that come after that many may be left out."""
+        super().__init__(job, name, schema)
+        self._ordering, self._limit = Ordering(self.format, keys), limit
+        self._key_share = 0.0
+        # While rows go out from memory.
+        self._undrawn: Stretches | None = None
+        self._splitters: list[int] = []
+        self._parts: set[_Part] = set()
+
+    def arrange(self, batch: pa.RecordBatch) -> Iterator[SortedChunk]:
+        if batch.num_rows and self._limit != 0:
+            chunk = self._ordering.sort(batch, self._limit)
+            key_share = chunk.keys.nbytes / (chunk.nbytes - chunk.keys.nbytes)
+            self._key_share = max(self._key_share, key_share)
+            yield chunk
+
+    def tasks(self) -> Iterator[Task[pa.RecordBatch]]:
+        """All its rows, in order."""
+        self.finish()
+        with self.reading():
+            self._undrawn = Stretches.of(self.chunks) if self.chunks else None
+        yield from iter(self._task_from_memory, None)
+        while len(self.runs) > 1 and self._merge_some_runs():
+            pass
+        for wanted in self._ranges(self.runs):
+            yield self._task(self._batches_from_disk(wanted), wanted)
+
+    def _write(self, chunks: list[SortedChunk]) -> SortedRun:
+        return self._run_from(self._undrawn or Stretches.of(chunks))
+
+    def _run_from(self, stretches: Stretches) -> SortedRun:
+        run = SortedRun(self.format)
+        for slabs in self.job.checked(self._slabs_of(stretches)):
+            run.extend(slabs)
+            del slabs
+        return run
+
+    def _slabs_of(self, stretches: Stretches) -> Iterator[FencedSlabs]:
+        slab_bytes = self.job.policy.slab_bytes(self.run_count, self.spilled_bytes)
+        slab_bytes = max(slab_bytes, self.format.least_slab_bytes)
+        return stretches.slabs(self.job.batch_bytes, slab_bytes, self._limit)
+
+    def _condensed(self, chunks: list[SortedChunk]) -> Iterable[SortedChunk] | None:
+        stretches = Stretches.of(chunks)
+        if self._limit is None or stretches.row_count < 2 * self._limit:
+            return None
+        return map(self._ordering.chunk, stretches.batches(self.job.batch_bytes, self._limit))
+
+    def evict(self) -> None:
+        super().evict()
+        self._undrawn = None
+
+    def _before_spilling(self) -> None:
+        for part in self._parts:
+            if isinstance(part.rows, Stretches):
+                part.rows = self._run_from(part.rows)
+
+    def close(self) -> None:
+        super().close()
+        for part in self._parts:
+            if isinstance(part.rows, SortedRun):
+                part.rows.close()
+        self._undrawn, self._parts = None, set()
+
+    def _task_from_memory(self) -> Task[pa.RecordBatch] | None:
+        part_bytes = self.job.part_bytes()
+        with self.reading():
+            if self._undrawn is None or self.runs or not self._undrawn.row_count:
+                return None
+            own, self._undrawn = self._cut_part(self._undrawn, part_bytes)
+            self._parts.add(part := _Part(own))
+            sizes, rows = own.sizes(), own.row_count
+        nbytes, largest_bytes = int(sizes.sum()), int(sizes.max())
+        return self._task(
+            self._batches_of(part), Range([], 0, None, nbytes, 0, largest_bytes), rows
+        )
+
+    def _cut_part(self, rest: Stretches, part_bytes: int) -> tuple[Stretches, Stretches]:
+        for tries in itertools.count():
+            if self._splitters:
+                own, after = rest.cut_at(self._splitters[-1])
+            else:
+                own, after = rest, Stretches(rest.sources, rest.keys, rest.stops, rest.stops)
+            nbytes = int((sizes := own.sizes()).sum())
+            if nbytes > 1.3 * part_bytes and own.row_count > 1 and tries < _TRIES_TO_DIVIDE:
+                parts = -(-nbytes // part_bytes)
+                self._splitters += own.keys.splitters(own.starts, own.stops, sizes, parts)[::-1]
+                continue
+            del self._splitters[-1:]
+            if own.row_count:
+                break
+        return own, after
+
+    def _batches_of(self, part: _Part) -> Iterator[pa.RecordBatch]:
+        """They are all copied first, so that the store can spill whatever becomes of this task."""
+        with self.reading():
+            self._parts.remove(part)
+            rows, part.rows = part.rows, None
+            batches = [*rows.batches(self.job.batch_bytes)] if isinstance(rows, Stretches) else []
+            run, rows = rows if isinstance(rows, SortedRun) else None, None
+        yield from drained(batches) if run is None else run.drained()
+
+    def _batches_from_disk(self, wanted: Range) -> Iterator[pa.RecordBatch]:
+        """They are all copied first, so that the slabs are not held while these are encoded."""
+        batches = list(self._ordering.load(wanted).batches(self.job.batch_bytes))
+        self.job.count("merge", sum(map(len, batches)))
+        yield from drained(batches)
+
+    def _ranges(self, runs: list[SortedRun]) -> Iterator[Range]:
+        def size() -> int:
+            return int(self.job.part_bytes() / max(self._key_share, 1))
+
+        runs = [run for run in runs if len(run)]
+        return ranges_of(runs, self._ordering.first_key, size) if runs else iter(())
+
+    def _task(self, results: Iterator[T], wanted: Range, rows: int = 0) -> Task[T]:
+        """Keys are made, from a copy of their columns, before any row is copied."""
+        key_bytes = int(self._key_share * wanted.loaded_bytes)
+        nbytes = (
+            wanted.loaded_bytes
+            + key_bytes
+            + max(min(key_bytes, wanted.loaded_bytes), wanted.nbytes)
+        )
+        purpose = f"merging the rows of {self.name}"
+        working_bytes = nbytes + _MERGING_BATCHES * self.job.batch_bytes
+        return Task(results, working_bytes, wanted.nbytes, rows, purpose)
+
+    def _merge_some_runs(self) -> bool:
+        """If a range would read too much in vain, merge some neighbours, and say so."""
+        runs, room_bytes = self.runs, self.job.policy.overlap_bytes(self.job.task_bytes())
+        overlaps = [run.overlap_bytes for run in runs]
+        if (excess_bytes := sum(overlaps) - room_bytes) <= 0 or len(runs) < 3:
+            return False
+        # Their copy exists beside them for a while, so a quarter at a time bounds the disk used.
+        must_go = -(-excess_bytes * len(runs) // sum(overlaps))
+        count = max(min(room_bytes // max(overlaps), must_go + 1, len(runs) // 4), 2)
+        totals = [0, *itertools.accumulate(sum(run.sizes) for run in runs)]
+        start = min(range(len(runs) - count + 1), key=lambda i: totals[i + count] - totals[i])
+        chosen, merged = runs[start : start + count], SortedRun(self.format)
+        tasks = (self._task(self._merged_slabs(each), each) for each in self._ranges(chosen))
+        for slabs in self.job.run(tasks):
+            merged.extend(slabs)
+            self.job.count("merge", int(slabs.slabs.rows.sum()))
+            del slabs
+        self.replace_runs(chosen, merged)
+        self.job.count("intermediate_merges")
+        return True
+
+    def _merged_slabs(self, wanted: Range) -> Iterator[FencedSlabs]:
+        yield from self._slabs_of(self._ordering.load(wanted))

@@ -1,0 +1,76 @@
+"""What a job's tasks hold, and whether they may have more."""
+
+from dataclasses import dataclass
+
+from spill.runtime.policy import Policy
+from spill_memory import Reservation
+from spill_memory.account import Account
+
+
+@dataclass(eq=False)
+class Tab:
+    """Of one stream of tasks."""
+
+    is_filling: bool
+    """Whether its tasks put their rows in a store, rather than hand them on."""
+    feeds_tasks: bool
+    """Whether its results become the tasks of another stream, which then needs room too."""
+    is_busy: bool = False
+    used_bytes: int = 0
+    largest_task_bytes: int = 0
+    wanted_bytes: int = 0
+    """Enough for every thread."""
+
+
+class Ledger:
+    """The scheduler's lock guards it, but for `insist`."""
+
+    def __init__(self, account: Account, memory: Reservation, policy: Policy) -> None:
+        self._account, self._memory, self._policy = account, memory, policy
+        self.tabs: list[Tab] = []
+        self.largest_room_bytes = 0
+        """Where one task has needed more than it said, the next may too."""
+
+    @property
+    def lacking_bytes(self) -> int:
+        """What stores should leave free."""
+        tabs = list(self.tabs)
+        most_bytes = self._policy.filling_bytes(sum(tab.largest_task_bytes for tab in tabs))
+        return max(min(sum(tab.wanted_bytes for tab in tabs), most_bytes) - self._charged_bytes, 0)
+
+    def room_bytes(self, is_regrouped: bool = False) -> int:
+        """What one stream may hold."""
+        busy = [tab for tab in self.tabs if tab.is_busy]
+        room_bytes = self._charged_bytes + self._account.free_bytes
+        if any(tab.is_filling for tab in self.tabs):
+            task_bytes = sum(tab.largest_task_bytes for tab in busy)
+            room_bytes = min(room_bytes, self._policy.filling_bytes(task_bytes))
+        streams = max(len(busy), 1 + (is_regrouped or any(tab.feeds_tasks for tab in busy)))
+        return max(room_bytes - self.largest_room_bytes, 0) // streams
+
+    def try_charge(self, tab: Tab, nbytes: int) -> bool:
+        """For work that only makes the job faster."""
+        fits = tab.used_bytes + nbytes <= self.room_bytes() and self._memory.try_grow(nbytes)
+        tab.used_bytes += nbytes * fits
+        return fits
+
+    def try_take(self, nbytes: int) -> bool:
+        return self._memory.try_grow(nbytes)
+
+    def insist(self, nbytes: int, purpose: str) -> None:
+        """For work that the job cannot do without. Stores spill for it."""
+        self._account.grow(self._memory, nbytes, purpose)
+
+    def release(self, tab: Tab, nbytes: int) -> None:
+        tab.used_bytes -= nbytes
+        self._memory.shrink(nbytes)
+
+    def claim_fair_share(self) -> None:
+        """Or a store that filled the budget first would keep the job on one thread."""
+        wanted_bytes = sum(tab.wanted_bytes for tab in list(self.tabs))
+        fair_bytes = min(wanted_bytes, self._policy.fair_task_bytes)
+        self._account.free_up(self._memory, fair_bytes - self._charged_bytes)
+
+    @property
+    def _charged_bytes(self) -> int:
+        return max(self._memory.held_bytes, self._memory.minimum_bytes)

@@ -1,0 +1,147 @@
+"""How a job divides its budget. Every fraction is here, and `docs/memory.md` tells the whole.
+
+    | slack | tasks: those that run, and their results | stores: rows that can be spilled |
+
+Operators state what they need in bytes or in batches, and ask this module for any size to aim at.
+"""
+
+from collections.abc import Callable
+
+# Pages of Arrow's code that a job touches for the first time, thread stacks and Python's objects.
+LIBRARY_BYTES = 24_000_000
+
+# Freed memory stays resident until the allocator returns it.
+_SLACK_SHARE, _MAX_SLACK_BYTES = 0.1, 256_000_000
+# A job that arrives while others hold most of a budget waits for this much, rather than crawling.
+_LEAST_JOB_SHARE = 1 / 3
+
+# Below this range a batch's fixed costs rule, and above it a batch leaves the processor's cache.
+BATCH_BYTES_RANGE = 16_000, 4_000_000
+# A budget is cut into this many batches, and this many more for each operator that holds rows.
+_BATCHES, _BATCHES_PER_HOLDER = 64, 32
+# Of those, what one task of each step needs to run at all. It is granted before the job starts.
+_LEAST_TASK_BATCHES, _LEAST_TASK_BATCHES_PER_HOLDER = 12, 6
+_LEAST_STORE_BATCHES = 4
+# A store writes a batch of slabs at a time, from picks that it has sorted, and may compress them.
+_SPILLING_BATCHES = 3
+
+# While stores fill, what tasks take makes runs shorter. A second thread is worth a little more.
+_FILLING_SHARE, _TWO_TASKS_SHARE = 0.4, 0.55
+# Up to these, tasks and a store may each have others spill, so that nobody is starved.
+_FAIR_TASK_SHARE, _FAIR_STORE_SHARE = 1 / 4, 1 / 8
+# A join's table in memory must leave this much to tasks, and a fair share to each other store.
+_BESIDE_A_TABLE_SHARE = 0.35
+
+# A part of the output is in memory as it was read, as it is encoded, and as it waits its turn.
+_COPIES_OF_A_PART = 4.4
+_PART_BATCHES_RANGE = 1, 24
+_TASK_BATCHES_RANGE = 8, 64
+_HANDFUL_BATCHES = 2
+# A row larger than a batch travels alone, and this many copies of it may exist at once.
+_COPIES_OF_A_LARGE_ROW = 3
+_LARGE_ROW_BATCHES = 2
+
+# A bucket's rows of one batch should be a few pages, and a spilled bucket should fit in one task.
+_BUCKET_STRETCH_BYTES, _BUCKETS_RANGE = 8192, (8, 512)
+# A range of keys reads one slab too many from each run, and each slab has an entry in an index.
+_OVERLAP_SHARE, _INDEX_SHARE, _INDEX_ENTRY_BYTES = 1 / 8, 0.05, 64
+_LEAST_SLAB_BYTES, _RUNS_TO_COME, _MAX_OVERLAP_SHARE = 16_000, 16, 1 / 4
+
+# Parquet's readers hold a page of each column. With less than this, they read in several passes.
+_PAGES_SHARE, _LEAST_PAGES_BYTES = 0.28, 24_000_000
+
+
+def job_share(limit_bytes: int, obtainable_bytes: int) -> float:
+    return max(obtainable_bytes / max(limit_bytes, 1), _LEAST_JOB_SHARE)
+
+
+def buffer_batch_bytes(limit_bytes: int) -> int:
+    """For a `SpillBuffer`, which may be one of many on its budget."""
+    return _within(limit_bytes // 256, *BATCH_BYTES_RANGE)
+
+
+def fits_unpacked(decoded_bytes: int | None, limit_bytes: int) -> bool:
+    """Whether rows of this size would stay in memory, with their keys and room for the tasks."""
+    return decoded_bytes is not None and decoded_bytes < (1 - _FILLING_SHARE) * limit_bytes * 2 / 3
+
+
+class Policy:
+    def __init__(self, share: Callable[[], int], threads: int, holders: int, scans: int) -> None:
+        """`share` tells the bytes that the job may plan with. They follow the limit."""
+        self._share, self._threads, self._holders, self._scans = share, threads, holders, scans
+        self._batches = _BATCHES + _BATCHES_PER_HOLDER * holders
+        self.batch_bytes = batch_bytes = _within(share() // self._batches, *BATCH_BYTES_RANGE)
+        self.slack_bytes = min(int(_SLACK_SHARE * share()), _MAX_SLACK_BYTES)
+        self._task_batches = _LEAST_TASK_BATCHES + _LEAST_TASK_BATCHES_PER_HOLDER * holders
+        self.least_task_bytes = self._task_batches * batch_bytes
+        self.least_store_bytes = _LEAST_STORE_BATCHES * batch_bytes
+        self.spilling_bytes = _SPILLING_BATCHES * batch_bytes * bool(holders)
+        self.buckets = _within(batch_bytes // _BUCKET_STRETCH_BYTES, *_BUCKETS_RANGE)
+
+    @property
+    def share_bytes(self) -> int:
+        return self._share()
+
+    @property
+    def fair_task_bytes(self) -> int:
+        return int(_FAIR_TASK_SHARE * self._share())
+
+    @property
+    def fair_store_bytes(self) -> int:
+        return int(_FAIR_STORE_SHARE * self._share())
+
+    @property
+    def table_bytes(self) -> int:
+        """The most that a join keeps in memory while it probes."""
+        others = _FAIR_STORE_SHARE * min(self._holders - 1, 2)
+        return int((1 - _SLACK_SHARE - _BESIDE_A_TABLE_SHARE - others) * self._share())
+
+    @property
+    def pages_bytes(self) -> int:
+        """For one reader."""
+        return max(int(_PAGES_SHARE * self._share()), _LEAST_PAGES_BYTES) // max(self._scans, 1)
+
+    def filling_bytes(self, one_task_bytes: int) -> int:
+        """The most that tasks take while they fill a store."""
+        usual, most = (int(each * self._share()) for each in (_FILLING_SHARE, _TWO_TASKS_SHARE))
+        return max(usual, 2 * one_task_bytes) if 2 * one_task_bytes <= most else usual
+
+    def part_bytes(self, room_bytes: int) -> int:
+        """How much of the output one task should make, for every thread to have one."""
+        fitting_bytes = int(room_bytes / (_COPIES_OF_A_PART * self._threads))
+        return _within(fitting_bytes, *(n * self.batch_bytes for n in _PART_BATCHES_RANGE))
+
+    def handful_bytes(self) -> int:
+        """For a task of rows that have passed through the driver."""
+        return _HANDFUL_BATCHES * self.batch_bytes
+
+    def overlap_bytes(self, task_bytes: int) -> int:
+        """What a range may read in vain. Beyond this, merging some runs first costs less."""
+        return int(_MAX_OVERLAP_SHARE * task_bytes)
+
+    def task_bytes(self, room_bytes: int) -> int:
+        """What a task may take to hold a whole bucket. A larger one is divided again."""
+        fitting_bytes = room_bytes // min(self._threads, 2)
+        return _within(fitting_bytes, *(n * self.batch_bytes for n in _TASK_BATCHES_RANGE))
+
+    def row_room_bytes(self, row_bytes: int) -> int:
+        """What a task needs for a row, beyond its batches."""
+        is_large = row_bytes > _LARGE_ROW_BATCHES * self.batch_bytes
+        return _COPIES_OF_A_LARGE_ROW * row_bytes if is_large else 0
+
+    def slab_bytes(self, runs: int, spilled_bytes: int) -> int:
+        """Of a sorted run. They shrink as runs multiply, until the index would be too large."""
+        overlap_bytes = _OVERLAP_SHARE * self.part_bytes(self._share())
+        for_index = spilled_bytes * _INDEX_ENTRY_BYTES / max(_INDEX_SHARE * self._share(), 1)
+        wanted_bytes = max(overlap_bytes / (runs + _RUNS_TO_COME), for_index, _LEAST_SLAB_BYTES)
+        return max(min(int(wanted_bytes), self.batch_bytes // 4), 1)
+
+    def limit_that_adds(self, missing_bytes: int) -> int:
+        """How much more a budget must be for this much more to be free. Minimums grow with it."""
+        fixed = self._task_batches + _LEAST_STORE_BATCHES * self._holders + _SPILLING_BATCHES
+        is_growing = self.batch_bytes < BATCH_BYTES_RANGE[1]
+        return int(missing_bytes / (1 - _SLACK_SHARE - is_growing * fixed / self._batches))
+
+
+def _within(value: int, least: int, most: int) -> int:
+    return min(max(value, least), most)

@@ -1,0 +1,259 @@
+"""The rows that an operator holds: chunks in memory and runs on disk, in the order of the input.
+
+Tasks fill a store side by side, each through a lane whose place is fixed when the task is drawn. A
+task that finds no room writes some neighbouring chunks as a run, while the others go on.
+
+    run  run  chunk  chunk  [lane]  chunk  [lane]  [lane]
+"""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, Protocol, TypeVar
+
+import pyarrow as pa
+
+from spill.runtime.job import Job
+from spill.runtime.runs import Run
+from spill.runtime.tasks import Task, doing
+
+# Arranging a batch takes its keys, their order, and a copy.
+_ARRANGING_BATCHES = 3
+# Condensing is tried each time that the chunks have grown by this factor.
+_CONDENSING_GROWTH = 3
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+C = TypeVar("C", bound=Sized)
+R = TypeVar("R", bound=Run)
+T = TypeVar("T")
+
+
+class Lane:
+    """Marks where a task's next chunk goes, or where some chunks are being worked on."""
+
+
+class Store(Generic[C, R]):
+    """Once finished, it has only chunks or only runs. It can spill until it is closed."""
+
+    def __init__(self, job: Job, name: str, schema: pa.Schema) -> None:
+        self.job, self.name, self.format = job, name, job.run_format(schema)
+        self.memory = job.reserve_store(name, self._reclaim)
+        self._changed = threading.Condition()
+        self._entries: list[Any] = []
+        self._held_bytes = self._claims = self._readers = self._unpaid_bytes = 0
+        self._condensing_bytes = job.policy.least_store_bytes
+        self._is_evicting = self.is_finished = self.has_spilled = False
+        self.run_count = self.spilled_bytes = self.largest_chunk_bytes = 0
+
+    def _write(self, chunks: list[C]) -> R:
+        """It may use a few batches of memory, and must ask for none."""
+        raise NotImplementedError
+
+    def _condensed(self, chunks: list[C]) -> Iterable[C] | None:
+        """Smaller chunks that can take the place of these, if there are such."""
+        return None
+
+    def _before_spilling(self) -> None:
+        """Once it is finished: let go of all that refers to the chunks."""
+
+    @property
+    def chunks(self) -> list[C]:
+        return [each for each in self._entries if not isinstance(each, Run | Lane)]
+
+    @property
+    def runs(self) -> list[R]:
+        return [each for each in self._entries if isinstance(each, Run)]  # type: ignore[misc]
+
+    @property
+    def held_bytes(self) -> int:
+        return self._held_bytes
+
+    def filled_by(self, task: Task[T], arrange: Callable[[T], Iterable[C]]) -> Task[None]:
+        """On the driver, for each task in turn."""
+        lane = self.new_lane()
+
+        def fill(results: Iterator[T]) -> Iterator[None]:
+            for chunk in itertools.chain.from_iterable(map(arrange, results)):
+                self.add(lane, chunk)
+                del chunk
+                yield None
+            self.close_lane(lane)
+
+        return task.through(fill, _ARRANGING_BATCHES * self.job.batch_bytes)
+
+    def new_lane(self) -> Lane:
+        with self._changed:
+            self._entries.append(lane := Lane())
+        return lane
+
+    def close_lane(self, lane: Lane) -> None:
+        with self._changed:
+            del self._entries[self._place_of(lane)]
+
+    def add(self, lane: Lane, chunk: C) -> None:
+        nbytes, entry = chunk.nbytes, chunk
+        self.largest_chunk_bytes = max(self.largest_chunk_bytes, nbytes)
+        while not (is_held := self.job.obtain(self.memory, nbytes)) and self._spill_some():
+            pass
+        if not is_held:
+            entry = self._run_of([chunk], 0)  # type: ignore[assignment]
+        with self._changed:
+            self._entries.insert(self._place_of(lane), entry)
+            self._held_bytes += nbytes * is_held
+            unpaid_bytes, self._unpaid_bytes = self._unpaid_bytes, 0
+            if is_due := self._held_bytes >= self._condensing_bytes:
+                self._condensing_bytes = _CONDENSING_GROWTH * self._held_bytes
+        if unpaid_bytes:
+            self.job.grow(self.memory, unpaid_bytes, f"the index of {self.name}")
+        if is_due:
+            self._condense()
+
+    def finish(self) -> None:
+        """On the driver, once every lane is closed."""
+        while self.has_spilled and self._held_bytes:
+            share_bytes = -(-self._held_bytes // self.job.threads)
+            tasks = (
+                doing(lambda nbytes=share_bytes: self._spill(nbytes))  # type: ignore[misc]
+                for _ in range(self.job.threads)
+            )
+            self.job.drain(task.through(iter, self.job.policy.spilling_bytes) for task in tasks)
+        with self.memory.guard():
+            self.is_finished = True
+            if self.has_spilled:
+                self.evict()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Nothing is spilled meanwhile. So be brief, and ask for no memory."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_evicting)
+            self._readers += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._readers -= 1
+                self._changed.notify_all()
+
+    def evict(self) -> None:
+        """Under the guard: spill every chunk."""
+        with self._changed:
+            self._is_evicting = True
+            self._changed.wait_for(lambda: not self._readers)
+        try:
+            if self.is_finished:
+                self._before_spilling()
+            while self._spill(self._held_bytes):
+                pass
+        finally:
+            with self._changed:
+                self._is_evicting = False
+                self._changed.notify_all()
+
+    def replace_runs(self, old: list[R], new: R) -> None:
+        with self._changed:
+            start = self._entries.index(old[0])
+            self._entries[start : start + len(old)] = [new]
+        self.job.grow(self.memory, new.index_bytes, f"the index of {self.name}")
+        for run in old:
+            self.memory.shrink(min(run.index_bytes, self.memory.held_bytes))
+            run.close()
+
+    def close(self) -> None:
+        self.memory.close()
+        for run in self.runs:
+            run.close()
+        self._entries = []
+
+    def _reclaim(self, wanted_bytes: int) -> None:
+        held_bytes = self._held_bytes
+        self.evict()
+        with self._changed:  # Those who are spilling already ask for nothing, so they will end.
+            self._changed.wait_for(lambda: not self._claims or self._held_bytes < held_bytes)
+
+    def _place_of(self, lane: Lane) -> int:
+        return next(i for i in reversed(range(len(self._entries))) if self._entries[i] is lane)
+
+    def _spill_some(self) -> bool:
+        """Leaves chunks for each other running task to spill. Returns whether to try again."""
+        share_bytes = self.memory.held_bytes // max(self.job.running_tasks, 1)
+        with self._changed:
+            # A short run would cost more than waiting for those that are being written.
+            if self._claims and self._longest_stretch()[0] < share_bytes // 2:
+                claims = self._claims
+                self._changed.wait_for(lambda: self._claims < claims, 1)
+                return True
+        return self._spill(share_bytes)
+
+    def _longest_stretch(self) -> tuple[int, int]:
+        """Of neighbouring chunks: their bytes, and the place of the first."""
+        best, start, nbytes = (0, 0), 0, 0
+        for place, entry in enumerate(self._entries):
+            if isinstance(entry, Run | Lane):
+                start, nbytes = place + 1, 0
+            elif (nbytes := nbytes + entry.nbytes) > best[0]:
+                best = nbytes, start
+        return best
+
+    @contextlib.contextmanager
+    def _claimed(self, most_bytes: int) -> Iterator[list[Any]]:
+        """The first chunks of the longest stretch. What is left in the list takes their place."""
+        with self._changed:
+            (total_bytes, start), nbytes = self._longest_stretch(), 0
+            stop = start
+            while nbytes < min(total_bytes, max(most_bytes, 1)):
+                nbytes, stop = nbytes + self._entries[stop].nbytes, stop + 1
+            claimed, self._entries[start:stop] = self._entries[start:stop], [mark := Lane()]
+            self._claims += 1
+        try:
+            yield claimed
+        finally:
+            with self._changed:
+                place = self._place_of(mark)
+                self._entries[place : place + 1] = claimed
+                left_bytes = sum(each.nbytes for each in claimed if not isinstance(each, Run))
+                self._held_bytes += left_bytes - nbytes
+                self._claims -= 1
+                self._changed.notify_all()
+
+    def _spill(self, most_bytes: int) -> bool:
+        if not self._held_bytes:
+            return False
+        with self._claimed(most_bytes) as chunks:
+            if nbytes := sum(chunk.nbytes for chunk in chunks):
+                with self.job.spilling(self.memory, nbytes):
+                    chunks[:] = [run := self._run_of(chunks, nbytes)]
+                self.memory.shrink(max(nbytes - run.index_bytes, 0))
+        return bool(nbytes)
+
+    def _run_of(self, chunks: list[C], freed_bytes: int) -> R:
+        """Its index is paid for out of what the chunks free, as far as that goes."""
+        self.has_spilled = True
+        run = self._write(chunks)
+        with self._changed:
+            self.run_count += 1
+            self.spilled_bytes += sum(run.sizes)
+            self._unpaid_bytes += max(run.index_bytes - freed_bytes, 0)
+        return run
+
+    def _condense(self) -> None:
+        with self._claimed(self._held_bytes) as chunks:
+            if not chunks or (condensed := self._condensed(chunks)) is None:
+                return
+            made, old_bytes, new_bytes = [], sum(chunk.nbytes for chunk in chunks), 0
+            for chunk in condensed:
+                if new_bytes + chunk.nbytes > old_bytes or not self.memory.try_grow(chunk.nbytes):
+                    self.memory.shrink(new_bytes)
+                    return
+                made.append(chunk)
+                new_bytes += chunk.nbytes
+            chunks[:] = made
+            self.memory.shrink(old_bytes)
+        least_bytes = self.job.policy.least_store_bytes
+        self._condensing_bytes = max(_CONDENSING_GROWTH * self._held_bytes, least_bytes)
