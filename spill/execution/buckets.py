@@ -43,6 +43,10 @@ class BucketRun(Run):
     starts: Int64s
     """Of each bucket's slabs."""
 
+    @property
+    def index_bytes(self) -> int:
+        return super().index_bytes + self.starts.nbytes
+
 
 class Stretches(NamedTuple):
     """The rows of some chunks, bucket after bucket."""
@@ -115,17 +119,20 @@ class BucketStore(Store[BucketChunk, BucketRun]):
                 buckets = np.repeat(np.arange(self.bucket_count), np.diff(run.starts))
                 self._count(buckets, np.array(run.sizes), np.array(run.rows))
 
-    def reading_bytes(self, span: range) -> int:
-        """What `batches` takes."""
-        return _READING_BATCHES * max(self.job.batch_bytes, int(self.largest[span].max()))
+    def room_bytes(self, span: range) -> int:
+        """What its largest row may take."""
+        return self.job.policy.row_room_bytes(int(self.largest[span].max()))
 
     def reading_tasks(self, span: range) -> Iterator[Task[pa.RecordBatch]]:
         nbytes, rows = int(self.sizes[span].sum()), int(self.rows[span].sum())
         parts = -(-nbytes // self.job.part_bytes())
-        large_bytes = self.job.policy.row_room_bytes(int(self.largest[span].max()))
-        working_bytes = max(self.reading_bytes(span), large_bytes)
+        working_bytes = _READING_BATCHES * self.job.batch_bytes + (
+            room_bytes := self.room_bytes(span)
+        )
         for start, stop in itertools.pairwise(rows * n // max(parts, 1) for n in range(parts + 1)):
-            yield Task(self.batches(span, range(start, stop)), working_bytes, purpose=self.name)
+            yield Task(
+                self.batches(span, range(start, stop)), working_bytes, 0, 0, self.name, room_bytes
+            )
 
     def batches(self, span: range, rows: range | None = None) -> Iterator[pa.RecordBatch]:
         """Copies of the rows of some buckets, or of some of those rows."""
@@ -164,13 +171,32 @@ class BucketStore(Store[BucketChunk, BucketRun]):
     def _write(self, chunks: list[BucketChunk]) -> BucketRun:
         # Once it is finished, readers count on its rows staying as they are.
         condensed = None if self.is_finished else self._condensed(chunks)
-        run, buckets = BucketRun(self.format), array.array("q")
-        for some in [chunks] if condensed is None else ([chunk] for chunk in condensed):
-            picked, batch_bytes = (own := Stretches.of(some)).picked(), self.job.batch_bytes
-            groups = picked.grouped(picked.bounds(batch_bytes, own.buckets), batch_bytes)
+        groups = [chunks] if condensed is None else ([chunk] for chunk in condensed)
+        return self._run_of_stretches(map(Stretches.of, groups))
+
+    def _joined(self, runs: list[BucketRun]) -> BucketRun:
+        def loaded() -> Iterator[Stretches]:
+            for bucket in range(self.bucket_count):
+                for stretches, lengths in self._slab_groups(range(bucket, bucket + 1), runs):
+                    nbytes = max(max(run.sizes[a:b]) for run, a, b in stretches)
+                    self.job.make_room_for_row(nbytes, self.name)
+                    picks, buckets = (
+                        np.arange(len(lengths)) << ROW_BITS,
+                        np.full(len(lengths), bucket),
+                    )
+                    yield Stretches(self.format.load(stretches), picks, np.array(lengths), buckets)
+
+        return self._run_of_stretches(loaded())
+
+    def _run_of_stretches(self, in_order: Iterable[Stretches]) -> BucketRun:
+        run, buckets, batch_bytes = BucketRun(self.format), array.array("q"), self.job.batch_bytes
+        for stretches in in_order:
+            picked = stretches.picked()
+            groups = picked.grouped(picked.bounds(batch_bytes, stretches.buckets), batch_bytes)
             for bounds in self.job.checked(groups):
                 run.append(picked.slabs(bounds))
-                buckets.frombytes(own.buckets[bounds[:-1]].tobytes())
+                buckets.frombytes(stretches.buckets[bounds[:-1]].tobytes())
+            del stretches, picked
         run.starts = np.searchsorted(buckets, np.arange(self.bucket_count + 1))
         return run
 
@@ -181,7 +207,7 @@ class BucketStore(Store[BucketChunk, BucketRun]):
 
     def _from_disk(self, span: range, rows: range) -> Iterator[pa.RecordBatch]:
         first_row = 0
-        for stretches, lengths in self._slab_groups(span):
+        for stretches, lengths in self._slab_groups(span, self.runs):
             own = range(max(rows.start - first_row, 0), min(rows.stop - first_row, sum(lengths)))
             if own:
                 picks = np.arange(len(lengths)) << ROW_BITS
@@ -190,11 +216,13 @@ class BucketStore(Store[BucketChunk, BucketRun]):
             if (first_row := first_row + sum(lengths)) >= rows.stop:
                 return
 
-    def _slab_groups(self, span: range) -> Iterator[tuple[list[tuple[Run, int, int]], list[int]]]:
+    def _slab_groups(
+        self, span: range, runs: list[BucketRun]
+    ) -> Iterator[tuple[list[tuple[Run, int, int]], list[int]]]:
         """About a batch at a time: stretches of slabs, and the rows of each slab."""
         stretches: list[tuple[Run, int, int]] = []
         lengths, nbytes = list[int](), 0
-        for run in self.runs:
+        for run in runs:
             for slab in range(run.starts[span.start], run.starts[span.stop]):
                 if lengths and nbytes + run.sizes[slab] > self.job.batch_bytes:
                     yield stretches, lengths

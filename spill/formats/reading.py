@@ -88,6 +88,8 @@ class Cursor:
     """Reads some columns of one group, forwards. Until the first `take` it holds nothing."""
 
     working_bytes = 0
+    room_bytes = 0
+    """The part of that which a large row may use."""
     decoded_bytes = 0
     """An estimate, for the whole group."""
     purpose = "scan"

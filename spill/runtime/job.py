@@ -13,7 +13,7 @@ import pyarrow as pa
 from spill.runtime.heap import HeapWatch, release_free_memory
 from spill.runtime.ledger import Ledger
 from spill.runtime.options import ProcessLimit, RunOptions
-from spill.runtime.policy import LIBRARY_BYTES, Policy, job_share
+from spill.runtime.policy import LIBRARY_BYTES, Policy, job_share, with_margin
 from spill.runtime.runs import RunFormat
 from spill.runtime.scheduler import Scheduler
 from spill.runtime.stats import ProgressReporter, Stats
@@ -91,7 +91,6 @@ class Job:
 
     def _open_manager(self) -> MemoryManager:
         memory = self._options.memory
-        self._owns_manager = not isinstance(memory, MemoryManager)
         self._baseline_bytes = self._resident_bytes
         if isinstance(memory, MemoryManager):
             self.limit_bytes = self._budget_bytes = memory.limit_bytes
@@ -203,7 +202,9 @@ class Job:
         return (is_starved or wanted_bytes <= self._account.free_bytes) and store.try_grow(nbytes)
 
     def grow(self, reservation: Reservation, nbytes: int, purpose: str) -> None:
-        self._account.grow(reservation, nbytes, purpose)
+        """For what cannot be spilled. Tasks that only add speed make way for it."""
+        if not reservation.try_grow(nbytes):
+            self._scheduler.persist(lambda: self._account.grow(reservation, nbytes, purpose))
 
     def spilling(self, store: Reservation, nbytes: int) -> contextlib.AbstractContextManager[None]:
         """Tells the log and the timeline of a spill that a store makes by itself."""
@@ -273,19 +274,23 @@ class Job:
         self._cleanup.close()
         seconds, spilled = time.perf_counter() - self._started, self._account.spilled_bytes
         logger.debug("ended after %.2f s, having spilled %s", seconds, format_size(spilled))
-        if isinstance(error, MemoryLimitError) and error.missing_bytes and self._owns_manager:
+        if isinstance(error, MemoryLimitError) and error.missing_bytes:
             raise self._with_advice(error) from None
 
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
         missing_bytes = self.policy.limit_that_adds(error.missing_bytes)
-        missing_bytes += max(-self._budget_bytes, 0) + 2_000_000
         missing_bytes = max(missing_bytes, self._start_up_bytes - self.limit_bytes)
-        enough_megabytes = -(-(self.limit_bytes + missing_bytes) // 10_000_000) * 10
+        budget_bytes = max(self._budget_bytes, 0) + missing_bytes
+        enough_bytes = self.limit_bytes - self._budget_bytes + with_margin(budget_bytes)
+        unit_bytes = 10 ** max(len(str(enough_bytes)) - 2, 0)
+        enough = format_size(-(-enough_bytes // unit_bytes) * unit_bytes)
         reason = (
-            "the interpreter and libraries leave too little" if self._budget_bytes < 1e6 else error
+            "the interpreter and libraries leave too little"
+            if self._budget_bytes < min(1e6, self.limit_bytes)
+            else error
         )
         return MemoryLimitError(
             f"the memory limit of {format_size(self.limit_bytes)} is too small: {reason}. "
-            f"A limit of {enough_megabytes}MB would do for this",
+            f"A limit of {enough} would do for this",
             missing_bytes=missing_bytes,
         )

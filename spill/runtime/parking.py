@@ -1,8 +1,10 @@
 """A task's result on disk, for the rare time that another task needs its memory."""
 
+import io
 import pickle
 from typing import Any
 
+import pyarrow as pa
 import xxhash
 
 from spill_memory import SpillFile
@@ -13,8 +15,10 @@ class Parked:
     def __init__(self, result: object, nbytes: int, file: SpillFile) -> None:
         self.nbytes, self._file = nbytes, file
         buffers: list[pickle.PickleBuffer] = []
-        pieces = [memoryview(pickle.dumps(result, 5, buffer_callback=buffers.append))]
-        pieces += [buffer.raw() for buffer in buffers]
+        pickler = pickle.Pickler(pickled := io.BytesIO(), 5, buffer_callback=buffers.append)
+        pickler.dispatch_table = {memoryview: lambda view: (_view, (pa.py_buffer(view),))}
+        pickler.dump(result)
+        pieces = [pickled.getbuffer(), *(buffer.raw() for buffer in buffers)]
         self._pieces = [(len(piece), xxhash.xxh3_64_intdigest(piece)) for piece in pieces]
         for piece in pieces:
             file.append([piece])
@@ -29,3 +33,7 @@ class Parked:
             offset += size
         self._file.close()
         return pickle.loads(pieces[0], buffers=pieces[1:])
+
+
+def _view(buffer: pa.Buffer) -> memoryview:
+    return memoryview(buffer).cast("B")

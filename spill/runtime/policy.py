@@ -39,20 +39,30 @@ _TASK_BATCHES_RANGE = 8, 64
 _HANDFUL_BATCHES = 2
 # A row larger than a batch travels alone, and this many copies of it may exist at once.
 _COPIES_OF_A_LARGE_ROW = 3
-_LARGE_ROW_BATCHES = 2
+# They take the place of this many of the task's batches.
+_IDLE_BATCHES = 5
 
 # A bucket's rows of one batch should be a few pages, and a spilled bucket should fit in one task.
 _BUCKET_STRETCH_BYTES, _BUCKETS_RANGE = 8192, (8, 512)
 # A range of keys reads one slab too many from each run, and each slab has an entry in an index.
 _OVERLAP_SHARE, _INDEX_SHARE, _INDEX_ENTRY_BYTES = 1 / 8, 0.05, 64
+_RUN_BYTES = 2500  # Of index, however short the run.
 _LEAST_SLAB_BYTES, _RUNS_TO_COME, _MAX_OVERLAP_SHARE = 16_000, 16, 1 / 4
 
 # Parquet's readers hold a page of each column. With less than this, they read in several passes.
-_PAGES_SHARE, _LEAST_PAGES_BYTES = 0.28, 24_000_000
+_PAGES_SHARES, _USEFUL_PAGES_BYTES = (0.28, 0.45), 24_000_000
+
+# A later step may need a little more for the same rows, and a process's size varies.
+_ADVICE_MARGIN = 1.2
 
 
 def job_share(limit_bytes: int, obtainable_bytes: int) -> float:
     return max(obtainable_bytes / max(limit_bytes, 1), _LEAST_JOB_SHARE)
+
+
+def with_margin(budget_bytes: int) -> int:
+    """What to advise, given what would just have done for the step that was refused."""
+    return int(_ADVICE_MARGIN * budget_bytes)
 
 
 def buffer_batch_bytes(limit_bytes: int) -> int:
@@ -99,7 +109,8 @@ class Policy:
     @property
     def pages_bytes(self) -> int:
         """For one reader."""
-        return max(int(_PAGES_SHARE * self._share()), _LEAST_PAGES_BYTES) // max(self._scans, 1)
+        usual_bytes, most_bytes = (int(each * self._share()) for each in _PAGES_SHARES)
+        return _within(_USEFUL_PAGES_BYTES, usual_bytes, most_bytes) // max(self._scans, 1)
 
     def filling_bytes(self, one_task_bytes: int) -> int:
         """The most that tasks take while they fill a store."""
@@ -126,8 +137,11 @@ class Policy:
 
     def row_room_bytes(self, row_bytes: int) -> int:
         """What a task needs for a row, beyond its batches."""
-        is_large = row_bytes > _LARGE_ROW_BATCHES * self.batch_bytes
-        return _COPIES_OF_A_LARGE_ROW * row_bytes if is_large else 0
+        return max(_COPIES_OF_A_LARGE_ROW * row_bytes - _IDLE_BATCHES * self.batch_bytes, 0)
+
+    @property
+    def most_runs(self) -> int:
+        return max(int(_INDEX_SHARE * self._share()) // _RUN_BYTES, _RUNS_TO_COME)
 
     def slab_bytes(self, runs: int, spilled_bytes: int) -> int:
         """Of a sorted run. They shrink as runs multiply, until the index would be too large."""
@@ -139,8 +153,14 @@ class Policy:
     def limit_that_adds(self, missing_bytes: int) -> int:
         """How much more a budget must be for this much more to be free. Minimums grow with it."""
         fixed = self._task_batches + _LEAST_STORE_BATCHES * self._holders + _SPILLING_BATCHES
-        is_growing = self.batch_bytes < BATCH_BYTES_RANGE[1]
-        return int(missing_bytes / (1 - _SLACK_SHARE - is_growing * fixed / self._batches))
+        added_bytes = 0
+        for _ in range(8):
+            batch_bytes = _within(
+                (self._share() + added_bytes) // self._batches, *BATCH_BYTES_RANGE
+            )
+            grown_bytes = fixed * max(batch_bytes - self.batch_bytes, 0)
+            added_bytes = int((missing_bytes + grown_bytes) / (1 - _SLACK_SHARE))
+        return added_bytes
 
 
 def _within(value: int, least: int, most: int) -> int:

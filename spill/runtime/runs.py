@@ -25,7 +25,7 @@ _DAMAGED = "a spill file is damaged"
 # Compressing a huge row would take another copy of it.
 _MAX_COMPRESSED_BYTES = 8_000_000
 _SLABS_PER_HEADER = 8
-_OBJECT_BYTES, _APPEND_BYTES, _SLAB_BYTES = 2000, 250, 32
+_OBJECT_BYTES, _APPEND_BYTES, _SLAB_BYTES = 1600, 250, 32
 
 
 class RunFormat:
@@ -65,6 +65,7 @@ class Run:
         self._format, self._file, self._lock = run_format, run_format.new_file(), threading.Lock()
         self.sizes, self.rows, self.checksums = (array.array("q") for _ in range(3))
         """Of each slab."""
+        self.nbytes = 0
         self._offsets = array.array("q", [0])
         # Of each append, which is one extent of the file.
         self._firsts: list[int] = []
@@ -98,6 +99,7 @@ class Run:
             compressor.record_write(int(ends[-1]), time.perf_counter() - started)
             self._offsets.frombytes((self._offsets[-1] + ends).tobytes())
             self._codecs.append(codec)
+            self.nbytes += len(data)
             self._firsts.append(first)
             self.rows.frombytes(slabs.rows.tobytes())
             self.checksums.frombytes(checksums.tobytes())

@@ -10,6 +10,7 @@ ever waits for a task that has none.
 """
 
 import collections
+import functools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -323,28 +324,33 @@ class Scheduler:
                 self._work_changed.notify()
 
     def _insist(self, attempt: _Attempt, nbytes: int, purpose: str) -> None:
-        """Refuses only what would not fit beside the tasks that lack memory themselves."""
+        if not self._ledger.try_take(nbytes):
+            self.persist(functools.partial(self._ledger.insist, nbytes, purpose))
         with self._changed:
-            attempt.lacks_memory = not self._ledger.try_take(nbytes)
-            self._short_of_memory += (is_short := attempt.lacks_memory)
+            attempt.charged_bytes += nbytes
+            attempt.stream.used_bytes += nbytes
+
+    def persist(self, request: Callable[[], None]) -> None:
+        """Ask for memory until it is granted, or no other task could free any by going on."""
+        attempt = getattr(self._current, "attempt", None) or self._drivers_own
+        with self._changed:
+            attempt.lacks_memory = True
+            self._short_of_memory += 1
         try:
-            while attempt.lacks_memory:
+            while True:
                 with self._insisting:
                     is_hopeful = bool(self._holders())
                     try:
-                        self._ledger.insist(nbytes, purpose)
+                        request()
                         attempt.lacks_memory = False
+                        return
                     except MemoryLimitError:
                         if not is_hopeful or attempt.stream.is_closed or self.is_closed:
                             raise
-                if attempt.lacks_memory:
-                    self._clear_the_way()
-            with self._changed:
-                attempt.charged_bytes += nbytes
-                attempt.stream.used_bytes += nbytes
+                self._clear_the_way()
         finally:
             with self._changed:
-                self._short_of_memory -= is_short
+                self._short_of_memory -= 1
                 attempt.lacks_memory = False
                 self._work_changed.notify()
 

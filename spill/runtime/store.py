@@ -8,6 +8,7 @@ task that finds no room writes some neighbouring chunks as a run, while the othe
 
 import contextlib
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
@@ -22,6 +23,7 @@ from spill.runtime.tasks import Task, doing
 _ARRANGING_BATCHES = 3
 # Condensing is tried each time that the chunks have grown by this factor.
 _CONDENSING_GROWTH = 3
+_JOINED_RUNS = 6
 
 
 class Sized(Protocol):
@@ -46,13 +48,17 @@ class Store(Generic[C, R]):
         self.memory = job.reserve_store(name, self._reclaim)
         self._changed = threading.Condition()
         self._entries: list[Any] = []
-        self._held_bytes = self._claims = self._readers = self._unpaid_bytes = 0
+        self._held_bytes = self._claims = self._readers = self._unpaid_bytes = self._live_runs = 0
         self._condensing_bytes = job.policy.least_store_bytes
         self._is_evicting = self.is_finished = self.has_spilled = False
         self.run_count = self.spilled_bytes = self.largest_chunk_bytes = 0
 
     def _write(self, chunks: list[C]) -> R:
         """It may use a few batches of memory, and must ask for none."""
+        raise NotImplementedError
+
+    def _joined(self, runs: list[R]) -> R:
+        """One run with the rows of these. It may use a few batches of memory, or make room."""
         raise NotImplementedError
 
     def _condensed(self, chunks: list[C]) -> Iterable[C] | None:
@@ -113,6 +119,8 @@ class Store(Generic[C, R]):
             self.job.grow(self.memory, unpaid_bytes, f"the index of {self.name}")
         if is_due:
             self._condense()
+        if self._live_runs > self.job.policy.most_runs:
+            self._join_runs()
 
     def finish(self) -> None:
         """On the driver, once every lane is closed."""
@@ -156,14 +164,19 @@ class Store(Generic[C, R]):
                 self._is_evicting = False
                 self._changed.notify_all()
 
-    def replace_runs(self, old: list[R], new: R) -> None:
+    def replace_runs(self, old: list[R], new: R, mark: Lane | None = None) -> None:
+        """`mark` stands for the old ones, if they have been taken out."""
         with self._changed:
-            start = self._entries.index(old[0])
-            self._entries[start : start + len(old)] = [new]
-        self.job.grow(self.memory, new.index_bytes, f"the index of {self.name}")
+            start = self._place_of(mark or old[0])
+            self._entries[start : start + (1 if mark else len(old))] = [new]
+            self._live_runs -= len(old) - 1
+            self._unpaid_bytes += new.index_bytes - sum(run.index_bytes for run in old)
+            if self._unpaid_bytes < 0:
+                self.memory.shrink(-self._unpaid_bytes)
+                self._unpaid_bytes = 0
         for run in old:
-            self.memory.shrink(min(run.index_bytes, self.memory.held_bytes))
             run.close()
+        self.job.count("intermediate_merges")
 
     def close(self) -> None:
         self.memory.close()
@@ -177,7 +190,7 @@ class Store(Generic[C, R]):
         with self._changed:  # Those who are spilling already ask for nothing, so they will end.
             self._changed.wait_for(lambda: not self._claims or self._held_bytes < held_bytes)
 
-    def _place_of(self, lane: Lane) -> int:
+    def _place_of(self, lane: Lane | Run) -> int:
         return next(i for i in reversed(range(len(self._entries))) if self._entries[i] is lane)
 
     def _spill_some(self) -> bool:
@@ -237,8 +250,8 @@ class Store(Generic[C, R]):
         self.has_spilled = True
         run = self._write(chunks)
         with self._changed:
-            self.run_count += 1
-            self.spilled_bytes += sum(run.sizes)
+            self.run_count, self._live_runs = self.run_count + 1, self._live_runs + 1
+            self.spilled_bytes += run.nbytes
             self._unpaid_bytes += max(run.index_bytes - freed_bytes, 0)
         return run
 
@@ -257,3 +270,16 @@ class Store(Generic[C, R]):
             self.memory.shrink(old_bytes)
         least_bytes = self.job.policy.least_store_bytes
         self._condensing_bytes = max(_CONDENSING_GROWTH * self._held_bytes, least_bytes)
+
+    def _join_runs(self) -> None:
+        """The smallest few neighbours, so that the index cannot fill the memory."""
+        with self._changed:
+            sizes = [e.nbytes if isinstance(e, Run) else math.inf for e in self._entries]
+            totals = [
+                sum(sizes[i : i + _JOINED_RUNS]) for i in range(len(sizes) - _JOINED_RUNS + 1)
+            ]
+            if min(totals, default=math.inf) == math.inf:
+                return
+            own = slice(start := totals.index(min(totals)), start + _JOINED_RUNS)
+            runs, self._entries[own] = self._entries[own], [mark := Lane()]
+        self.replace_runs(runs, self._joined(runs), mark)

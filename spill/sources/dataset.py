@@ -124,7 +124,14 @@ class Dataset(Source):
                 if (rows := sum(map(len, stretches))) and is_hopeful:
                     read = GroupRead(shard, group, request, context)
                     batches = read.batches(stretches, starts[group])
-                    yield Task(batches, read.working_bytes, read.decoded_bytes, rows, read.purpose)
+                    yield Task(
+                        batches,
+                        read.working_bytes,
+                        read.decoded_bytes,
+                        rows,
+                        read.purpose,
+                        read.room_bytes,
+                    )
                 else:
                     request.meter.add("skipped_rows", rows)
                     context.count_input(rows)

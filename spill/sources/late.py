@@ -43,6 +43,7 @@ class GroupRead:
 
         self.working_bytes = sum(cursor.working_bytes for cursor in self._cursors)
         self.working_bytes += 2 * REQUEST_BYTES * file.file.is_remote
+        self.room_bytes = max(cursor.room_bytes for cursor in self._cursors)
         self.decoded_bytes = sum(cursor.decoded_bytes for cursor in self._cursors)
         self.purpose = max(self._cursors, key=lambda cursor: cursor.working_bytes).purpose
 

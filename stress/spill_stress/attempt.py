@@ -15,7 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 import spill
+from spill.runtime.heap import release_free_memory
 from spill.runtime.options import ProcessLimit
+from spill_memory import system
 from spill_stress.cases import Job
 from spill_stress.faults import Fault, FaultyFileSystem
 from spill_stress.operator import load_operator
@@ -24,6 +26,7 @@ from spill_stress.tables import output_path
 # These strike at a batch, where those of `faults.py` strike at a call.
 CALLER_FAULTS = "source-raises", "reclaim-raises", "consumer-leaves", "limit-shrinks"
 TYPED_ERRORS = tuple(getattr(spill, name) for name in dir(spill) if name.endswith("Error"))
+_CLEAR_REFS = Path("/proc/self/clear_refs")
 
 
 class PlantedError(Exception):
@@ -40,6 +43,8 @@ class Outcome:
     chances: collections.Counter[str] = field(default_factory=collections.Counter)
     spilled_bytes: int = 0
     problems: list[str] = field(default_factory=list)
+    added_bytes: int = 0
+    """To the resident size of a warm process, at the peak."""
     baseline_bytes: int = 0
     """What a child process took before its limit began."""
 
@@ -62,7 +67,7 @@ class Attempt:
         self._memory = spill.MemoryManager(job.limit_bytes, wait_seconds=10, **options)
         with self._files.installed():
             try:
-                with self._neighbour():
+                with self._neighbour(), self._measured():
                     self._execute(tables)
             except Exception as error:
                 self._note(error)
@@ -150,6 +155,18 @@ class Attempt:
         return strikes
 
     @contextlib.contextmanager
+    def _measured(self) -> Iterator[None]:
+        """By the system's own record of the peak, which Linux lets a process start afresh."""
+        if not (self._job.is_measured and os.access(_CLEAR_REFS, os.W_OK)):
+            yield
+            return
+        release_free_memory()
+        _CLEAR_REFS.write_text("5")
+        before_bytes = system.resident_bytes()
+        yield
+        self.outcome.added_bytes = system.peak_resident_bytes() - before_bytes
+
+    @contextlib.contextmanager
     def _neighbour(self) -> Iterator[None]:
         """Another consumer, whose reclaim raises. That is its own failure, and not the job's."""
         self.outcome.chances["reclaim-raises"] += not self._job.is_child
@@ -212,7 +229,7 @@ class _Resources:
         for name in os.listdir("/dev/fd"):
             with contextlib.suppress(OSError):  # That of the listing itself has gone.
                 os.fstat(int(name))
-                descriptors.add((name, os.path.realpath(f"/dev/fd/{name}")))
+                descriptors.add((name, os.readlink(f"/dev/fd/{name}")))
         # Arrow's own thread pool opens a pipe on first use, and keeps it.
         return cls(
             {each for each in descriptors if "pipe:" not in each[1]}, set(threading.enumerate())

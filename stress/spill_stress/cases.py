@@ -12,10 +12,13 @@ from spill_stress.values import (
     KEY_KINDS,
     NULL,
     PAYLOAD_KINDS,
+    POOL_VARIANTS,
     SKEWS,
     Column,
     Rng,
     key_pool,
+    mean_bytes,
+    payload_pool,
     skewed_picks,
 )
 
@@ -24,7 +27,10 @@ KEYS = "k0", "k1"
 FILE_FORMATS = "parquet", "arrow", "arrows", "spill"
 _JOINS = "inner", "inner", "left", "right", "full", "semi", "anti"
 _NUMBERS = 1000  # `n` is below this.
-_CHILD_SHARE = 0.06
+# A tiny case takes a tenth of a second, a measured one a second or two, and a child ten.
+_SIZES = {"tiny": 0.965, "measured": 0.032, "child": 0.003}
+_OPERATOR_SIZES = {"tiny": 0.94, "child": 0.06}
+_WRITERS = "pyarrow", "pyarrow", "pyarrow", "pyarrow 1", "duckdb", "polars"
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,9 @@ class Layout:
     batch_rows: int
     files: int = 1
     compression: str | None = None
+    writer: str = "pyarrow"
+    """Of Parquet."""
+    page_bytes: int = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,8 @@ class Job:
     max_open_files: int | None = None
     is_harassed: bool = False
     """Whether everything is made to spill at each batch, so that a small job takes every path."""
+    is_measured: bool = False
+    """Whether what it adds to the resident size of a warm process is held against the limit."""
     is_child: bool = False
     """Whether it runs in a process of its own, all of which the limit then covers."""
     operator: str | None = None
@@ -86,9 +97,10 @@ class Tables:
         rng = self._rng
         kinds = self._payload_kinds or some(rng, list(PAYLOAD_KINDS), 0, 4)
         if self._payload_kinds is None and rng.random() < 0.1:
-            kinds = [choose(rng, ["float", "date", "bool"]) for _ in range(20)]
-        pools = [PAYLOAD_KINDS[kind](rng) for kind in kinds]
-        count = int(share * self._nbytes / (100 + sum(p.nbytes / len(p) for p, _ in pools)))
+            width = choose(rng, [20, 20, 20, 150])
+            kinds = [choose(rng, ["float", "date", "bool"]) for _ in range(width)]
+        pools = [payload_pool(kind, int(rng.integers(POOL_VARIANTS))) for kind in kinds]
+        count = int(share * self._nbytes / (100 + sum(mean_bytes(pool) for pool, _ in pools)))
         for name in () if self._keys else KEYS:
             distinct = choose(rng, [1, 40, count // 10 + 1, count + 1, count + 1])
             self._keys[name] = key_pool(rng, choose(rng, list(KEY_KINDS)), distinct)
@@ -107,11 +119,20 @@ class Tables:
         return relation
 
 
+def size_of_case(seed: int, operator: str | None = None) -> str:
+    sizes = _OPERATOR_SIZES if operator else _SIZES
+    return str(np.random.default_rng([seed, 2]).choice(list(sizes), p=list(sizes.values())))
+
+
 def make_case(seed: int, operator: str | None = None) -> Case:
-    rng = np.random.default_rng(seed)
-    is_child = rng.random() < _CHILD_SHARE
-    limit_bytes = int(rng.uniform(200e6, 300e6) if is_child else 2e6 * 2 ** rng.uniform(0.5, 4))
-    scale = rng.uniform(0.3, 1.2) if is_child else choose(rng, [0, 0.01, 0.5, 1, 1, 2, 2, 3])
+    rng, size = np.random.default_rng(seed), size_of_case(seed, operator)
+    is_child, is_tiny = size == "child", size == "tiny"
+    if is_tiny:
+        limit_bytes = int(2e6 * 2 ** rng.uniform(0.5, 4) if operator else 6e5 * 4 ** rng.random())
+        scale = choose(rng, [0, 0.02, 0.2, 0.5, 0.5, 1, 1, 2])
+    else:
+        limit_bytes = int(rng.uniform(200e6, 300e6) if is_child else rng.uniform(30e6, 50e6))
+        scale = rng.uniform(0.3, 1.2)
     tables = Tables(rng, int(limit_bytes * scale * rng.uniform(0.7, 1.3)))
 
     inputs, plan = [relation := tables.make()], []
@@ -119,12 +140,12 @@ def make_case(seed: int, operator: str | None = None) -> Case:
         plan.append(step := _random_step(rng, relation, tables, inputs))
         relation = step.expect(relation, inputs)
 
-    layouts = [_random_layout(rng, each, is_child) for each in inputs]
-    output = choose(rng, [*FILE_FORMATS, *["reader", "reader"] * (not is_child)])
+    layouts = [_random_layout(rng, each, size) for each in inputs]
+    output = choose(rng, [*FILE_FORMATS, *["reader", "reader"] * is_tiny])
     options = {
         "spill_codec": choose(rng, ["auto", "auto", "none", "lz4", "zstd", "snappy"]),
         "lazy": choose(rng, ["auto", "auto", "always", "never"]),
-        "threads": choose(rng, [1, 2, 2, 3, 8]),
+        "threads": choose(rng, [1, 2, 2, 3, 4, 8, 16]),
     }
     output_options: dict[str, Any] = {"compression": choose(rng, [None, None, "zstd", "lz4"])}
     if rng.random() < 0.25:
@@ -140,6 +161,8 @@ def make_case(seed: int, operator: str | None = None) -> Case:
         {} if output == "reader" else output_options,
         is_late=rng.random() < 0.85,
         max_open_files=choose(rng, [None, None, 1, 5]),
+        is_harassed=is_tiny and rng.random() < 0.15,
+        is_measured=size == "measured",
         is_child=is_child,
     )
     if operator:
@@ -149,13 +172,17 @@ def make_case(seed: int, operator: str | None = None) -> Case:
     return Case(job, inputs, relation)
 
 
-def _random_layout(rng: Rng, relation: Relation, is_child: bool) -> Layout:
-    kind = choose(rng, [*FILE_FORMATS, "parquet", *["table", "stream", "stream"] * (not is_child)])
-    rows = row_count(relation) // choose(rng, [1, 7, 60]) + 1
+def _random_layout(rng: Rng, relation: Relation, size: str) -> Layout:
+    kind = choose(
+        rng, [*FILE_FORMATS, "parquet", *["table", "table", "stream"] * (size != "child")]
+    )
+    rows = row_count(relation) // choose(rng, [1, 3, 7, 7, 60]) + 1
     # A compressed batch of Arrow's has to fit in memory, which is not what is being tested.
     can_compress = kind in ("parquet", "spill") or rows * 50 < row_count(relation)
     compression = choose(rng, [None, "zstd", "lz4"]) if can_compress else None
-    return Layout(kind, rows, choose(rng, [1, 1, 4]), compression)
+    page_bytes = choose(rng, [2000, 20_000] if size == "tiny" else [20_000, 1 << 20])
+    files = choose(rng, [1, 1, 1, 1, 3, 3, 20])
+    return Layout(kind, rows, files, compression, choose(rng, _WRITERS), page_bytes)
 
 
 def _random_step(rng: Rng, relation: Relation, tables: Tables, inputs: list[Relation]) -> Step:

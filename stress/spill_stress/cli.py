@@ -17,6 +17,7 @@ from spill.cli.failures import ReportingGroup
 from spill.cli.options import SIZE
 from spill.text import printable
 from spill.version import __version__
+from spill_memory.system import usable_cores
 from spill_stress.supervisor import Task, supervise
 
 _folder = click.option(
@@ -26,7 +27,10 @@ _folder = click.option(
     help="Where inputs, outputs and spill files go.  [default: the temporary folder]",
 )
 _workers = click.option(
-    "--workers", type=click.IntRange(min=1), default=1, help="How many cases run at once."
+    "--workers",
+    type=click.IntRange(min=1),
+    default=usable_cores,
+    help="How many cases run at once.  [default: one for each core]",
 )
 
 
@@ -58,7 +62,7 @@ def run(
       spill-stress run --seconds 600
     """
     from spill_stress.operator import load_operator
-    from spill_stress.seeded import run_seed
+    from spill_stress.seeded import run_seed, seconds_allowed
 
     if operator:
         load_operator(operator)
@@ -70,7 +74,8 @@ def run(
         deadline = time.monotonic() + (seconds or (float("inf") if cases else 60))
         for each in itertools.islice(itertools.count(first), cases):
             work = functools.partial(run_seed, each, operator, folder)
-            yield Task(f"spill-stress run --seed {each} --cases 1{own}", work, 1200)
+            replay = f"spill-stress run --seed {each} --cases 1{own}"
+            yield Task(replay, work, seconds_allowed(each, operator))
             if time.monotonic() > deadline:
                 return
 

@@ -6,9 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from spill_stress.attempt import CALLER_FAULTS
-from spill_stress.cases import make_case, some
+from spill_stress.cases import make_case, size_of_case, some
 from spill_stress.faults import FILE_FAULTS, SIGNALS, Fault
 from spill_stress.trial import Trial, Verdict
+
+_SHARE_WITH_FAULTS = 0.4
+
+
+def seconds_allowed(seed: int, operator: str | None = None) -> int:
+    """After which a case counts as hung."""
+    return 60 if size_of_case(seed, operator) == "tiny" and not operator else 600
 
 
 def run_seed(seed: int, operator: str | None = None, folder: str | None = None) -> Verdict:
@@ -19,7 +26,8 @@ def run_seed(seed: int, operator: str | None = None, folder: str | None = None) 
         takes_signals = case.job.is_child and not operator
         kinds = list(SIGNALS) if takes_signals else [*FILE_FAULTS, *CALLER_FAULTS]
         possible = [kind for kind in kinds if chances[kind]]
-        for kind in some(rng, possible, 1, 1 if case.job.is_child else 3):
+        has_faults = operator or rng.random() < _SHARE_WITH_FAULTS
+        for kind in some(rng, possible, 1, 3 if operator else 1) if has_faults else ():
             if not trial.verdict.problems:
                 trial.run(Fault(kind, int(rng.random() * chances[kind])))
     trial.verdict.counts["cases"] += 1

@@ -94,3 +94,5 @@ def _serve(connection: Any) -> None:
             verdict = Verdict(problems=[f"checking it raised: {traceback.format_exc(limit=-8)}"])
         faulthandler.cancel_dump_traceback_later()
         connection.send(verdict)
+        gc.collect()
+        gc.freeze()

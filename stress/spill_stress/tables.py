@@ -1,5 +1,7 @@
 """A case's inputs on their way in, and its output checked against what was expected."""
 
+import contextlib
+import importlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -32,9 +34,7 @@ def write_input(table: pa.Table, layout: Layout, folder: Path) -> None:
     ):
         part, path = table[start:stop], folder / f"{number}.{layout.kind}"
         if layout.kind == "parquet":
-            pq.write_table(
-                part, path, layout.batch_rows, compression=layout.compression or "snappy"
-            )
+            _write_parquet(part, layout, path)
         elif layout.kind == "spill":
             spill.scan(part).write(path, memory="64MB", compression=layout.compression)
         else:
@@ -45,6 +45,35 @@ def write_input(table: pa.Table, layout: Layout, folder: Path) -> None:
             new_writer = pa.ipc.new_file if is_file else pa.ipc.new_stream
             with new_writer(path, table.schema, options=options) as writer:
                 writer.write_table(part)
+
+
+def _write_parquet(table: pa.Table, layout: Layout, path: Path) -> None:
+    """Another engine writes it if it is installed, and keeps every value and name."""
+    compression = layout.compression or "snappy"
+    if layout.writer in ("duckdb", "polars") and layout.files == 1 and _is_portable(table):
+        with contextlib.suppress(ModuleNotFoundError):
+            engine = importlib.import_module(layout.writer)
+            options = {"compression": compression, "row_group_size": layout.batch_rows}
+            engine.from_arrow(table).write_parquet(str(path), **options)
+            if difference(read_output(path), table) is None:
+                return
+    pq.write_table(
+        table,
+        path,
+        layout.batch_rows,
+        compression=compression,
+        data_page_size=layout.page_bytes,
+        dictionary_pagesize_limit=layout.page_bytes,
+        write_batch_size=min(layout.page_bytes // 100, 1024),
+        data_page_version="1.0" if layout.writer == "pyarrow 1" else "2.0",
+    )
+
+
+def _is_portable(table: pa.Table) -> bool:
+    kinds = str(table.schema.types)
+    return not any(
+        kind in kinds for kind in ("null)", ": null", "Tensor", "fixed_size", "dictionary")
+    )
 
 
 def output_path(job: Job, folder: Path) -> Path:

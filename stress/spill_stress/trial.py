@@ -3,16 +3,18 @@
 import collections
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from spill_memory import format_size
+from spill_memory import format_size, parse_size
 from spill_stress.attempt import Attempt, Outcome
 from spill_stress.cases import FILE_FORMATS, Case
 from spill_stress.faults import SIGNALS, Fault
@@ -38,11 +40,14 @@ _ALLOWED_ERRORS = {
     "source-raises": {"PlantedError"},
     "consumer-leaves": {"PlantedError"},
 }
+_MEMORY_FAULTS = "limit-shrinks", "reclaim-raises"
 _REFUSAL = "MemoryLimitError"
-_MAX_DOUBLINGS = 5
+_MAX_DOUBLINGS, _ADVICE_MARGIN = 5, 1.5
 # What a process pages in of libraries' code, which a shared manager does not cover.
 _LIBRARY_BYTES = 24_000_000
-_CHILD_SECONDS = 480
+_CHILD_SECONDS = 120
+# A warm process still pages in a little code, and keeps its threads' stacks.
+_WARM_BYTES = 4_000_000
 
 
 @dataclass
@@ -50,6 +55,25 @@ class Verdict:
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+class _Advice(NamedTuple):
+    needed_bytes: int
+    limit_bytes: int
+    is_for_a_row: bool
+
+    @classmethod
+    def of(cls, message: str) -> "_Advice | None":
+        needed, limit = (
+            re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in ("needs", "A limit of")
+        )
+        return limit and cls(
+            parse_size(needed[1]) if needed else 0, parse_size(limit[1]), "a row with" in message
+        )
+
+    def is_for_more_than(self, other: "_Advice") -> bool:
+        is_news = self.is_for_a_row and not other.is_for_a_row
+        return is_news or self.needed_bytes > 1.25 * other.needed_bytes
 
 
 class Trial:
@@ -76,14 +100,48 @@ class Trial:
         (folder / "spill").mkdir()
 
     def run_clean(self) -> Outcome:
-        """What cannot fit is refused, so a refusal is tried again with twice the memory."""
+        """After a refusal, the job has the limit that was advised."""
+        outcome = self.run(None)
+        if outcome.error == _REFUSAL:
+            outcome = self._after_doubling() if self.job.operator else self._after_advice(outcome)
+        self.verdict.counts["cases that spilled"] += outcome.spilled_bytes > 0
+        return outcome
+
+    def _after_doubling(self) -> Outcome:
+        """A user's operator gives no advice."""
         for _ in range(_MAX_DOUBLINGS):
-            if (outcome := self.run(None)).error != _REFUSAL:
-                self.verdict.counts["cases that spilled"] += outcome.spilled_bytes > 0
-                return outcome
             self.job = replace(self.job, limit_bytes=2 * self.job.limit_bytes)
+            if (outcome := self.run(None)).error != _REFUSAL:
+                return outcome
         self.verdict.problems.append(f"no limit was enough: {outcome.message}")
         return outcome
+
+    def _after_advice(self, refused: Outcome) -> Outcome:
+        job, problems = self.job, self.verdict.problems
+        one_thread = job.options | {"threads": 1}
+        if job.options != one_thread and not self._is_refused(options=one_thread):
+            problems.append(f"it fits on one thread, but: {refused.message}")
+        if (advice := _Advice.of(refused.message)) is None:
+            problems.append(f"a refusal has no advice: {refused.message}")
+            return refused
+        less_bytes = int(advice.limit_bytes / _ADVICE_MARGIN)
+        if less_bytes > job.limit_bytes and not self._is_refused(limit_bytes=less_bytes):
+            problems.append(f"far less than was advised would do: {refused.message}")
+        self.job = replace(job, limit_bytes=advice.limit_bytes)
+        if (outcome := self.run(None)).error != _REFUSAL or problems:
+            return outcome
+        # A job cannot know of a larger value in rows that it has not reached.
+        if (later := _Advice.of(outcome.message)) and later.is_for_more_than(advice):
+            self.verdict.counts["refusals for a larger value"] += 1
+            return self._after_advice(outcome)
+        problems.append(f"the advice failed: {refused.message}; then {outcome.message}")
+        return outcome
+
+    def _is_refused(self, **changes: Any) -> bool:
+        job, self.job = self.job, replace(self.job, **changes)
+        is_refused = self.run(None).error == _REFUSAL
+        self.job = job
+        return is_refused
 
     def run(self, fault: Fault | None) -> Outcome:
         shutil.rmtree(self._folder / "output", ignore_errors=True)
@@ -96,10 +154,14 @@ class Trial:
 
         problems = self._judge_error(outcome, fault) + outcome.problems
         problems += self._judge_files(outcome, batches)
+        if outcome.added_bytes > self.job.limit_bytes + _WARM_BYTES:
+            added, limit = map(format_size, (outcome.added_bytes, self.job.limit_bytes))
+            problems.append(f"the limit was blown: {added} was added, with {limit} allowed")
         under = f" (with {fault.kind} at {fault.at})" if fault else ""
         self.verdict.problems += [problem + under for problem in problems]
         counts = self.verdict.counts
         counts.update({"runs": 1, "spilled bytes": outcome.spilled_bytes})
+        counts["runs measured while warm"] += outcome.added_bytes > 0
         counts["refusals for memory"] += outcome.error == _REFUSAL
         if fault and outcome.has_fired:
             counts[f"fault: {fault.kind}"] += 1
@@ -133,7 +195,9 @@ class Trial:
         return outcome
 
     def _judge_error(self, outcome: Outcome, fault: Fault | None) -> list[str]:
-        allowed = {None, _REFUSAL}
+        # A refusal in a clean run is judged by its advice.
+        may_refuse = not fault or self.job.operator or fault.kind in _MEMORY_FAULTS
+        allowed = {None, _REFUSAL} if may_refuse else {None}
         if fault and outcome.has_fired:
             allowed |= _ALLOWED_ERRORS.get(fault.kind, set())
             if fault.kind in ("source-raises", "consumer-leaves"):

@@ -1,6 +1,7 @@
 """Seeded columns. Each row is a number that picks from a pool, which is all the oracle moves."""
 
 import datetime
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -79,6 +80,10 @@ def _string_keys(numbers: Ints) -> pa.Array:
     return pa.concat_arrays([pa.array(["", "\0", "a", "a\0", "a\1"]), long, pa.array(["é"])])
 
 
+def _long_keys(numbers: Ints) -> pa.Array:
+    return pc.binary_join_element_wise("alike " * 30, _string_keys(numbers), "")
+
+
 def _pair_keys(numbers: Ints) -> list[pa.Array]:
     return [pa.array(numbers >> 36), pa.array(numbers & (2**36 - 1))]
 
@@ -98,6 +103,7 @@ KEY_KINDS: dict[str, Callable[[Ints], tuple[pa.Array, Dress]]] = {
     "float": lambda n: (_float_keys(n), _as_it_is),
     "timestamp": lambda n: (pa.array(n, pa.timestamp("us", "UTC")), _as_it_is),
     "string": lambda n: (_string_keys(n), _as_it_is),
+    "long string": lambda n: (_long_keys(n[:2000]), _as_it_is),
     "string view": lambda n: (_string_keys(n), _view),
     "dictionary": lambda n: (_string_keys(n[:2000]), pc.dictionary_encode),
     "struct": lambda n: (pa.StructArray.from_arrays(_pair_keys(n), ["a", "b"]), _as_it_is),
@@ -136,7 +142,7 @@ def _events(rng: Rng, count: int) -> pa.Array:
     fields = {
         "at": _tokens(rng, count),
         "kind": _text(rng, count, 8),
-        "seen": pa.array(rng.random(count) < 0.5, mask=_some_null(rng, count)),
+        "seen": _flags(rng, count),
         "scores": _lists(rng, count, 4, lambda n: _any_floats(rng, n)),
     }
     mask = pa.array(rng.random(count) < 0.1)
@@ -160,6 +166,20 @@ def _rare_giants(rng: Rng) -> pa.Array:
     return pa.concat_arrays([_text(rng, _POOL_ROWS - 1, 20), _text(rng, 1, 400_000)])
 
 
+def _flags(rng: Rng, count: int) -> pa.Array:
+    return pa.array(rng.random(count) < 0.5, mask=_some_null(rng, count))
+
+
+def _ranked(rng: Rng) -> tuple[pa.Array, Dress]:
+    """An ordered dictionary, of which every batch has all the values."""
+    levels = pa.array([f"level {number:034}" for number in rng.permutation(3000)])
+
+    def dress(array: pa.Array) -> pa.Array:
+        return pa.DictionaryArray.from_arrays(pc.index_in(array, levels), levels, ordered=True)
+
+    return levels, dress
+
+
 _DATES = [datetime.date(1900 + year, 1, 1) for year in range(_POOL_ROWS)]
 PAYLOAD_KINDS: dict[str, Callable[[Rng], tuple[pa.Array, Dress]]] = {
     "float": lambda rng: (_any_floats(rng, _POOL_ROWS), _as_it_is),
@@ -176,8 +196,24 @@ PAYLOAD_KINDS: dict[str, Callable[[Rng], tuple[pa.Array, Dress]]] = {
     "tokens": lambda rng: (_lists(rng, _POOL_ROWS, 200, lambda n: _tokens(rng, n)), _as_it_is),
     "events": lambda rng: (_lists(rng, _POOL_ROWS, 12, lambda n: _events(rng, n)), _as_it_is),
     "map": lambda rng: (_maps(rng, _POOL_ROWS), _as_it_is),
+    "ranked": _ranked,
+    "nulls": lambda rng: (_lists(rng, _POOL_ROWS, 2000, pa.nulls), _as_it_is),
+    "flags": lambda rng: (_lists(rng, _POOL_ROWS, 2000, lambda n: _flags(rng, n)), _as_it_is),
 }
+POOL_VARIANTS = 12
 SKEWS = "uniform", "zipf", "hot", "sorted", "reversed"
+
+
+@functools.cache
+def payload_pool(kind: str, variant: int) -> tuple[pa.Array, Dress]:
+    """Making one takes longer than a small case does, so cases share them."""
+    return PAYLOAD_KINDS[kind](np.random.default_rng(variant))
+
+
+def mean_bytes(pool: pa.Array) -> float:
+    """A null or a flag in a list counts as a byte."""
+    items = len(pool.values) if pa.types.is_list(pool.type) else 0
+    return float(max(pool.nbytes, items) / len(pool))
 
 
 def skewed_picks(rng: Rng, skew: str, pool_size: int, count: int) -> Ints:

@@ -157,7 +157,6 @@ class HashAggregate(Operator):
             yield self._reducer.finish(held.pop())
 
         size = format_size(nbytes := int(states.sizes[span].sum()))
-        working_bytes = _REDUCING_BATCHES * states.reading_bytes(span)
-        if not self._reducer.shrinks:
-            working_bytes = _REDUCING_BATCHES * self.job.batch_bytes
-        return Task(results(), working_bytes, purpose=self._name)
+        room_bytes = states.room_bytes(span)
+        working_bytes = _REDUCING_BATCHES * self.job.batch_bytes + room_bytes
+        return Task(results(), working_bytes, 0, 0, self._name, room_bytes)

@@ -55,7 +55,7 @@ class Pairs:
             elif one.store.has_one_key or other.store.has_one_key:
                 built, probing = (built, probing) if built.store.has_one_key else (probing, built)
                 results = self._joined(built, probing, span, most_bytes // 2)
-                nbytes = most_bytes // 2 + built.store.reading_bytes(span)
+                nbytes = most_bytes // 2 + self._job.batch_bytes
                 yield self._task(results, nbytes, span, one, other)
             else:
                 yield from self._divided(one, other, span)
@@ -72,8 +72,8 @@ class Pairs:
     def _task(
         self, results: Iterator[pa.RecordBatch], table_bytes: int, span: range, *sides: Held
     ) -> Task[pa.RecordBatch]:
-        policy, nbytes = self._job.policy, sum(int(each.store.sizes[span].sum()) for each in sides)
-        room_bytes = sum(policy.row_room_bytes(int(s.store.largest[span].max())) for s in sides)
+        nbytes = sum(int(each.store.sizes[span].sum()) for each in sides)
+        room_bytes = sum(each.store.room_bytes(span) for each in sides)
         working_bytes = table_bytes + (2 + PROBING_BATCHES) * self._job.batch_bytes + room_bytes
         return Task(results, working_bytes, nbytes, 0, "joining some rows", room_bytes=room_bytes)
 

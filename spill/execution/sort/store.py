@@ -65,6 +65,15 @@ class SortStore(Store[SortedChunk, SortedRun]):
     def _write(self, chunks: list[SortedChunk]) -> SortedRun:
         return self._run_from(self._undrawn or Stretches.of(chunks))
 
+    def _joined(self, runs: list[SortedRun]) -> SortedRun:
+        joined = SortedRun(self.format)
+        for wanted in self.job.checked(self._ranges(runs, self.job.batch_bytes)):
+            self.job.make_room(self._bytes_for(wanted) - self.job.policy.spilling_bytes, self.name)
+            for slabs in self._merged_slabs(wanted):
+                joined.extend(slabs)
+                del slabs
+        return joined
+
     def _run_from(self, stretches: Stretches) -> SortedRun:
         run = SortedRun(self.format)
         for slabs in self.job.checked(self._slabs_of(stretches)):
@@ -143,24 +152,24 @@ class SortStore(Store[SortedChunk, SortedRun]):
         self.job.count("merge", sum(map(len, batches)))
         yield from drained(batches)
 
-    def _ranges(self, runs: list[SortedRun]) -> Iterator[Range]:
+    def _ranges(self, runs: list[SortedRun], part_bytes: int = 0) -> Iterator[Range]:
         def size() -> int:
-            return int(self.job.part_bytes() / max(self._key_share, 1))
+            return int((part_bytes or self.job.part_bytes()) / max(self._key_share, 1))
 
         runs = [run for run in runs if len(run)]
         return ranges_of(runs, self._ordering.first_key, size) if runs else iter(())
 
     def _task(self, results: Iterator[T], wanted: Range, rows: int = 0) -> Task[T]:
+        nbytes, purpose = self._bytes_for(wanted), f"merging the rows of {self.name}"
+        room_bytes = min(self.job.policy.row_room_bytes(wanted.largest_slab_bytes), nbytes)
+        working_bytes = nbytes + _MERGING_BATCHES * self.job.batch_bytes
+        return Task(results, working_bytes, wanted.nbytes, rows, purpose, room_bytes)
+
+    def _bytes_for(self, wanted: Range) -> int:
         """Keys are made, from a copy of their columns, before any row is copied."""
         key_bytes = int(self._key_share * wanted.loaded_bytes)
-        nbytes = (
-            wanted.loaded_bytes
-            + key_bytes
-            + max(min(key_bytes, wanted.loaded_bytes), wanted.nbytes)
-        )
-        purpose = f"merging the rows of {self.name}"
-        working_bytes = nbytes + _MERGING_BATCHES * self.job.batch_bytes
-        return Task(results, working_bytes, wanted.nbytes, rows, purpose)
+        copied_bytes = max(min(key_bytes, wanted.loaded_bytes), wanted.nbytes)
+        return wanted.loaded_bytes + key_bytes + copied_bytes
 
     def _merge_some_runs(self) -> bool:
         """If a range would read too much in vain, merge some neighbours, and say so."""
@@ -171,7 +180,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
         # Their copy exists beside them for a while, so a quarter at a time bounds the disk used.
         must_go = -(-excess_bytes * len(runs) // sum(overlaps))
         count = max(min(room_bytes // max(overlaps), must_go + 1, len(runs) // 4), 2)
-        totals = [0, *itertools.accumulate(sum(run.sizes) for run in runs)]
+        totals = [0, *itertools.accumulate(run.nbytes for run in runs)]
         start = min(range(len(runs) - count + 1), key=lambda i: totals[i + count] - totals[i])
         chosen, merged = runs[start : start + count], SortedRun(self.format)
         tasks = (self._task(self._merged_slabs(each), each) for each in self._ranges(chosen))
@@ -180,7 +189,6 @@ class SortStore(Store[SortedChunk, SortedRun]):
             self.job.count("merge", int(slabs.slabs.rows.sum()))
             del slabs
         self.replace_runs(chosen, merged)
-        self.job.count("intermediate_merges")
         return True
 
     def _merged_slabs(self, wanted: Range) -> Iterator[FencedSlabs]:

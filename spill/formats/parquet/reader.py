@@ -159,7 +159,8 @@ class _ParquetCursor(WindowCursor):
         row_bytes = self.decoded_bytes // file.group_rows(group)
         self._planned_bytes = max(int(BATCH_SLACK * context.batch_bytes), row_bytes)
         self.working_bytes = max(column_set.reader_bytes for column_set in self._column_sets)
-        self.working_bytes += _COPIES_OF_A_BATCH * min(self._planned_bytes, self.decoded_bytes)
+        self.room_bytes = _COPIES_OF_A_BATCH * min(self._planned_bytes, self.decoded_bytes)
+        self.working_bytes += self.room_bytes
         self.working_bytes += 2 * self._planned_bytes * (len(self._column_sets) > 1)
         widest = max(pages, key=lambda each: each.page_bytes)
         self.purpose = (
@@ -290,7 +291,7 @@ class _ParquetCursor(WindowCursor):
         columns = (column for column_set in self._column_sets for column in column_set.columns)
         widest = max(columns, key=lambda each: sum(c.likely_decoded_bytes for c in each.chunks))
         purpose = f"a row with {format_size(batch_bytes)} in column {widest.column.field.name!r}"
-        self._context.job.make_room((_COPIES_OF_A_BATCH + 1) * batch_bytes, purpose)
+        self._context.job.make_room_for_row(batch_bytes, purpose)
 
 
 def _as_plain(column: Wanted) -> Wanted:
