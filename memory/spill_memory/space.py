@@ -4,6 +4,7 @@ Spill files never have a name, so they vanish with the process however it ends. 
 they share real files, each taking page-aligned extents at the end of one.
 """
 
+import array
 import bisect
 import contextlib
 import errno
@@ -123,7 +124,7 @@ class SpillSpace:
                 real.used_bytes -= size
                 self.used_bytes -= size
 
-    def _release(self, file: "SpillFile", real: _RealFile, extents: list[tuple[int, int]]) -> None:
+    def _release(self, file: "SpillFile", real: _RealFile, extents: Iterable[tuple[int, int]]) -> None:
         with self._lock:
             self._files.remove(file)
             real.users -= 1
@@ -195,8 +196,8 @@ class SpillFile(_TemporaryFile):
 
     def __init__(self, space: SpillSpace, real: _RealFile) -> None:
         super().__init__(space, real)
-        self._starts: list[int] = []  # Of each append, in this file.
-        self._extents: list[tuple[int, int]] = []  # And where it lies in the real one.
+        # Of each append: where it starts in this file, where in the real one, and its size.
+        self._starts, self._offsets, self._sizes = (array.array("q") for _ in range(3))
         self.size = 0
 
     def append(self, buffers: Sequence[object]) -> None:
@@ -217,7 +218,7 @@ class SpillFile(_TemporaryFile):
         with self._held():
             self._append(size, hashed())
             with self._space._explained():
-                window = PagedWindow(self._real.descriptor, self._extents[-1][0], size)
+                window = PagedWindow(self._real.descriptor, self._offsets[-1], size)
                 for start in range(0, size, HUGE_PAGE_BYTES):
                     found.update(window.data[start : start + HUGE_PAGE_BYTES])
                     window.drop_pages()
@@ -241,7 +242,8 @@ class SpillFile(_TemporaryFile):
             raise
         with self._space._lock:
             self._space.written_bytes += size
-        self._extents.append((offset, size))
+        self._offsets.append(offset)
+        self._sizes.append(size)
         self._starts.append(self.size)
         self.size += size
 
@@ -249,9 +251,9 @@ class SpillFile(_TemporaryFile):
         """Give back the disk under the appends that end by `offset`. Windows on them are void."""
         with self._held():
             count = bisect.bisect_right(self._starts, offset) - (offset < self.size)
-            for start, size in _joined(self._extents[:count]):
+            for start, size in _joined(zip(self._offsets[:count], self._sizes, strict=False)):
                 self._space._discard(self._real, start, size)
-            del self._starts[:count], self._extents[:count]
+            del self._starts[:count], self._offsets[:count], self._sizes[:count]
 
     def map(self, offset: int, size: int, reservation: Reservation | None = None) -> memoryview:
         """A window on bytes that one `append` wrote. They are void once the file is closed.
@@ -270,14 +272,14 @@ class SpillFile(_TemporaryFile):
                 files.will_need(self._real.descriptor, start, size)
 
     def _release(self) -> None:
-        self._space._release(self, self._real, self._extents)
-        self._starts, self._extents = [], []
+        self._space._release(self, self._real, zip(self._offsets, self._sizes, strict=True))
+        del self._starts[:], self._offsets[:], self._sizes[:]
 
     def _real_offset(self, offset: int, size: int) -> int:
         index = bisect.bisect_right(self._starts, offset) - 1
-        if index < 0 or offset + size > self._starts[index] + self._extents[index][1]:
+        if index < 0 or offset + size > self._starts[index] + self._sizes[index]:
             raise ValueError(f"bytes {offset} to {offset + size} were not written together")
-        return self._extents[index][0] + offset - self._starts[index]
+        return self._offsets[index] + offset - self._starts[index]
 
 
 class SparseFile(_TemporaryFile):
@@ -299,7 +301,7 @@ class SparseFile(_TemporaryFile):
             filesystem.current.close(self.descriptor)
 
 
-def _joined(extents: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _joined(extents: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     """The extents in whole pages, with neighbours merged."""
     joined: list[tuple[int, int]] = []
     for offset, size in extents:

@@ -14,7 +14,7 @@ from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import PlainSchema
 from spill_rowformat.type_tree import Kind, kind_and_width
 
-_ARRAY_BYTES = 1000
+_ARRAY_BYTES = 600
 
 
 def held_bytes(batch: pa.RecordBatch) -> int:

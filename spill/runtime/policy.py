@@ -43,7 +43,7 @@ _COPIES_OF_A_LARGE_ROW = 3
 _IDLE_BATCHES = 5
 
 # A bucket's rows of one batch should be a few pages, and a spilled bucket should fit in one task.
-_BUCKET_STRETCH_BYTES, _BUCKETS_RANGE = 8192, (8, 512)
+_BUCKET_STRETCH_BYTES, _BUCKETS_RANGE = 8192, (16, 512)
 # A range of keys reads one slab too many from each run, and each slab has an entry in an index.
 _OVERLAP_SHARE, _INDEX_SHARE, _INDEX_ENTRY_BYTES = 1 / 8, 0.05, 64
 _RUN_BYTES = 2500  # Of index, however short the run.
@@ -147,8 +147,8 @@ class Policy:
         """Of a sorted run. They shrink as runs multiply, until the index would be too large."""
         overlap_bytes = _OVERLAP_SHARE * self.part_bytes(self._share())
         for_index = spilled_bytes * _INDEX_ENTRY_BYTES / max(_INDEX_SHARE * self._share(), 1)
-        wanted_bytes = max(overlap_bytes / (runs + _RUNS_TO_COME), for_index, _LEAST_SLAB_BYTES)
-        return max(min(int(wanted_bytes), self.batch_bytes // 4), 1)
+        wanted_bytes = max(overlap_bytes / (runs + _RUNS_TO_COME), _LEAST_SLAB_BYTES)
+        return int(min(max(min(wanted_bytes, self.batch_bytes / 4), for_index), self.batch_bytes))
 
     def limit_that_adds(self, missing_bytes: int) -> int:
         """How much more a budget must be for this much more to be free. Minimums grow with it."""

@@ -25,7 +25,7 @@ _DAMAGED = "a spill file is damaged"
 # Compressing a huge row would take another copy of it.
 _MAX_COMPRESSED_BYTES = 8_000_000
 _SLABS_PER_HEADER = 8
-_OBJECT_BYTES, _APPEND_BYTES, _SLAB_BYTES = 1600, 250, 32
+_OBJECT_BYTES, _APPEND_BYTES, _SLAB_BYTES = 1600, 40, 32
 
 
 class RunFormat:
@@ -68,7 +68,7 @@ class Run:
         self.nbytes = 0
         self._offsets = array.array("q", [0])
         # Of each append, which is one extent of the file.
-        self._firsts: list[int] = []
+        self._firsts = array.array("q")
         self._codecs: list[Codec] = []
 
     def __len__(self) -> int:
