@@ -124,7 +124,9 @@ class SpillSpace:
                 real.used_bytes -= size
                 self.used_bytes -= size
 
-    def _release(self, file: "SpillFile", real: _RealFile, extents: Iterable[tuple[int, int]]) -> None:
+    def _release(
+        self, file: "SpillFile", real: _RealFile, extents: Iterable[tuple[int, int]]
+    ) -> None:
         with self._lock:
             self._files.remove(file)
             real.users -= 1

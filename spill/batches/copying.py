@@ -14,6 +14,7 @@ from spill_kernels.intrinsics import (
     record_at,
     step,
     store64,
+    wrapping_add,
 )
 from spill_kernels.raw import (
     copy_padded,
@@ -45,6 +46,7 @@ class Copy(Record):
     header_bytes: int
     buffers_at: int
     scratch: Address  # Two words for each pick, for each level of nesting.
+    bases: Address  # A word for each source.
     # Of the slab being filled.
     body: Address
     end: Address
@@ -158,11 +160,39 @@ def _may_have_nulls(like: TypeNode, index: int, copy: Copy) -> bool:
 def _copy_singles(
     like: TypeNode, index: int, copy: Copy, picks: Address, count: int, width: int
 ) -> None:
-    out, roots = copy.end, copy.roots
+    out, bases, is_scattered = copy.end, copy.bases, copy.source_count > 1
+    for source in range(copy.source_count):  # A pick times the width is then the way from its base.
+        pick = source << ROW_BITS
+        store64(bases + 8 * source, _node(like, index, copy.roots, pick).values - pick * width)
     for position in range(count):
-        prefetch(_value_at(like, index, roots, _ahead(picks, position, count), width))
-        value = _value_at(like, index, roots, load64(picks + 8 * position), width)
+        if is_scattered:
+            ahead = _ahead(picks, position, count)
+            prefetch(load64(bases + 8 * (ahead >> ROW_BITS)) + ahead * width)
+        pick = load64(picks + 8 * position)
+        value = wrapping_add(load64(bases + 8 * (pick >> ROW_BITS)), pick * width)
         copy_bytes(out + position * width, value, width)
+
+
+@helper
+def _copy_strings(like: TypeNode, index: int, copy: Copy, picks: Address, count: int) -> int:
+    """Single values, with their offsets. Returns their total size."""
+    width, offsets, roots = step(like, index).width, copy.end, copy.roots
+    out = data = offsets + (((count + 1) * width + ALIGNMENT - 1) & -ALIGNMENT)
+    store_offset(offsets, width, 0, 0)
+    for position in range(count):
+        prefetch(
+            _value_at(like, index, roots, _ahead(picks, position + _PREFETCH_PICKS, count), width)
+        )
+        ahead = _ahead(picks, position, count)
+        node = _node(like, index, roots, ahead)
+        prefetch(node.data + load_offset(node.values, width, ahead & ROW_MASK))
+        pick = load64(picks + 8 * position)
+        node = _node(like, index, roots, pick)
+        first, last = item_range(node, pick & ROW_MASK, (pick & ROW_MASK) + 1)
+        copy_padded(out, node.data + first, last - first, node.data + node.data_length)
+        out += last - first
+        store_offset(offsets, width, position + 1, out - data)
+    return out - data
 
 
 @helper
@@ -170,9 +200,10 @@ def _copy_values(
     like: TypeNode, index: int, copy: Copy, picks: Address, lengths: Address, count: int
 ) -> int:
     width, out, roots = step(like, index).width, copy.end, copy.roots
-    if not lengths and width == 8:  # A constant width makes each copy one move.
+    are_singles = not lengths and count > copy.source_count
+    if are_singles and width == 8:  # A constant width makes each copy one move.
         _copy_singles(like, index, copy, picks, count, 8)
-    elif not lengths and width == 4:
+    elif are_singles and width == 4:
         _copy_singles(like, index, copy, picks, count, 4)
     else:
         for position in range(count):
@@ -254,6 +285,11 @@ def _copy_array(
     elif Kind.BOOL < kind < Kind.BINARY:
         _copy_values(like, index, copy, picks, lengths, count)
         _close_buffer(copy, total * node.width)
+    elif kind == Kind.BINARY and not lengths:
+        size = _copy_strings(like, index, copy, picks, count)
+        copy.has_overflowed |= node.width == 4 and size > MAX_ITEMS
+        _close_buffer(copy, (total + 1) * node.width)
+        _close_buffer(copy, size)
     elif Kind.BINARY <= kind < Kind.STRUCT:
         item_count = _copy_offsets(like, index, copy, picks, lengths, count, scratch)
         copy.has_overflowed |= node.width == 4 and item_count > MAX_ITEMS

@@ -55,8 +55,10 @@ class Picked:
         count, layout = len(bounds) - 1, self._format
         most_bytes = int(self.sizes[bounds[0] : bounds[-1]].sum()) + count * layout.overhead_bytes
         buffer, (ends, rows) = allocate(most_bytes), np.empty((2, count), np.int64)
-        scratch = np.empty(2 * int(bounds[-1] - bounds[0]) * layout.depth + 1, np.int64)
+        words = 2 * int(bounds[-1] - bounds[0]) * layout.depth
+        scratch = np.empty(words + self._copy.source_count, np.int64)
         self._copy.scratch = address_of(scratch)
+        self._copy.bases = self._copy.scratch + 8 * words
         fill_slabs(*self._columns, bounds, count, buffer.address, ends, rows)
         if self._copy.has_overflowed:
             raise SizeLimitError(f"one value would have more than {MAX_ITEMS} items or bytes")

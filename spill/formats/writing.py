@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 import pyarrow as pa
 
 from spill.io.staging import OutputFile
+from spill.runtime.tail import Tail
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
 
@@ -24,8 +25,12 @@ class Piece:
 
 class FileWriter(Protocol):
     @property
+    def footer_bytes(self) -> int:
+        """`finish` writes no more than this."""
+
+    @property
     def held_bytes(self) -> int:
-        """Metadata that is kept until `finish`, which then writes no more than this."""
+        """What it keeps in memory until then."""
 
     def add(self, piece: Piece) -> None: ...
 
@@ -46,6 +51,7 @@ class Encoder:
 
     def __init__(self, schema: PlainSchema, compression: str | None = None) -> None:
         self.schema = schema
+        self.new_tail: Callable[[], Tail] = Tail
 
     def _check_storable(
         self, name: str, can_store: Callable[[pa.Field], bool], *, needs_items: bool = True

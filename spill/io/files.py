@@ -139,6 +139,9 @@ class InputFile:
 class OpenFile:
     """For one thread at a time. It is never mapped, since truncating it would then kill us."""
 
+    is_in_place = True
+    """Whether any of it can be read through `descriptor`, with no `fetch`."""
+
     def __init__(self, native: pa.NativeFile, size: int) -> None:
         self.native, self.size = native, size
 
@@ -185,6 +188,8 @@ class OpenFile:
 class _RemoteFile(OpenFile):
     """Small reads of metadata come in runs, so it keeps the bytes after the latest."""
 
+    is_in_place = False
+
     def __init__(self, download: Download) -> None:
         super().__init__(download.file, download.size)
         self._kept_offset, self._kept = 0, b""
@@ -203,6 +208,8 @@ class _RemoteFile(OpenFile):
 
 
 class _MirroredFile(OpenFile):
+    is_in_place = False
+
     def __init__(
         self, remote: OpenFile, mirror: SparseFile, check_unchanged: Callable[[], None]
     ) -> None:

@@ -205,7 +205,7 @@ class _OpenFile:
             raise
 
     def has_room(self, piece: Piece, max_bytes: int) -> bool:
-        size = self._staged.size + self._writer.held_bytes + piece.nbytes
+        size = self._staged.size + self._writer.footer_bytes + piece.nbytes
         return self._is_empty or size <= max_bytes
 
     def add(self, piece: Piece) -> int:

@@ -13,6 +13,7 @@ from spill.batches.sizing import coalesce, cut, encoding_bytes, held_bytes
 from spill.execution.operator import Operator, Transform
 from spill.formats.writing import Encoder, Piece
 from spill.runtime.job import Job
+from spill.runtime.tail import Tail
 from spill.runtime.tasks import Task, drained
 from spill_rowformat.plain import plain_schema
 
@@ -35,6 +36,7 @@ class Sink:
         self._scratch_bytes = _SCRATCH_BATCHES * job.batch_bytes
         self._scratch_bytes += min(output.table_bytes, _MAX_TABLE_BATCHES * job.batch_bytes)
         self._footer = job.reserve("footer", job.batch_bytes // 2)
+        output.new_tail = functools.partial(Tail, job.scratch_file, job.batch_bytes // 2)
         # Decoded bytes for each byte that arrives, as last seen.
         self._expansion = 1.0
 

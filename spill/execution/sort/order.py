@@ -1,8 +1,8 @@
 """The stable order of rows, by their keys.
 
 Each row becomes one word: a window on its key above its place. The window has only those bits in
-which the keys differ, so several short columns fit in one. The words are sorted by radix, and rows
-whose windows are equal get a new window further into their keys.
+which the keys differ, so several short columns fit in one. Rows whose windows are equal get a new
+window further into their keys, and are sorted by radix.
 """
 
 import itertools
@@ -13,9 +13,11 @@ import numpy as np
 
 from spill.batches.copying import ROW_BITS, ROW_MASK
 from spill.execution.hashing import mix
-from spill_kernels import Address, Int64s, address_of, helper, inline, kernel
+from spill_kernels import Address, Int64s, Record, address_of, helper, inline, kernel
 from spill_kernels.intrinsics import (
+    byte_swap,
     copy_bytes,
+    count_ones,
     fill_bytes,
     leading_zeros,
     load64,
@@ -35,6 +37,16 @@ _SCANNED_WORDS = 4
 _MAX_FIELDS = 8
 # Splitters drawn from this many rows of each stretch make stretches that vary by a fifth or so.
 _SAMPLES_PER_SPLITTER = 24
+
+
+class _Sorting(Record):
+    picks: Address
+    words: Address
+    spare: Address
+    counts: Address
+    ties: Address  # The picks, count and depth of each that is pending.
+    count: int
+    depth: int  # Up to which the windows cover every difference; or -1, if to the end.
 
 
 class KeySources(NamedTuple):
@@ -65,13 +77,17 @@ class KeySources(NamedTuple):
 
     def sort(self, picks: Int64s) -> Int64s:
         """In place. Equal keys keep their order."""
-        count = len(picks)
+        if (count := len(picks)) < 2:
+            return picks
         words, spare = np.empty((2, count), np.int64)
         counts = np.empty(min(1 << _MAX_DIGIT_BITS, 2 * count), np.int64)
         fields = np.empty(3 * _MAX_FIELDS + _SCANNED_WORDS, np.int64)
         ties = np.empty(3 * (count // _FEW_ROWS + 1), np.int64)
-        buffers = address_of(picks), address_of(words), address_of(spare), address_of(counts)
-        _sort(self.first, *buffers, count, fields, ties)
+        buffers = map(address_of, (picks, words, spare, counts, ties))
+        sorting = _Sorting(*buffers, count)
+        _start_sorting(self.first, sorting, fields)
+        words.sort()  # With vector instructions, which only pay for many words at once.
+        _finish_sorting(self.first, sorting, fields)
         return picks
 
     def rows_before(self, pick: int, starts: Int64s, stops: Int64s) -> Int64s:
@@ -218,21 +234,43 @@ def _insert_words(words: Address, count: int) -> None:
         store64(at, word)
 
 
-@helper
+@inline
+def _word_of(sources: Keys, pick: int, at: int, width: int) -> int:
+    """Eight bytes of a key, as a number. Past a fixed width, they are not its own."""
+    if width:
+        data = step(sources, pick >> ROW_BITS).data
+        return byte_swap(load64(data + (pick & ROW_MASK) * width + at))
+    key, size = _key_of(sources, pick)
+    return key_word(key, size, at)
+
+
+@inline
+def _differing_bits(sources: Keys, picks: Address, count: int, at: int, width: int) -> int:
+    expected, differing = _word_of(sources, load64(picks), at, width), 0
+    for index in range(count):
+        differing |= _word_of(sources, load64(picks + 8 * index), at, width) ^ expected
+    return differing & ~low_bits(8 * max(at + 8 - width, 0)) if width else differing
+
+
+@inline
 def _find_differences(sources: Keys, picks: Address, count: int, depth: int, out: Int64s) -> int:
-    """The bits in which some keys differ, of the next few words. Returns the longest's size."""
-    first, first_size = _key_of(sources, load64(picks))
-    longest, words = first_size, _SCANNED_WORDS
-    if sources.width:
-        words = min((sources.width - depth + 7) >> 3, _SCANNED_WORDS)
+    """The bits in which some keys differ, of the next few words. Returns the longest's size.
+
+    Once there are enough for a window, it says that all the rest differ.
+    """
+    width = longest = sources.width
+    for index in range(0 if width else count):
+        longest = max(longest, _key_of(sources, load64(picks + 8 * index))[1])
+    found = 0
     for word in range(_SCANNED_WORDS):
         at, differing = depth + 8 * word, 0
-        expected = key_word(first, first_size, at)
-        for index in range(count if word < words else 0):
-            key, size = _key_of(sources, load64(picks + 8 * index))
-            differing |= key_word(key, size, at) ^ expected
-            longest = max(longest, size)
-        out[3 * _MAX_FIELDS + word] = differing
+        if found >= leading_zeros(count) - 1:
+            differing = -1 if at < longest else 0
+        elif at < longest and width:
+            differing = _differing_bits(sources, picks, count, at, width)
+        elif at < longest:
+            differing = _differing_bits(sources, picks, count, at, 0)
+        out[3 * _MAX_FIELDS + word], found = differing, found + count_ones(differing)
     return longest
 
 
@@ -259,56 +297,72 @@ def _choose_fields(fields: Int64s, depth: int, room: int) -> tuple[int, int]:
 
 
 @inline
-def _take_windows(
-    sources: Keys, picks: Address, count: int, fields: Int64s, found: int, words: Address, low: int
+def _add_field(
+    sources: Keys, sorting: _Sorting, fields: Int64s, field: int, place: int, width: int
 ) -> None:
+    picks, words, at, shift = sorting.picks, sorting.words, fields[3 * field], fields[3 * field + 1]
+    mask = low_bits(fields[3 * field + 2])
+    for index in range(sorting.count):
+        bits = _word_of(sources, load64(picks + 8 * index), at, width) >> shift & mask
+        store64(words + 8 * index, (load64(words + 8 * index) if field else index) | bits << place)
+
+
+@helper
+def _take_windows(sources: Keys, sorting: _Sorting, fields: Int64s) -> int:
+    """Returns how many of each word's bits are its place."""
+    count, width = sorting.count, sources.width
+    longest = _find_differences(sources, sorting.picks, count, sorting.depth, fields)
+    low, place = 64 - leading_zeros(count), 63
+    found, depth = _choose_fields(fields, sorting.depth, place - low)
+    sorting.depth = depth if depth < longest else -1
+    for index in range(0 if found else count):
+        store64(sorting.words + 8 * index, index)
+    for field in range(found):
+        place -= fields[3 * field + 2]
+        if width:
+            _add_field(sources, sorting, fields, field, place, width)
+        else:
+            _add_field(sources, sorting, fields, field, place, 0)
+    return low
+
+
+@helper
+def _follow_words(sources: Keys, sorting: _Sorting, pending: Address) -> Address:
+    """Put the picks in their words' order, sort small ties, and add large ones to the pending."""
+    picks, words, spare, count = sorting.picks, sorting.words, sorting.spare, sorting.count
+    low, depth = 64 - leading_zeros(count), sorting.depth
     for index in range(count):
-        key, size = _key_of(sources, load64(picks + 8 * index))
-        window = 0
-        for field in range(found):
-            bits = shift_right(key_word(key, size, fields[3 * field]), fields[3 * field + 1])
-            window = window << fields[3 * field + 2] | bits & ~(-1 << fields[3 * field + 2])
-        store64(words + 8 * index, window << low | index)
+        store64(spare + 8 * index, load64(picks + 8 * (load64(words + 8 * index) & ~(-1 << low))))
+    copy_bytes(picks, spare, 8 * count)
+    start = 0 if depth >= 0 else count
+    while start < count:
+        window, stop = load64(words + 8 * start) >> low, start + 1
+        while stop < count and load64(words + 8 * stop) >> low == window:
+            stop += 1
+        if stop - start >= _FEW_ROWS:
+            store64(pending, picks + 8 * start)
+            store64(pending + 8, stop - start)
+            store64(pending + 16, depth)
+            pending += 24
+        elif stop - start > 1:
+            _insert_by_key(sources, picks + 8 * start, stop - start, depth)
+        start = stop
+    return pending
 
 
 @kernel
-def _sort(
-    sources: Keys,
-    all_picks: Address,
-    words: Address,
-    spare: Address,
-    counts: Address,
-    all_count: int,
-    fields: Int64s,
-    ties: Int64s,
-) -> None:
-    ties[0], ties[1], ties[2], pending = all_picks, all_count, 0, int(all_count > 1)
-    while pending:
-        pending -= 1
-        picks, count, depth = ties[3 * pending], ties[3 * pending + 1], ties[3 * pending + 2]
-        longest, low = (
-            _find_differences(sources, picks, count, depth, fields),
-            64 - leading_zeros(count),
-        )
-        found, depth = _choose_fields(fields, depth, 63 - low)
-        _take_windows(sources, picks, count, fields, found, words, low)
-        _radix_sort(words, spare, counts, count, low)
-        _insert_words(words, count)
-        for index in range(count):
-            store64(
-                spare + 8 * index, load64(picks + 8 * (load64(words + 8 * index) & low_bits(low)))
-            )
-        copy_bytes(picks, spare, 8 * count)
+def _start_sorting(sources: Keys, sorting: _Sorting, fields: Int64s) -> None:
+    _take_windows(sources, sorting, fields)
 
-        start = 0 if longest > depth else count
-        while start < count:
-            window, stop = load64(words + 8 * start) >> low, start + 1
-            while stop < count and load64(words + 8 * stop) >> low == window:
-                stop += 1
-            if stop - start >= _FEW_ROWS:
-                ties[3 * pending], ties[3 * pending + 1] = picks + 8 * start, stop - start
-                ties[3 * pending + 2] = depth
-                pending += 1
-            elif stop - start > 1:
-                _insert_by_key(sources, picks + 8 * start, stop - start, depth)
-            start = stop
+
+@kernel
+def _finish_sorting(sources: Keys, sorting: _Sorting, fields: Int64s) -> None:
+    pending = _follow_words(sources, sorting, sorting.ties)
+    while pending > sorting.ties:
+        pending -= 24
+        sorting.picks, sorting.count = load64(pending), load64(pending + 8)
+        sorting.depth = load64(pending + 16)
+        low = _take_windows(sources, sorting, fields)
+        _radix_sort(sorting.words, sorting.spare, sorting.counts, sorting.count, low)
+        _insert_words(sorting.words, sorting.count)
+        pending = _follow_words(sources, sorting, pending)

@@ -89,6 +89,10 @@ class _IpcWriter:
         self._has_footer = new_writer is pa.ipc.new_file
 
     @property
+    def footer_bytes(self) -> int:
+        return self._footer_bytes
+
+    @property
     def held_bytes(self) -> int:
         # We keep each dictionary as rows, and pyarrow as an array; adding to it copies both.
         return self._footer_bytes + 4 * self._schema.dictionary_bytes

@@ -1,5 +1,6 @@
 """Column chunks, lifted out of one Parquet file or made by us, and the footer that lists them."""
 
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from spill.formats.parquet.trailer import MAGIC, TRAILER
 _FILE_ROWS, _FILE_ROW_GROUPS = 3, 4
 _GROUP_COLUMNS, _GROUP_ROWS, _CHUNK_METADATA = 1, 3, 3
 _TYPE, _ENCODINGS, _PATH, _CODEC, _VALUES, _UNCOMPRESSED, _COMPRESSED = range(1, 8)
-_DATA_OFFSET, _DICTIONARY_OFFSET, _PAGE_COUNTS = 9, 11, 13
+_DATA_OFFSET, _DICTIONARY_OFFSET, _STATISTICS, _PAGE_COUNTS = 9, 11, 12, 13
 _COUNT_PAGE_TYPE, _COUNT_ENCODING, _COUNT = 1, 2, 3
 
 
@@ -69,6 +70,9 @@ class Chunk:
             return False
         return dictionary_entries(self.pages[0]) <= most_useful_entries(self.metadata[_VALUES])
 
+    def add_statistics(self, statistics: Struct) -> None:
+        self.metadata = self.metadata.merged(Struct.of((_STATISTICS, STRUCT, statistics)))
+
     def move_to(self, offset: int) -> None:
         shift = offset - self.metadata.get(_DICTIONARY_OFFSET, self.metadata[_DATA_OFFSET])
         for number in self.metadata.keys() & {_DATA_OFFSET, _DICTIONARY_OFFSET}:
@@ -119,10 +123,13 @@ def place_row_group(chunks: Sequence[Chunk], rows: int, start: int) -> bytes:
     ).to_bytes()
 
 
-def write_footer(template: Struct, groups: list[bytes], rows: int) -> list[bytes]:
-    """The footer of an empty file with these row groups in it, and the trailer."""
+def footer_around(template: Struct, group_count: int, rows: int) -> tuple[bytes, bytes]:
+    """What comes before and after the row groups, in the footer of an empty file that has them."""
+    mark = secrets.token_bytes(16)
+    groups = [mark, *[b""] * (group_count - 1)] if group_count else []
     written = template.changed({_FILE_ROWS: rows, _FILE_ROW_GROUPS: (STRUCT, groups)}).to_bytes()
-    return [written, TRAILER.pack(len(written), MAGIC)]
+    before, _, after = written.partition(mark)
+    return before, after
 
 
 def with_uncompressed_chunks(group: bytes, places: dict[int, tuple[int, int]]) -> bytes:

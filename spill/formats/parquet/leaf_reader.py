@@ -1,5 +1,6 @@
 """One leaf of a list, read some rows at a time as its levels and its values."""
 
+import functools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -107,7 +108,9 @@ class LeafReader:
             raise ValueError("a page's levels are damaged")
         if page.encoding == DELTA_BINARY_PACKED:
             body = decode_deltas(body, count, self._type.byte_width)
-        decode = decode_indices if page.uses_dictionary else self._plain
+        decode = (
+            decode_indices if page.uses_dictionary else functools.partial(plain_values, self._type)
+        )
         return _OpenPage(levels, decode(body, count), page.uses_dictionary)
 
     def _contents(self, page: Page) -> tuple[pa.Buffer, pa.Buffer]:
@@ -129,7 +132,7 @@ class LeafReader:
         if self._dictionary is None:
             if (page := self._chunk.dictionary) is None:
                 raise ValueError("a dictionary is missing")
-            entries = self._plain(self._contents(page)[1], page.values)
+            entries = plain_values(self._type, self._contents(page)[1], page.values)
             self._dictionary = pa.concat_arrays([entries], POOL)
         kind, width = kind_and_width(self._type)
         if kind == Kind.BINARY or not len(indices):
@@ -140,18 +143,19 @@ class LeafReader:
             raise ValueError("a page's indices are outside its dictionary")
         return assemble(self._type, len(indices), [None, out], null_count=0)
 
-    def _plain(self, data: pa.Buffer, count: int) -> pa.Array:
-        """Numbers stay where they are, and so may be unaligned."""
-        kind, width = kind_and_width(self._type)
-        if count * (4 if kind == Kind.BINARY else width) > data.size:
-            raise ValueError("a page ends too soon")
-        if kind != Kind.BINARY:
-            return assemble(self._type, count, [None, data])
-        offsets, out = allocate(width * (count + 1)), allocate(data.size)
-        end = data.address + data.size
-        if not _split_strings(data.address, end, count, width, offsets.address, out.address):
-            raise ValueError("a page ends too soon")
-        return assemble(self._type, count, [None, offsets, out])
+
+def plain_values(data_type: pa.DataType, data: pa.Buffer, count: int) -> pa.Array:
+    """Numbers stay where they are, and so may be unaligned."""
+    kind, width = kind_and_width(data_type)
+    if count * (4 if kind == Kind.BINARY else width) > data.size:
+        raise ValueError("a page ends too soon")
+    if kind != Kind.BINARY:
+        return assemble(data_type, count, [None, data])
+    offsets, out = allocate(width * (count + 1)), allocate(data.size)
+    end = data.address + data.size
+    if not _split_strings(data.address, end, count, width, offsets.address, out.address):
+        raise ValueError("a page ends too soon")
+    return assemble(data_type, count, [None, offsets, out])
 
 
 def _length_prefixed(data: pa.Buffer) -> tuple[pa.Buffer, pa.Buffer]:

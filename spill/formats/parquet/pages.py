@@ -6,7 +6,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from spill.formats.parquet.metadata import ChunkPlace
-from spill.formats.parquet.thrift import I32, STRUCT, Struct, read_struct
+from spill.formats.parquet.thrift import FALSE, I32, STRUCT, Struct, read_struct
+from spill.formats.parquet.thrift_fields import MISSING, Fields
 from spill.formats.parquet.trailer import Readable
 
 DATA_PAGE_V1, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
@@ -14,6 +15,21 @@ PLAIN, RLE, DELTA_BINARY_PACKED, DELTA_BYTE_ARRAY, RLE_DICTIONARY = 0, 3, 5, 7, 
 INTEGER_BYTES = {"INT32": 4, "INT64": 8}
 _TYPE, _UNCOMPRESSED, _COMPRESSED, _CRC, _DATA_V1, _DICTIONARY, _DATA_V2 = 1, 2, 3, 4, 5, 7, 8
 _VALUES, _V1_ENCODING, _V2_IS_COMPRESSED = 1, 2, 7
+_HEADER = Fields(
+    kind=(_TYPE, I32),
+    uncompressed_bytes=(_UNCOMPRESSED, I32),
+    stored_bytes=(_COMPRESSED, I32),
+    crc=(_CRC, I32),
+    **{f"v1_{number}": (_DATA_V1, number, I32) for number in range(1, 5)},
+    **{f"dictionary_{number}": (_DICTIONARY, number, I32) for number in range(1, 3)},
+    **{f"v2_{number}": (_DATA_V2, number, I32) for number in range(1, 7)},
+    is_raw=(_DATA_V2, _V2_IS_COMPRESSED, FALSE),
+)
+_OWN_FIELDS = {
+    DATA_PAGE_V1: slice(4, 8),
+    DICTIONARY_PAGE: slice(8, 10),
+    DATA_PAGE_V2: slice(10, 16),
+}
 _DICTIONARY_ENCODINGS = 2, RLE_DICTIONARY
 _MAX_HEADER_BYTES = 16 << 20
 # Writers get a chunk's total size wrong, so it is held only against a page of more than this.
@@ -45,14 +61,11 @@ def pages_of(file: Readable, chunk: ChunkPlace) -> Iterator[Page]:
     """Raises ValueError if a header is damaged."""
     at, values_left = chunk.offset, chunk.values
     most_bytes = min(max(chunk.uncompressed_bytes, _HARMLESS_BYTES), 2**31 - 1)
+    headers = _headers(file, at, at + chunk.stored_bytes)
     while values_left > 0:
         if (beyond := at - chunk.offset - chunk.stored_bytes) == 0 or beyond > _UNCOUNTED_BYTES:
             raise ValueError("a column's pages have fewer values than the footer says")
-        header, length = _read_header(file, at)
-        try:
-            page = _page(header, at, at + length)
-        except (KeyError, TypeError, AttributeError):
-            raise ValueError("a page header lacks a field") from None
+        page = _page(next(headers), at)
         sizes = page.uncompressed_bytes, page.values, page.rows or 0, *(page.level_bytes or ())
         most_values = 8 * page.uncompressed_bytes if page.is_dictionary else values_left
         if (
@@ -72,46 +85,48 @@ def dictionary_entries(header: bytes | pa.Buffer) -> int:
     return int(read_struct(bytes(header))[0][_DICTIONARY][_VALUES])
 
 
-def _page(header: Struct, header_offset: int, offset: int) -> Page:
-    kind, uncompressed_bytes, stored_bytes = _required(header, 3)
-    crc = header[_CRC] if header.wire_types.get(_CRC) == I32 else None
-    start = header_offset, offset, stored_bytes, uncompressed_bytes, crc
+def _page(header: list[int], at: int) -> Page:
+    (kind, uncompressed_bytes, stored_bytes, crc), (is_raw, length) = header[:4], header[-2:]
+    own = header[_OWN_FIELDS.get(kind, slice(0))]
+    if MISSING in own or MISSING in header[:3]:
+        raise ValueError("a page header lacks a field")
+    start = at, at + length, stored_bytes, uncompressed_bytes, None if crc == MISSING else crc
     if kind == DATA_PAGE_V2:
-        values, _, rows, encoding, definitions, repetitions = _required(header[_DATA_V2], 6)
-        is_compressed = header[_DATA_V2].get(_V2_IS_COMPRESSED) is not False
-        raw_bytes = repetitions + definitions if is_compressed else stored_bytes
+        values, _, rows, encoding, definitions, repetitions = own
+        raw_bytes = repetitions + definitions if is_raw == MISSING else stored_bytes
         return Page(*start, values, encoding, False, rows, (repetitions, definitions), raw_bytes)
     if kind == DATA_PAGE_V1:
-        values, encoding, *of_levels = _required(header[_DATA_V1], 4)
-        return Page(*start, values, encoding, has_hybrid_levels=of_levels == [RLE, RLE])
-    if kind == DICTIONARY_PAGE:
-        return Page(*start, _required(header[_DICTIONARY], 2)[0], is_dictionary=True)
-    return Page(*start)
+        return Page(*start, own[0], own[1], has_hybrid_levels=own[2:] == [RLE, RLE])
+    return Page(*start, own[0], is_dictionary=True) if own else Page(*start)
 
 
-def _required(header: Struct, count: int) -> list[int]:
-    """Each part of a header starts with some numbers."""
-    if any(header.wire_types[number] != I32 for number in range(1, count + 1)):
-        raise KeyError
-    return [header[number] for number in range(1, count + 1)]
-
-
-def _read_header(file: Readable, offset: int) -> tuple[Struct, int]:
-    """And its length."""
-    size = 256  # Enough unless its statistics hold long strings.
+def _headers(file: Readable, offset: int, stop: int) -> Iterator[list[int]]:
+    """Their fields, and their length."""
     while True:
-        data = file.read(offset, min(size, file.size - offset))
-        try:
-            return read_struct(data)
-        except IndexError:
-            if len(data) < size or size >= _MAX_HEADER_BYTES:
-                raise ValueError("a page header runs past the end of the file") from None
-            size *= 16
+        headers = []
+        if file.is_in_place and 0 <= offset < stop:
+            headers = _HEADER.chained(
+                file.descriptor, offset, min(stop, offset + 2**40), "stored_bytes"
+            )
+        for header in headers or [_long_header(file, offset)]:
+            yield header
+            offset += header[-1] + header[2]
+
+
+def _long_header(file: Readable, offset: int) -> list[int]:
+    size = 256  # Enough unless its statistics hold long strings.
+    while (
+        header := _HEADER.first(data := file.read(offset, min(size, file.size - offset)))
+    ) is None:
+        if len(data) < size or size >= _MAX_HEADER_BYTES:
+            raise ValueError("a page header is damaged, or runs past the end of the file")
+        size *= 16
+    return header
 
 
 def uncompressed_header(file: Readable, page: Page) -> bytes:
     """The page's header, were its column not compressed."""
-    header, _ = _read_header(file, page.header_offset)
+    header, _ = read_struct(file.read(page.header_offset, page.offset - page.header_offset))
     header[_COMPRESSED] = page.uncompressed_bytes
     header.pop(_CRC, None)
     return header.to_bytes()

@@ -93,13 +93,22 @@ class Profile(NamedTuple):
 
 class Profiler:
     def __init__(
-        self, file: Readable, chunk: ChunkPages, resolution_bytes: int, admit: Callable[[int], None]
+        self,
+        file: Readable,
+        chunk: ChunkPages,
+        resolution_bytes: int,
+        admit: Callable[[int], None],
+        checks_rows: bool,
     ) -> None:
+        """`checks_rows` says that its reader will count the rows, so headers may be believed."""
+        self._checks_rows = checks_rows
         self._file, self._chunk, self._admit = file, chunk, admit
         self._resolution_bytes = resolution_bytes
 
     def profile(self) -> Profile:
         """Raises ValueError if the chunk has other than its group's rows, which would shift."""
+        if (even := self._even_profile()) is not None:
+            return even
         try:
             parts = [self._measure(page) for page in self._chunk.data]
         except (ValueError, pa.ArrowException, OSError):
@@ -117,6 +126,24 @@ class Profiler:
         scale = self._chunk.rows / max(rows[-1], 1)  # Other than 1 only after a guess.
         return Profile(*_by_row(rows * scale, sizes), first_rows[:-1] * scale)
 
+    def _even_profile(self) -> Profile | None:
+        """If the headers are enough to tell that all its rows are about equally wide."""
+        chunk, value_bytes = self._chunk, 0
+        if chunk.column.max_repetition_level or not chunk.data:
+            return None
+        if chunk.has_strings:
+            if not all(page.uses_dictionary for page in chunk.data):
+                return None
+            try:
+                value_bytes = self._longest_entry
+            except (ValueError, pa.ArrowException, OSError):
+                return None
+            if not self._has_even_entries:
+                return None
+        first_rows = np.cumsum([0.0, *(page.values for page in chunk.data)])
+        rows = first_rows[[0, -1]]
+        return Profile(rows, rows * (chunk.level_bytes + value_bytes), first_rows[:-1])
+
     def _guess(self, page: Page) -> tuple[Int64s, Int64s]:
         size = page.values * self._chunk.level_bytes + self._chunk.likely_string_bytes(page)
         return np.array([page.values if page.rows is None else page.rows]), np.array([int(size)])
@@ -125,6 +152,15 @@ class Profiler:
         """The rows begun, and the bytes decoded, at each of some marks among the page's levels."""
         chunk, string_bytes = self._chunk, self._even_string_bytes(page)
         size = page.values * chunk.level_bytes + (string_bytes or 0)
+        rows_stated = page.rows if chunk.column.max_repetition_level else page.values
+        is_trusted = self._checks_rows or not chunk.column.max_repetition_level
+        if (
+            string_bytes is not None
+            and rows_stated
+            and is_trusted
+            and size <= 4 * self._resolution_bytes
+        ):
+            return np.array([rows_stated]), np.array([size])
         count = _MAX_MARKS if string_bytes is None else size // self._resolution_bytes + 1
         count = min(count, page.values, _MAX_MARKS)
         marks = np.arange(1, count + 1) * page.values // count
@@ -156,9 +192,17 @@ class Profiler:
             size = page.uncompressed_bytes
             size *= page.values if page.encoding == encodings.DELTA_BYTE_ARRAY else 1
             return size if size <= small_bytes else None
-        longest = int(self._entry_sizes.max(initial=0))
-        is_even = longest <= 2 * self._entry_sizes.min(initial=longest) + 32
-        return page.values * longest if is_even or page.values * longest <= small_bytes else None
+        size = page.values * self._longest_entry
+        return size if self._has_even_entries or size <= small_bytes else None
+
+    @functools.cached_property
+    def _longest_entry(self) -> int:
+        return int(self._entry_sizes.max(initial=0))
+
+    @functools.cached_property
+    def _has_even_entries(self) -> bool:
+        longest = self._longest_entry
+        return bool(longest <= 2 * self._entry_sizes.min(initial=longest) + 32)
 
     @functools.cached_property
     def _entry_sizes(self) -> Int64s:

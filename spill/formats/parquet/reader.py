@@ -210,8 +210,11 @@ class _ParquetCursor(WindowCursor):
         context, profiles, first_rows, spans = self._context, [], [], []
         for column_set in self._column_sets:
             is_streamed = column_set is self._column_sets[-1] and not column_set.is_inflated
-            for chunk in column_set.chunks:
-                profiler = Profiler(opened, chunk, context.batch_bytes // 8, self._admit_page)
+            for column, chunk in ((c, chunk) for c in column_set.columns for chunk in c.chunks):
+                is_ours = column.is_assembled and not column_set.is_inflated
+                profiler = Profiler(
+                    opened, chunk, context.batch_bytes // 8, self._admit_page, is_ours
+                )
                 profiles.append(profile := profiler.profile())
                 pages = [*filter(None, [chunk.dictionary]), *chunk.data]
                 spans += [(page.header_offset, page.offset + page.stored_bytes) for page in pages]

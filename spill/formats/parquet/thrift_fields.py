@@ -20,7 +20,7 @@ from spill.formats.parquet.thrift import (
 )
 from spill.formats.parquet.varints import read_varint
 from spill_kernels import Address, Int64s, Record, address_of, helper, inline, kernel
-from spill_kernels.intrinsics import load8, load64, store64
+from spill_kernels.intrinsics import load8, load64, read_file, store64
 from spill_kernels.raw import allocate
 from spill_rowformat.varint import unzigzag
 
@@ -28,6 +28,7 @@ MISSING = -(2**63)
 _FIELD_NUMBERS = 32
 _RULE_BYTES = _FRAME_BYTES = 24
 _IN_STRUCT = -1
+_CHAINED_BYTES, _MAX_CHAINED = 512, 128
 
 
 class _Walk(Record):
@@ -63,6 +64,26 @@ class Fields:
         _check(_fill_rows(walk, np.ascontiguousarray(starts), len(starts), self._row.itemsize))
         return table.view(self._row)[:, 0]
 
+    def first(self, data: bytes) -> list[int] | None:
+        """Of the struct at the start, with its length last. None if the data ends too soon."""
+        row = np.full(len(self._row) + 1, MISSING)
+        row[-1] = _fill_row(_walk_over(data, address_of(self._rules), address_of(row)))
+        return row.tolist() if row[-1] <= len(data) else None
+
+    def chained(self, descriptor: int, offset: int, stop: int, gap: str) -> list[list[int]]:
+        """The same for some structs of a file, each of which has the size of a gap after it.
+
+        It stops before any that is long or unsound.
+        """
+        table = np.full((min((stop - offset) // 16 + 1, _MAX_CHAINED), len(self._row) + 1), MISSING)
+        buffer = bytearray(_CHAINED_BYTES)
+        walk = _walk_over(buffer, address_of(self._rules), address_of(table))
+        columns = table.shape[1], list(self._row.names or ()).index(gap)
+        rows: list[list[int]] = table[
+            : _follow(walk, descriptor, offset, stop, len(table), *columns)
+        ].tolist()
+        return rows
+
 
 def items_of(data: bytes, at: int) -> Int64s:
     """Where each struct of the list at this position starts, and then where the list ends."""
@@ -84,7 +105,7 @@ def items_of_each(data: bytes, lists: Int64s, length: int, wanted: range) -> Int
 _NO_RULES = np.zeros((_FIELD_NUMBERS, 3), np.int64)
 
 
-def _walk_over(data: bytes, rules: Address, out: Address) -> _Walk:
+def _walk_over(data: bytes | bytearray, rules: Address, out: Address) -> _Walk:
     start = address_of(np.frombuffer(data, np.uint8))
     stack = allocate(_FRAME_BYTES * MAX_DEPTH)
     walk = _Walk(start, start + len(data), rules, out, stack.address)
@@ -174,6 +195,27 @@ def _fill_rows(walk: _Walk, starts: Int64s, count: int, row_bytes: int) -> int:
             return 0
         walk.row += row_bytes
     return 1
+
+
+@kernel
+def _fill_row(walk: _Walk) -> int:
+    return _pass_struct(walk, walk.start, 1) - walk.start
+
+
+@kernel
+def _follow(
+    walk: _Walk, descriptor: int, offset: int, stop: int, most: int, columns: int, gap_column: int
+) -> int:
+    for index in range(most):
+        size = read_file(descriptor, walk.start, _CHAINED_BYTES, offset) if offset < stop else 0
+        walk.end = walk.start + max(size, 0)
+        length = _pass_struct(walk, walk.start, 1) - walk.start
+        gap = load64(walk.row + 8 * gap_column)
+        if length > size or not 0 <= gap < 1 << 31:
+            return index
+        store64(walk.row + 8 * (columns - 1), length)
+        offset, walk.row = offset + length + gap, walk.row + 8 * columns
+    return most
 
 
 @kernel

@@ -12,5 +12,9 @@ TRAILER = struct.Struct("<I4s")  # The footer's length, and the magic bytes agai
 class Readable(Protocol):
     size: int
     native: pa.NativeFile
+    is_in_place: bool
+
+    @property
+    def descriptor(self) -> int: ...
 
     def read(self, offset: int, size: int) -> bytes: ...

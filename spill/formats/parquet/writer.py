@@ -9,13 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spill.errors import check_choice
-from spill.formats.parquet import annotations, footer, lists
+from spill.formats.parquet import annotations, footer
+from spill.formats.parquet.chunks import ChunkEncoder, can_encode
 from spill.formats.parquet.footer import Chunk
 from spill.formats.parquet.leaves import leaf_types, leaves_by_field
 from spill.formats.parquet.thrift import Struct
-from spill.formats.parquet.trailer import MAGIC
+from spill.formats.parquet.trailer import MAGIC, TRAILER
 from spill.formats.writing import Encoder, Piece
 from spill.io.staging import OutputFile
+from spill.runtime.tail import Tail
 from spill_kernels.raw import POOL, moved
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.parts import empty_batch
@@ -24,6 +26,8 @@ from spill_rowformat.plain import PlainSchema
 COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 # Sorted data changes as it goes, so now and then every column gets another chance of a dictionary.
 _GROUPS_BETWEEN_TRIALS = 32
+# With more columns, chunks are short, and pyarrow sets about each one faster.
+_MAX_OWN_SCALARS = 64
 _MAX_PAGE_ROWS = 1 << 17
 # pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to
 # this size of dictionary, and takes 20 to 30 MB at the default size, which is just past a step.
@@ -62,15 +66,20 @@ class ParquetEncoder(Encoder):
 
         templates = footer.chunk_metadata(self._template)
         self._leaves = leaves_by_field(schema.original)
-        self._list_encoders = {}
+        self._encoders = {}
         for index, span in enumerate(self._leaves):
             own = leaves[span.start : span.stop], templates[span.start : span.stop]
-            if lists.can_encode(schema.converters[index], own[0]):
-                self._list_encoders[index] = lists.ListEncoder(
+            pays = own[0][0].max_repetition_level or len(leaves) <= _MAX_OWN_SCALARS
+            if (
+                pays
+                and span.start not in unordered
+                and can_encode(schema.converters[index], own[0])
+            ):
+                self._encoders[index] = ChunkEncoder(
                     schema.plain.field(index), *own, self._compression
                 )
         self._others = [
-            index for index in range(len(schema.converters)) if index not in self._list_encoders
+            index for index in range(len(schema.converters)) if index not in self._encoders
         ]
         self._other_schema = schema.select(self._others)
 
@@ -93,7 +102,7 @@ class ParquetEncoder(Encoder):
             yield self._encode_group(batches, others, trim_heap)
 
     def open(self, file: OutputFile) -> "_ParquetWriter":
-        return _ParquetWriter(file, self._template, self._template_bytes)
+        return _ParquetWriter(file, self._template, self._template_bytes, self.new_tail())
 
     def _encode_group(
         self, batches: list[pa.RecordBatch], others: pa.Table, trim_heap: Callable[[], None]
@@ -103,7 +112,7 @@ class ParquetEncoder(Encoder):
         by_pyarrow = self._encode_with_pyarrow(others, dictionary_paths, trim_heap)
         chunks: list[Chunk] = []
         for index, leaves in enumerate(self._leaves):
-            if encoder := self._list_encoders.get(index):
+            if encoder := self._encoders.get(index):
                 chunks += encoder.encode(
                     [batch.select([index]) for batch in batches], dictionary_paths, trim_heap
                 )
@@ -135,21 +144,31 @@ class ParquetEncoder(Encoder):
 
 
 class _ParquetWriter:
-    def __init__(self, file: OutputFile, template: Struct, template_bytes: int) -> None:
-        self._file, self._template = file, template
-        self._groups: list[bytes] = []
-        self._rows = 0
-        self.held_bytes = template_bytes + 16
+    def __init__(
+        self, file: OutputFile, template: Struct, template_bytes: int, groups: Tail
+    ) -> None:
+        self._file, self._template, self._groups = file, template, groups
+        self._rows = self._group_count = 0
+        self.footer_bytes = template_bytes + 16
         file.append([MAGIC])
 
+    @property
+    def held_bytes(self) -> int:
+        return self._groups.held_bytes
+
     def add(self, piece: Piece) -> None:
-        self._groups.append(footer.place_row_group(piece.contents, piece.rows, self._file.size))
+        group = footer.place_row_group(piece.contents, piece.rows, self._file.size)
         self._file.append([page for chunk in piece.contents for page in chunk.pages])
-        self._rows += piece.rows
-        self.held_bytes += len(self._groups[-1])
+        self._groups.append(group)
+        self._rows, self._group_count = self._rows + piece.rows, self._group_count + 1
+        self.footer_bytes += len(group)
 
     def finish(self) -> None:
-        self._file.append(footer.write_footer(self._template, self._groups, self._rows))
+        start = self._file.size
+        before, after = footer.footer_around(self._template, self._group_count, self._rows)
+        for part in itertools.chain([before], self._groups.drained(), [after]):
+            self._file.append([part])
+        self._file.append([TRAILER.pack(self._file.size - start, MAGIC)])
 
 
 class _PageCollector(io.RawIOBase):

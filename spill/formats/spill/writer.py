@@ -63,6 +63,10 @@ class _SpillWriter:
 
     @property
     def held_bytes(self) -> int:
+        return self.footer_bytes
+
+    @property
+    def footer_bytes(self) -> int:
         orders = (converter.order for converter in self._schema.ordered_dictionaries)
         return self._footer_bytes + sum(order.nbytes + 16 for order in orders)
 

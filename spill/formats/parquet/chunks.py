@@ -1,6 +1,7 @@
-"""Column chunks for lists of numbers and strings, where most of an ML table's bytes are.
+"""Our own column chunks: of integers, of strings, and of lists of numbers and strings.
 
-pyarrow works out, counts and encodes two levels for every item; this does so for every list.
+pyarrow works out, counts and encodes two levels for every item; this does so for every list. And
+integers go as deltas where that is smaller, which takes a fifth of the time of compressing them.
 """
 
 import collections
@@ -14,7 +15,9 @@ from spill.formats.parquet import pages, snappy
 from spill.formats.parquet.delta import encode_deltas
 from spill.formats.parquet.encodings import Dictionary, encode_levels
 from spill.formats.parquet.footer import Chunk
+from spill.formats.parquet.leaf_reader import plain_values
 from spill.formats.parquet.shredding import Shreds, measure_shreds, shred
+from spill.formats.parquet.statistics import statistics_of
 from spill.formats.parquet.thrift import Struct
 from spill_kernels.raw import POOL, allocate
 from spill_rowformat.errors import SizeLimitError
@@ -29,8 +32,13 @@ _VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "BYTE_ARRAY": 0
 
 
 def can_encode(converter: Converter, leaves: Sequence[pq.ColumnSchema]) -> bool:
-    """Whether each leaf is in a list, and is stored with the bits that it has in Arrow."""
+    """Whether it is such a column, and each leaf is stored with the bits that it has in Arrow."""
     converters = list(converter.walk())
+    is_scalar = (
+        converter.is_plain and not converter.children and not pa.types.is_nested(converter.type)
+    )
+    if is_scalar and not pa.types.is_floating(converter.type):
+        return _keeps_its_bits(converter.type) and leaves[0].physical_type in _VALUE_BYTES
     return (
         all(
             each.is_plain or isinstance(each, NestedConverter | ExtensionConverter)
@@ -50,7 +58,7 @@ def _keeps_its_bits(data_type: pa.DataType) -> bool:
     )
 
 
-class ListEncoder:
+class ChunkEncoder:
     """Encodes the leaves of one field. Threads may share it."""
 
     def __init__(
@@ -91,7 +99,11 @@ class ListEncoder:
                     trim_heap()
                 writer.add_page(source, start, stop, page)
             trim_heap()
-            yield writer.finish(template)
+            chunk = writer.finish(template)
+            if not leaf.max_repetition_level:
+                column = pa.chunked_array([batch.column(0) for batch in batches])
+                chunk.add_statistics(statistics_of(column, writer.distinct_strings(), leaf))
+            yield chunk
 
 
 def _page_ranges(
@@ -132,19 +144,28 @@ class _ChunkWriter:
         shred(source.root, start, stop, page)
         if page.has_forbidden_null:
             raise ValueError(f"column {self._leaf.path!r} has a null where its type allows none")
-        repetitions = encode_levels(repetitions, page.level_count, self._leaf.max_repetition_level)
-        definitions = encode_levels(definitions, page.level_count, self._leaf.max_definition_level)
+        highest = self._leaf.max_repetition_level, self._leaf.max_definition_level
+        pairs = zip((repetitions, definitions), highest, strict=True)
+        kinds = [encode_levels(each, page.level_count, most) for each, most in pairs if most]
 
         encoding, values = self._encoded(values.slice(0, page.value_bytes), page)
-        levels = b"".join(
-            part for each in (repetitions, definitions) for part in (_LENGTH.pack(each.size), each)
-        )
+        levels = b"".join(part for each in kinds for part in (_LENGTH.pack(each.size), each))
         stored, size = self._stored(levels, values), len(levels) + values.size
         stored_bytes = sum(map(len, stored))
         self._pages += [pages.data_header(page.level_count, encoding, size, stored_bytes), *stored]
         self._counts[pages.DATA_PAGE_V1, encoding] += 1
         self._level_count += page.level_count
         self._saved_bytes += size - stored_bytes
+
+    def distinct_strings(self) -> pa.Array | None:
+        """If its dictionary has all its values."""
+        if (
+            self._dictionary
+            and self._encoding == pages.RLE_DICTIONARY
+            and self._leaf.physical_type == "BYTE_ARRAY"
+        ):
+            return plain_values(pa.binary(), self._dictionary.entries, self._dictionary.entry_count)
+        return None
 
     def finish(self, template: Struct) -> Chunk:
         first: list[bytes | pa.Buffer] = []
