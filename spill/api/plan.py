@@ -151,9 +151,15 @@ class Plan:
         ordered: bool = True,
         format: str = "parquet",
         client: Any = None,
+        memory: Size | MemoryManager | None = None,
     ) -> str:
-        """The steps that would run, which columns stay lazy, and why the others do not."""
-        return _blueprint(self._node, lazy, ordered, format_named(format), client, False).explain()
+        """The steps that would run, which columns stay lazy, and why the others do not.
+
+        Without `memory`, it is the plan for rows that do not fit in it.
+        """
+        options = None if memory is None else RunOptions(memory=memory)
+        output = format_named(format)
+        return _blueprint(self._node, lazy, ordered, output, client, False, options).explain()
 
     def write(
         self,
@@ -232,7 +238,7 @@ class Plan:
             timeline=timeline,
         )
         check_destination(node, destination, options)
-        blueprint = _blueprint(node, lazy, ordered, output, client, not is_folder)
+        blueprint = _blueprint(node, lazy, ordered, output, client, not is_folder, options)
         if client is not None:
             from spill.distributed import driver  # Dask is optional.
 
@@ -279,7 +285,9 @@ class Plan:
             timeline=timeline,
         )
         node = sharded(self._node, shard, skip_rows)
-        program = make_blueprint(node, lazy=lazy, ordered=ordered).program()
+        program = make_blueprint(
+            node, lazy=lazy, ordered=ordered, room_bytes=options.likely_budget_bytes
+        ).program()
         return PlanReader(node.schema, program.stream(options, batch_rows))
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
@@ -311,7 +319,13 @@ class GroupBy:
 
 
 def _blueprint(
-    node: Node, lazy: str, ordered: bool, output: Format, client: Any, is_one_file: bool
+    node: Node,
+    lazy: str,
+    ordered: bool,
+    output: Format,
+    client: Any,
+    is_one_file: bool,
+    options: RunOptions | None,
 ) -> Blueprint:
     cluster = None
     if client is not None:
@@ -320,7 +334,12 @@ def _blueprint(
         cluster = Cluster(worker_count(client), is_one_file)
     stores_lazy_rows = output.encoder.stores_lazy_rows
     return make_blueprint(
-        node, lazy=lazy, ordered=ordered, stores_lazy_rows=stores_lazy_rows, cluster=cluster
+        node,
+        lazy=lazy,
+        ordered=ordered,
+        stores_lazy_rows=stores_lazy_rows,
+        cluster=cluster,
+        room_bytes=options.likely_budget_bytes if options else 0,
     )
 
 

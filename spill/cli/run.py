@@ -61,9 +61,10 @@ def run(
         plan = plan.select(names(columns))
     if explain:
         name = options["format"] or format_for_output(Path(output), is_folder=True).name
+        limit: Any = None if memory is None else ProcessLimit(memory)
         with _connected(scheduler) as client:
             settings = {"lazy": options["lazy"], "ordered": not unordered, "client": client}
-            click.echo(plan.explain(format=name, **settings))
+            click.echo(plan.explain(format=name, memory=limit, **settings))
         return
     if stats is not None and stats != "-":
         check_json_output(stats, "stats")

@@ -61,11 +61,19 @@ class Program:
         for step in itertools.takewhile(lambda each: each is not self.operator, self.last.walk()):
             assert isinstance(step, Transform)
             steps.insert(0, step)
+        scans = [each for each in self.last.walk() if isinstance(each, Scan)]
+        dictionary_bytes = sum(scan.ordered_dictionary_bytes for scan in scans)
         if destination is None:
-            return Sink(job, steps, output, None)
+            return Sink(job, steps, output, None, dictionary_bytes)
         job.reserve("upload", destination.place.buffer_bytes)
         max_bytes = destination.max_file_bytes
-        return Sink(job, steps, output, max_bytes and max(max_bytes // _PIECES_PER_FILE, 1))
+        return Sink(
+            job,
+            steps,
+            output,
+            max_bytes and max(max_bytes // _PIECES_PER_FILE, 1),
+            dictionary_bytes,
+        )
 
     def write(self, destination: Destination, output: Encoder, options: RunOptions) -> Stats:
         with new_job(self.last, options) as job:

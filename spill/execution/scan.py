@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from spill.batches.sizing import coalesce
 from spill.execution.operator import Assignment, Operator, Tasks
-from spill.formats.reading import Context
+from spill.formats.reading import Context, converters_of
 from spill.runtime.job import Job
 from spill.runtime.tasks import Task, drained
 from spill.sources.request import Read, Request, Source, ValueRange
@@ -38,6 +38,12 @@ class Scan(Operator):
         count = self.source.row_count
         rows = None if count is None else self.request.rows.stretch(count)
         return None if rows is None else len(rows)
+
+    @property
+    def ordered_dictionary_bytes(self) -> int:
+        """As far as it is known beforehand."""
+        converters = converters_of(self.request.columns)
+        return self.source.dictionary_bytes if converters.ordered_dictionaries else 0
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)

@@ -137,6 +137,15 @@ class DataFile:
         """Roughly the bytes of the group that will be hardest to read, and its number."""
         return 0, 0
 
+    @property
+    def decoded_bytes(self) -> int | None:
+        """Roughly, as Arrow arrays, if it can tell."""
+        return None
+
+    @property
+    def dictionary_bytes(self) -> int:
+        return 0
+
     def group_rows(self, group: int) -> int:
         return int(self.group_starts[group + 1] - self.group_starts[group])
 

@@ -45,6 +45,8 @@ class Encoder:
     working_factor: ClassVar[float] = 2
     # The most that an encoder's look-up tables take on top of that.
     table_bytes: ClassVar[int] = 0
+    # And how many copies of an ordered dictionary it makes, since each piece has all of it.
+    dictionary_copies: ClassVar[int] = 0
     is_file: ClassVar[bool] = True
     # Whether it takes each nested column as lazy rows.
     stores_lazy_rows: ClassVar[bool] = False

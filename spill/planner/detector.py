@@ -20,6 +20,8 @@ from spill.formats.spill.table import is_stored_lazily
 from spill_rowformat.plain import Converter
 
 LAZY_MODES = "auto", "always", "never"
+ROOMY = "roomy"
+"""What "auto" becomes when no row is likely to be spilled."""
 
 # For each column: anything that identifies its next reader.
 Readers: TypeAlias = Sequence[Hashable]
@@ -191,6 +193,8 @@ def _is_nested(column: Column) -> bool:
 def _reason_to_stay_eager(column: Column, scalar_count: int, mode: str) -> str | None:
     if mode == "never":
         return _NEVER
+    if mode == ROOMY:
+        return "not packed, as the rows fit in memory"
     if column.was_packed:
         return "not packed a second time"
     if mode == "auto" and not _is_nested(column) and scalar_count <= _FEW_SCALARS:

@@ -11,16 +11,23 @@ from spill.execution.operator import Operator, Transform
 from spill.execution.program import Program
 from spill.execution.scan import Scan
 from spill.formats.spill.table import is_stored_lazily
+from spill.logical import scan as logical
+from spill.logical.grouping import Aggregate, Distinct
+from spill.logical.join import Join
 from spill.logical.node import Node
-from spill.planner.detector import LAZY_MODES, OUTPUT, STORAGE
+from spill.logical.ordering import Shuffle, Sort
+from spill.logical.spreading import Partition
+from spill.planner.detector import LAZY_MODES, OUTPUT, ROOMY, STORAGE
 from spill.planner.distribution import Cluster, distribute
 from spill.planner.lowering import Lowering
 from spill.planner.pushdown import push_down
 from spill.planner.unused import drop_needless_sorts, drop_unseen_order, drop_unused_columns
+from spill.runtime.policy import fits_unpacked
 from spill.text import printable
 from spill_rowformat.plain import PlainSchema, converter_of
 
 REWRITES = drop_needless_sorts, push_down, drop_unused_columns
+_HOLDERS = Sort, Shuffle, Join, Aggregate, Distinct, Partition
 
 
 @dataclass(frozen=True)
@@ -75,9 +82,10 @@ def make_blueprint(
     ordered: bool = True,
     stores_lazy_rows: bool = False,
     cluster: Cluster | None = None,
+    room_bytes: int = 0,
     rewrites: Sequence[Callable[[Node], Node]] = REWRITES,
 ) -> Blueprint:
-    """With no rewrites, every node runs as it was written, and in order."""
+    """`room_bytes` is its budget, if known. With no rewrites, every node runs as written."""
     check_choice("lazy", lazy, LAZY_MODES)
     node = root
     for rewrite in rewrites:
@@ -88,7 +96,19 @@ def make_blueprint(
         node = drop_unseen_order(
             replace(drop_unused_columns(distribute(node, cluster)), is_order_seen=False)
         )
+    elif lazy == "auto" and room_bytes and _fits_unpacked(node, room_bytes):
+        lazy = ROOMY
     return Blueprint(node, root.schema, lazy, stores_lazy_rows)
+
+
+def _fits_unpacked(root: Node, room_bytes: int) -> bool:
+    """A join's output may be any size, so a plan that holds it is not known to fit."""
+    nodes = list(root.walk())
+    holders = [node for node in nodes if isinstance(node, _HOLDERS)]
+    if not holders or any(isinstance(n, Join) for h in holders for i in h.inputs for n in i.walk()):
+        return False
+    sizes = [node.source.decoded_bytes for node in nodes if isinstance(node, logical.Scan)]
+    return None not in sizes and fits_unpacked(sum(filter(None, sizes)), room_bytes)
 
 
 def _steps(operator: Operator, depth: int) -> Iterator[str]:

@@ -4,7 +4,8 @@ A budget counts live bytes, but freed ones stay resident until the allocator ret
 them at once would cost a page fault for every page reused, so it happens only near the limit.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
@@ -20,13 +21,26 @@ class HeapWatch:
         self._ceiling, self._margin_bytes = ceiling, margin_bytes
         self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES)  # Between two calls of `trim`.
         self._in_use_bytes = self.peak_bytes = 0
+        self._mapping_bytes: list[int] = []
+
+    @contextlib.contextmanager
+    def mapping(self, nbytes: int) -> Iterator[None]:
+        """Mapped pages come on top of the heap, however much of that is free."""
+        self._mapping_bytes.append(nbytes)
+        try:
+            self.trim()
+            yield
+        finally:
+            self._mapping_bytes.remove(nbytes)
 
     def trim(self) -> None:
         """Call this between batches."""
         resident_bytes = system.resident_bytes()
         self.peak_bytes = max(self.peak_bytes, resident_bytes)
         self._in_use_bytes = min(self._in_use_bytes, resident_bytes)
-        is_near_limit = resident_bytes > self._ceiling() - self._leap_bytes
+        is_near_limit = (
+            resident_bytes + sum(self._mapping_bytes) > self._ceiling() - self._leap_bytes
+        )
         # Just after a release, all that is resident is in use, and another would not help.
         if is_near_limit and resident_bytes > self._in_use_bytes + self._margin_bytes // 4:
             release_free_memory()

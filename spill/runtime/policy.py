@@ -70,9 +70,9 @@ def buffer_batch_bytes(limit_bytes: int) -> int:
     return _within(limit_bytes // 256, *BATCH_BYTES_RANGE)
 
 
-def fits_unpacked(decoded_bytes: int | None, limit_bytes: int) -> bool:
+def fits_unpacked(decoded_bytes: int, limit_bytes: int) -> bool:
     """Whether rows of this size would stay in memory, with their keys and room for the tasks."""
-    return decoded_bytes is not None and decoded_bytes < (1 - _FILLING_SHARE) * limit_bytes * 2 / 3
+    return decoded_bytes < (1 - _FILLING_SHARE) * limit_bytes * 2 / 3
 
 
 class Policy:

@@ -84,6 +84,15 @@ class Dataset(Source):
                 )
         return columns
 
+    @property
+    def decoded_bytes(self) -> int | None:
+        """Going by one file."""
+        if not self._files:
+            return 0
+        with reading(file := self._files[self._heaviest[1]]):
+            own_bytes = self._open(file).decoded_bytes
+        return own_bytes and own_bytes * (self.stored_bytes or 0) // file.size
+
     def check_readable(self, columns: Sequence[int]) -> None:
         for column in sorted(self.conflicts.keys() & set(columns)):
             raise InputError(self.conflicts[column])
@@ -103,6 +112,7 @@ class Dataset(Source):
         if size > self._heaviest[0] and file.group_rows(group):
             self._heaviest = size, len(self._files), group
         self._files.append(file.file)
+        self.dictionary_bytes = max(self.dictionary_bytes, file.dictionary_bytes)
 
     def hardest_read(self, request: Request, context: Context) -> Read | None:
         size, index, group = self._heaviest

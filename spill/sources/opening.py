@@ -60,6 +60,10 @@ class TableSource(Source):
         self._table, self.stored_bytes = table, table.get_total_buffer_size()
         self.schema, self.row_count, self.description = table.schema, table.num_rows, "a table"
 
+    @property
+    def decoded_bytes(self) -> int | None:
+        return self.stored_bytes
+
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
         row_bytes = self._table.get_total_buffer_size() // max(self._table.num_rows, 1)
         step = max(4 * context.batch_bytes // max(row_bytes, 1), 1)

@@ -57,6 +57,8 @@ class Source:
     description: str
     row_count: int | None = None
     stored_bytes: int | None = None
+    dictionary_bytes = 0
+    """The most that any one file's dictionaries take, where its format tells."""
     listing: Listing | None = None
     lazy_columns: frozenset[int] = frozenset()
     """Those that it can give as lazy rows at no cost."""
@@ -64,6 +66,11 @@ class Source:
     """Whether it heeds a request's conditions and choice of rows."""
     is_parallel = True
     """Whether its reads may run on other threads, several at once."""
+
+    @property
+    def decoded_bytes(self) -> int | None:
+        """Roughly, of all its rows and columns, if it can tell."""
+        return None
 
     def check_readable(self, columns: Sequence[int]) -> None:
         """Raises InputError for a column whose type in `schema` does not hold throughout."""

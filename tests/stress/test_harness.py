@@ -7,20 +7,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from spill.execution.sort.merge import Merge
 
+from spill.execution.sort.order import KeySources
 from spill.io.staging import StagedFile
 from spill_memory.account import Account
 from spill_memory.space import SpillSpace
 from spill_stress import sweep
-from spill_stress.cases import make_case
+from spill_stress.cases import make_case, size_of_case
 from spill_stress.faults import Fault
 from spill_stress.seeded import run_seed
 from spill_stress.suites import HARD_CASES, run_hard_case
 from spill_stress.trial import Trial
 
 EXAMPLE = f"{Path(__file__).parents[2]}/examples/top_k_under_stress.py:TOP_THREE"
-CHILD_SEED = 29
+CHILD_SEED = next(seed for seed in range(99) if size_of_case(seed, "any") == "child")
 
 
 def stress(*arguments):
@@ -71,10 +71,10 @@ def test_a_signal_in_a_child(kind, tmp_path):
 
 
 def test_it_reports_a_dropped_row(tmp_path, monkeypatch):
-    merged = Merge.__next__
-    monkeypatch.setattr(Merge, "__next__", lambda merge: (b := merged(merge))[int(len(b) > 9) :])
+    merged = KeySources.merged
+    monkeypatch.setattr(KeySources, "merged", lambda *own: (picks[1:] for picks in merged(*own)))
     (trial := trial_of("sort", tmp_path)).run_clean()
-    assert trial.verdict.problems[0].startswith("wrong rows: row ")
+    assert trial.verdict.problems[0].startswith("wrong rows: ")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_it_reports_a_leak(owner, method, left, tmp_path, monkeypatch):
 
 
 def test_it_reports_an_error_of_the_wrong_type(tmp_path, monkeypatch):
-    monkeypatch.setattr(Merge, "__next__", lambda *arguments: {}["oops"])
+    monkeypatch.setattr(KeySources, "merged", lambda *arguments: {}["oops"])
     (trial := trial_of("sort", tmp_path)).run_clean()
     assert trial.verdict.problems[0].startswith("it failed with KeyError")
 

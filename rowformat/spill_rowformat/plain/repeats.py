@@ -12,13 +12,15 @@ import threading
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from spill_kernels import Int64s
 from spill_rowformat.decoder import RowDecoder
 from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.errors import SizeLimitError, UnsupportedTypeError
-from spill_rowformat.parts import assemble
+from spill_rowformat.parts import assemble, is_valid
 from spill_rowformat.plain.converter import Converter
+from spill_rowformat.plain.row_index import RowIndex
 
 
 class _RepeatsConverter(Converter):
@@ -106,11 +108,37 @@ class OrderedDictionaryConverter(DictionaryConverter):
         self._ranking = self  # Copies of this converter go on sharing what it learns.
         self._seen: list[pa.Array] = []
         self._lock = threading.Lock()
+        self._learnt: set[int] = set()  # The digest of each dictionary.
+        self._restored: tuple[RowIndex, pa.Array] | None = None
 
     def to_plain(self, array: pa.Array) -> pa.Array:
         entries = self._values.to_plain(array.dictionary)
-        self.learn(pc.unique(self._rows(entries.drop_null())))
+        if (digest := _digest(entries)) not in self._learnt:
+            rows = self._rows(entries.drop_null() if entries.null_count else entries)
+            self.learn(rows if RowIndex(rows).is_unique else pc.unique(rows))
+            self._learnt.add(digest)
         return entries.take(array.indices)
+
+    def from_plain(self, array: pa.Array) -> pa.Array:
+        """Batches share one dictionary for as long as it has all their values."""
+        with self._lock:
+            if self._restored is None or self._restored[0].rows is not self.order:
+                self._restored = None
+                values = RowDecoder(self._schema).decode(order := self.order, max_bytes=sys.maxsize)
+                self._restored = RowIndex(order), self._values.from_plain(values.column(0))
+            index, dictionary = self._restored
+        places = pa.array(index.find(self._rows(array)), mask=~is_valid(array))
+        if pc.any(pc.less(places, 0)).as_py() or not len(dictionary):
+            return super().from_plain(array)
+        _check_fits(len(dictionary) - 1, self.type.index_type, self.type)
+        indices = places.cast(self.type.index_type)
+        return pa.DictionaryArray.from_buffers(self.type, len(array), indices.buffers(), dictionary)
+
+    @property
+    def remembered_bytes(self) -> int:
+        """Of the orders that it has seen."""
+        orders = {id(each): each for each in (self.order, *self._ranking._seen)}
+        return sum(each.get_total_buffer_size() for each in orders.values())
 
     def share_order_with(self, other: "OrderedDictionaryConverter") -> None:
         """For columns whose values end up in one. Call it before either has seen any."""
@@ -142,6 +170,14 @@ class OrderedDictionaryConverter(DictionaryConverter):
 
     def _extended(self, grown: pa.Array, entries: pa.Array) -> pa.Array:
         return entries  # Appending a value that belongs earlier would change the order.
+
+
+def _digest(array: pa.Array) -> int:
+    digest = xxhash.xxh3_128(f"{array.offset} {len(array)} {array.null_count}".encode())
+    # A nested array's buffers do not tell where its children start.
+    for buffer in (pa.concat_arrays([array]) if array.type.num_fields else array).buffers():
+        digest.update(b"" if buffer is None else buffer)
+    return digest.intdigest()
 
 
 def _without(entries: pa.Array, others: pa.Array) -> pa.Array:

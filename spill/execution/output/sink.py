@@ -23,13 +23,21 @@ _SCRATCH_BATCHES = 2
 _MAX_TABLE_BATCHES = 4
 # A piece may be this much over its aim, rather than leave a small one behind it.
 _OVERSIZE = 1.25
+# An ordered dictionary is kept as lazy rows, and then also as an array with an index.
+_LAZY_GROWTH, _RESTORED_COPIES = 1.2, 1.25
 
 
 class Sink:
     def __init__(
-        self, job: Job, steps: Sequence[Transform], output: Encoder, max_piece_bytes: int | None
+        self,
+        job: Job,
+        steps: Sequence[Transform],
+        output: Encoder,
+        max_piece_bytes: int | None,
+        dictionary_bytes: int,
     ) -> None:
-        """`steps` turn the plan's batches into the output's columns."""
+        """`steps` turn the plan's batches into the output's columns, whose ordered dictionaries
+        are expected to take `dictionary_bytes`."""
         self._job, self._steps, self._format = job, steps, output
         self._most_bytes = output.batches_per_piece * job.batch_bytes
         self._most_bytes = min(self._most_bytes, max_piece_bytes or self._most_bytes)
@@ -37,6 +45,12 @@ class Sink:
         self._scratch_bytes += min(output.table_bytes, _MAX_TABLE_BATCHES * job.batch_bytes)
         self._footer = job.reserve("footer", job.batch_bytes // 2)
         output.new_tail = functools.partial(Tail, job.scratch_file, job.batch_bytes // 2)
+        self._dictionary_bytes = int(_LAZY_GROWTH * dictionary_bytes)
+        held_bytes = int((1 + _RESTORED_COPIES) * self._dictionary_bytes)
+        self._dictionaries = job.reserve("an ordered dictionary", held_bytes)
+        # A reader that has its own copy, or is learning its order, may be waiting meanwhile.
+        copies = output.dictionary_copies + 2
+        job.expect_task(copies * self._dictionary_bytes, "an ordered dictionary")
         # Decoded bytes for each byte that arrives, as last seen.
         self._expansion = 1.0
 
@@ -60,6 +74,14 @@ class Sink:
         if (more_bytes := nbytes - self._footer.held_bytes) > 0:
             self._job.grow(self._footer, more_bytes, "the output's footer")
 
+    def _count_dictionaries(self) -> None:
+        converters = self._format.schema.ordered_dictionaries
+        self._dictionary_bytes = sum(each.order.get_total_buffer_size() for each in converters)
+        nbytes = sum(each.remembered_bytes for each in converters)
+        nbytes += int(_RESTORED_COPIES * self._dictionary_bytes) - self._dictionaries.held_bytes
+        if nbytes > 0:
+            self._job.grow(self._dictionaries, nbytes, "an ordered dictionary")
+
     def _arriving_bytes(self) -> int:
         piece_bytes = min(self._job.part_bytes(is_regrouped=True), self._most_bytes)
         return int(piece_bytes / max(self._expansion, 1))
@@ -71,10 +93,12 @@ class Sink:
             wanted_bytes = max(int(task.nbytes * self._expansion), wanted_bytes)
         piece_bytes = min(int(_OVERSIZE * wanted_bytes), self._most_bytes)
         nbytes = int(self._format.working_factor * piece_bytes) + self._scratch_bytes
+        self._count_dictionaries()
         if not self._steps and task.input_bytes:  # Its input is the piece.
             nbytes -= min(piece_bytes, task.input_bytes)
         elif self._format.is_file and not task.input_bytes:
             nbytes = max(nbytes + task.nbytes * bool(self._steps) - task.working_bytes, 0)
+        nbytes += self._format.dictionary_copies * self._dictionary_bytes
         return task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)
 
     def _encode(

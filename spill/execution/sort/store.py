@@ -142,13 +142,15 @@ class SortStore(Store[SortedChunk, SortedRun]):
         with self.reading():
             self._parts.remove(part)
             rows, part.rows = part.rows, None
-            batches = [*rows.batches(self.job.batch_bytes)] if isinstance(rows, Stretches) else []
+            batches: list[pa.RecordBatch] = []
+            if isinstance(rows, Stretches):
+                batches += self.job.checked(rows.batches(self.job.batch_bytes))
             run, rows = rows if isinstance(rows, SortedRun) else None, None
         yield from drained(batches) if run is None else run.drained()
 
     def _batches_from_disk(self, wanted: Range) -> Iterator[pa.RecordBatch]:
         """They are all copied first, so that the slabs are not held while these are encoded."""
-        batches = list(self._ordering.load(wanted).batches(self.job.batch_bytes))
+        batches = list(self.job.checked(self._load(wanted).batches(self.job.batch_bytes)))
         self.job.count("merge", sum(map(len, batches)))
         yield from drained(batches)
 
@@ -192,4 +194,8 @@ class SortStore(Store[SortedChunk, SortedRun]):
         return True
 
     def _merged_slabs(self, wanted: Range) -> Iterator[FencedSlabs]:
-        yield from self._slabs_of(self._ordering.load(wanted))
+        yield from self._slabs_of(self._load(wanted))
+
+    def _load(self, wanted: Range) -> Stretches:
+        with self.job.heap.mapping(wanted.loaded_bytes):
+            return self._ordering.load(wanted)

@@ -20,7 +20,7 @@ FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
 BLOCK = struct.Struct("<qi4xq")  # A message's offset, and the sizes of its metadata and its body.
 
-_FOOTER_SCHEMA, FOOTER_DICTIONARIES, _FOOTER_BATCHES = 1, 2, 3
+_FOOTER_SCHEMA, FOOTER_DICTIONARIES, FOOTER_BATCHES = 1, 2, 3
 _VERSION, _KIND, _HEADER, _BODY_LENGTH, _KEYS = range(5)
 _SCHEMA_KIND, _DICTIONARY_KIND, _BATCH_KIND = 1, 2, 3
 _V4, _V5 = 3, 4
@@ -173,7 +173,7 @@ def _stream_headers(file: OpenFile, offset: int) -> Iterator[Header]:
 
 def _listed_headers(file: OpenFile, footer: Table, footer_start: int) -> Iterator[Header]:
     starts, ends = set[int](), set[int]()
-    for field, kind in ((FOOTER_DICTIONARIES, _DICTIONARY_KIND), (_FOOTER_BATCHES, _BATCH_KIND)):
+    for field, kind in ((FOOTER_DICTIONARIES, _DICTIONARY_KIND), (FOOTER_BATCHES, _BATCH_KIND)):
         for offset, *sizes in footer.structs(field, BLOCK.format):
             header = Header(file, offset)
             is_as_listed = sizes == [header.body - offset, header.end - header.body]

@@ -57,6 +57,10 @@ class IpcFile(DataFile):
     def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
         return _IpcCursor(self, self.batches_of(group), columns, context)
 
+    @property
+    def decoded_bytes(self) -> int:
+        return sum(message.decoded_bytes for message in self.layout.messages)
+
     def stored_parts(self) -> Iterator[StoredPart]:
         for group in range(len(self.group_starts) - 1):
             for batch in (self.layout.messages[place] for place in self.batches_of(group)):

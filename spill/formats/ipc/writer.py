@@ -1,6 +1,8 @@
 """Arrow IPC files and streams."""
 
 import io
+import itertools
+import operator
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +11,8 @@ import pyarrow as pa
 
 from spill.errors import check_choice
 from spill.flatbuffers import Table
-from spill.formats.ipc.layout import BLOCK, FOOTER_DICTIONARIES
-from spill.formats.writing import Encoder, Piece
+from spill.formats.ipc.layout import BLOCK, FOOTER_BATCHES, FOOTER_DICTIONARIES
+from spill.formats.writing import Encoder, FileWriter, Piece
 from spill.io.staging import OutputFile
 from spill_kernels.raw import POOL
 from spill_rowformat.errors import UnsupportedTypeError
@@ -18,10 +20,11 @@ from spill_rowformat.plain import PlainSchema
 
 COMPRESSIONS = "none", "lz4", "zstd"
 _FOOTER_BYTES_PER_BATCH, _TRAILER_BYTES = BLOCK.size, 10
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class IpcStreamEncoder(Encoder):
-    working_factor = 1
+    working_factor, dictionary_copies = 2, 3
     _emits_deltas = False
 
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
@@ -37,22 +40,31 @@ class IpcStreamEncoder(Encoder):
     def encode(
         self, batches: list[pa.RecordBatch], trim_heap: Callable[[], None]
     ) -> Iterator[Piece]:
-        for batch in batches:
+        for batch in batches if not self.schema.dictionaries else ():
+            yield from map(self._message, self.schema.from_plain_in_parts(batch))
+        # A dictionary depends on those before it in its file, so the file's writer encodes these.
+        for batch in batches if self.schema.dictionaries else ():
             # Every buffer is padded and described, and restoring a type can enlarge it.
             size = pa.ipc.get_record_batch_size(batch) * (1 if self.schema.is_plain else 3)
             yield Piece(batch.num_rows, size + _FOOTER_BYTES_PER_BATCH, batch)
 
-    def open(self, file: OutputFile) -> "_IpcWriter":
-        return _IpcWriter(pa.ipc.new_stream, file, self.schema, self.options)
+    def open(self, file: OutputFile) -> FileWriter:
+        kind = _IpcWriter if self.schema.dictionaries else _MessageWriter
+        return kind(pa.ipc.new_stream, file, self.schema, self.options)
+
+    def _message(self, batch: pa.RecordBatch) -> Piece:
+        writer = pa.ipc.new_stream(written := _Appender(), batch.schema, options=self.options)
+        writer.write_batch(batch)
+        message = _after_first_message(written.take())
+        return Piece(batch.num_rows, sum(map(len, message)) + _FOOTER_BYTES_PER_BATCH, message)
 
 
 class IpcFileEncoder(IpcStreamEncoder):
     _emits_deltas = True  # A file cannot replace a dictionary, only add to it.
 
-    def open(self, file: OutputFile) -> "_IpcWriter":
-        return _IpcWriter(
-            pa.ipc.new_file, file, self.schema.with_growing_dictionaries(), self.options
-        )
+    def open(self, file: OutputFile) -> FileWriter:
+        kind = _IpcWriter if self.schema.dictionaries else _MessageWriter
+        return kind(pa.ipc.new_file, file, self.schema.with_growing_dictionaries(), self.options)
 
 
 def survives_ipc(field: pa.Field) -> bool:
@@ -76,6 +88,57 @@ class _Appender(io.RawIOBase):
     def take(self) -> list[Any]:
         pending, self._pending = self._pending, []
         return pending
+
+
+def _header_bytes(writes: list[Any]) -> int:
+    """Of the message that these start with, whose first two are its mark and its length."""
+    return 8 + int.from_bytes(writes[1], "little")
+
+
+def _after_first_message(writes: list[Any]) -> list[Any]:
+    """Which must have no body."""
+    ends = itertools.accumulate(map(len, writes))
+    return writes[operator.indexOf(ends, _header_bytes(writes)) + 1 :]
+
+
+class _MessageWriter:
+    """For batches that are encoded already. They go between the two ends of an empty file."""
+
+    def __init__(
+        self, new_writer: Any, file: OutputFile, schema: PlainSchema, options: Any
+    ) -> None:
+        new_writer(written := _Appender(), schema.original, options=options).close()
+        empty, self._file, self._blocks = b"".join(written.take()), file, bytearray()
+        self._footer = bytearray()
+        if new_writer is pa.ipc.new_file:
+            (length,) = struct.unpack_from("<i", empty, len(empty) - _TRAILER_BYTES)
+            start = len(empty) - _TRAILER_BYTES - length
+            empty, self._footer = empty[:start], bytearray(empty[start : start + length])
+        file.append([empty[: -len(_END_OF_STREAM)]])
+
+    @property
+    def footer_bytes(self) -> int:
+        return len(self._footer) + len(self._blocks) + 32
+
+    @property
+    def held_bytes(self) -> int:
+        return self.footer_bytes
+
+    def add(self, piece: Piece) -> None:
+        start, header_bytes = self._file.size, _header_bytes(piece.contents)
+        self._file.append(piece.contents)
+        if self._footer:
+            self._blocks += BLOCK.pack(start, header_bytes, self._file.size - start - header_bytes)
+
+    def finish(self) -> None:
+        self._file.append([_END_OF_STREAM])
+        if footer := self._footer:  # Its list of batches is now one at its end.
+            footer += bytes((4 - len(footer)) % 8)
+            field = Table(bytes(footer)).position(FOOTER_BATCHES)
+            struct.pack_into("<I", footer, field, len(footer) - field)
+            footer += struct.pack("<I", len(self._blocks) // BLOCK.size)
+            trailer = struct.pack("<i6s", len(footer) + len(self._blocks), b"ARROW1")
+            self._file.append([footer, self._blocks, trailer])
 
 
 class _IpcWriter:

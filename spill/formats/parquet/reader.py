@@ -51,6 +51,7 @@ from spill_rowformat.validation import validate_leaves
 
 # A batch exists as levels, as values in a builder that doubles, and as the result.
 _COPIES_OF_A_BATCH = 3
+_LIKELY_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 24}
 _USUAL_PAGES_BYTES = 3_500_000
 
 
@@ -95,6 +96,22 @@ class ParquetFile(DataFile):
     def heaviest_group(self) -> tuple[int, int]:
         sizes = self.footer.groups["uncompressed_bytes"]
         return int(sizes.max()), int(sizes.argmax())
+
+    @property
+    def decoded_bytes(self) -> int:
+        """Going by its heaviest group."""
+        chunks = self.footer.chunks(self.heaviest_group[1], range(self.footer.leaf_count))
+        decoded_bytes = sum(
+            max(
+                chunk.uncompressed_bytes,
+                chunk.values
+                * _LIKELY_BYTES.get(
+                    self.footer.without_groups.schema.column(leaf).physical_type, 8
+                ),
+            )
+            for leaf, chunk in enumerate(chunks)
+        )
+        return decoded_bytes * self.file.size // max(sum(chunk.stored_bytes for chunk in chunks), 1)
 
     def bounds(self, column: int) -> Bounds | None:
         field = self.schema.field(column)

@@ -66,7 +66,7 @@ class Fields:
 
     def first(self, data: bytes) -> list[int] | None:
         """Of the struct at the start, with its length last. None if the data ends too soon."""
-        row = np.full(len(self._row) + 1, MISSING)
+        row = np.full(self._row.itemsize // 8 + 1, MISSING)
         row[-1] = _fill_row(_walk_over(data, address_of(self._rules), address_of(row)))
         return row.tolist() if row[-1] <= len(data) else None
 
@@ -75,7 +75,9 @@ class Fields:
 
         It stops before any that is long or unsound.
         """
-        table = np.full((min((stop - offset) // 16 + 1, _MAX_CHAINED), len(self._row) + 1), MISSING)
+        table = np.full(
+            (min((stop - offset) // 16 + 1, _MAX_CHAINED), self._row.itemsize // 8 + 1), MISSING
+        )
         buffer = bytearray(_CHAINED_BYTES)
         walk = _walk_over(buffer, address_of(self._rules), address_of(table))
         columns = table.shape[1], list(self._row.names or ()).index(gap)

@@ -38,6 +38,7 @@ class ParquetEncoder(Encoder):
     batches_per_piece = 16
     working_factor = 2.1
     table_bytes = 6_000_000
+    dictionary_copies = 6
 
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
         super().__init__(schema)
