@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from spill.batches.copying import Copy, fill_slabs, measure
+from spill.batches.copying import ROW_BITS, Copy, fill_slabs, measure
 from spill.batches.slabs import SlabFormat, Slabs, Sources, format_of
 from spill_kernels import Address, Int64s, address_of, kernel
 from spill_kernels.intrinsics import load64
@@ -93,9 +93,14 @@ def keep_rows(table: TypeTree, batch: pa.RecordBatch, rows: Int64s) -> pa.Record
     return batch if len(rows) == batch.num_rows else take([table.bind(batch)], rows)
 
 
-def slab_of(table: TypeTree, batch: pa.RecordBatch) -> Slabs:
-    whole = Picked(Sources.of([table.bind(batch)]), np.arange(1), np.array([batch.num_rows]))
-    return whole.slabs(np.arange(2))
+def joined(table: TypeTree, batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    return format_of(table).batch(slab_of(table, *batches).buffer)
+
+
+def slab_of(table: TypeTree, *batches: pa.RecordBatch) -> Slabs:
+    sources, lengths = Sources.of(list(map(table.bind, batches))), np.array(list(map(len, batches)))
+    whole = Picked(sources, np.arange(len(batches)) << ROW_BITS, lengths)
+    return whole.slabs(np.array([0, len(batches)]))
 
 
 @kernel

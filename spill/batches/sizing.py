@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from spill.batches.gather import MIN_ROW_BYTES
+from spill.batches.gather import MIN_ROW_BYTES, joined
 from spill_kernels import Int64s
 from spill_kernels.raw import POOL
-from spill_rowformat.parts import batch_of
+from spill_rowformat.parts import batch_of, schema_at
 from spill_rowformat.plain import PlainSchema
-from spill_rowformat.type_tree import Kind, kind_and_width
+from spill_rowformat.sizes import bound_bytes
+from spill_rowformat.type_tree import Kind, TypeTree, kind_and_width
 
 _ARRAY_BYTES = 600
 
@@ -22,24 +23,34 @@ def held_bytes(batch: pa.RecordBatch) -> int:
     return int(batch.get_total_buffer_size() + _ARRAY_BYTES * (1 + batch.num_columns))
 
 
-def encoding_bytes(batch: pa.RecordBatch) -> int:
-    """Its size to a writer, for which even a null or a bit in a list takes levels."""
-    return int(batch.nbytes)
+def weight_of(tree: TypeTree, batch: pa.RecordBatch) -> int:
+    """The size of a batch by the work that it makes, which may be far more than it takes.
+
+    A null or a boolean in a list is a byte or more as a lazy row, a key or a level.
+    """
+    return bound_bytes(tree.bind(batch)) + _ARRAY_BYTES * (1 + batch.num_columns)
 
 
-def only(batch: pa.RecordBatch, columns: Sequence[int]) -> pa.RecordBatch:
-    """Some columns, copied if the others are many: they may all lie in one slab."""
-    kept = batch.select(columns)
-    is_small = kept.get_total_buffer_size() < 0.8 * batch.get_total_buffer_size()
-    return concat([kept]) if is_small else kept
+class SomeColumns:
+    """Copies them if the others are many: they may all lie in one slab, which would be kept."""
+
+    def __init__(self, schema: pa.Schema, columns: Sequence[int]) -> None:
+        self._columns, self._tree = list(columns), TypeTree(schema_at(schema, columns))
+
+    def of(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        kept = batch.select(self._columns)
+        is_small = kept.get_total_buffer_size() < 0.8 * batch.get_total_buffer_size()
+        return joined(self._tree, [kept]) if is_small else kept
 
 
 def cut(batch: pa.RecordBatch, schema: PlainSchema, target_bytes: int) -> Iterator[pa.RecordBatch]:
     """Slices that will each be near `target_bytes` once plain. A larger row stands alone."""
     max_rows = max(target_bytes // MIN_ROW_BYTES, 1)
-    if schema.is_plain and batch.num_rows <= 2 * max_rows and batch.nbytes <= 1.5 * target_bytes:
-        yield batch
-        return
+    if schema.is_plain and batch.num_rows <= 2 * max_rows:
+        nbytes = bound_bytes(schema.tree.bind(batch))
+        if nbytes <= 1.5 * target_bytes:
+            yield batch
+            return
     for window in (batch.slice(start, max_rows) for start in range(0, batch.num_rows, max_rows)):
         stops = stops_by_size(schema.plain_sizes(window), target_bytes)
         for start, stop in itertools.pairwise([0, *stops]):
@@ -96,20 +107,23 @@ def with_column(batch: pa.RecordBatch, field: pa.Field, values: object) -> pa.Re
     return batch.append_column(field, pa.array(values, field.type, memory_pool=POOL))
 
 
-def coalesce(batches: Iterable[pa.RecordBatch], target_bytes: int) -> Iterator[pa.RecordBatch]:
+def coalesce(
+    batches: Iterable[pa.RecordBatch], tree: TypeTree, target_bytes: int
+) -> Iterator[pa.RecordBatch]:
     """Join neighbours that are much smaller than the target, and drop empty ones."""
     small: list[pa.RecordBatch] = []
     small_bytes = 0
     for batch in batches:
-        size = max(held_bytes(batch), batch.num_rows * MIN_ROW_BYTES)
+        size = max(weight_of(tree, batch), batch.num_rows * MIN_ROW_BYTES)
         is_small = size < target_bytes // 4
         if is_small and batch.num_rows:
             small.append(batch)
             small_bytes += size
         if small and (not is_small or small_bytes >= target_bytes // 2):
-            yield small[0] if len(small) == 1 else concat(small)
+            yield small[0] if len(small) == 1 else joined(tree, small)
             small, small_bytes = [], 0
         if not is_small and batch.num_rows:
             yield batch
+        del batch
     if small:
-        yield small[0] if len(small) == 1 else concat(small)
+        yield small[0] if len(small) == 1 else joined(tree, small)

@@ -1,6 +1,7 @@
 """The `spill` command. Nothing heavy is imported until a command runs, so that help is instant."""
 
 import os
+import signal
 import sys
 
 
@@ -20,7 +21,14 @@ def configure_process(*, without_pandas: bool = True) -> None:
         sys.meta_path.insert(0, _WithoutPandas())
 
 
+def stop_quietly_at_ctrl_c() -> None:
+    """Until a command runs, there is nothing to tidy."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def main() -> None:
+    stop_quietly_at_ctrl_c()
     configure_process()
     from spill.cli.commands import spill
 

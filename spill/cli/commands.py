@@ -29,7 +29,8 @@ def sort(inputs: tuple[str, ...], by: tuple[str, ...], **common: Any) -> None:
     Example:
       spill sort docs/ -o sorted.parquet --by lang,score:desc --memory 512MB
     """
-    run(scan(inputs, common).sort(*options.sort_keys(by)), **common)
+    plan = scan(inputs, common)
+    run(plan.sort(*options.sort_keys(by, plan.schema.names)), **common)
 
 
 @spill.command()
@@ -100,8 +101,9 @@ def distinct(
     Example:
       spill distinct crawl/ -o newest.parquet --on url --order-by fetched:desc
     """
-    keys, order = options.names(on) or None, options.sort_keys(order_by) or None
-    run(scan(inputs, common).distinct(keys, keep=keep, order_by=order), **common)
+    plan = scan(inputs, common)
+    keys, order = options.names(on) or None, options.sort_keys(order_by, plan.schema.names) or None
+    run(plan.distinct(keys, keep=keep, order_by=order), **common)
 
 
 @spill.command()

@@ -1,8 +1,10 @@
 """However a command fails, the user gets one message and no traceback."""
 
+import contextlib
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -20,15 +22,31 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise _Stopped(number)
 
 
+@contextlib.contextmanager
+def _escaping_usage_errors() -> Iterator[None]:
+    """Click quotes some arguments as they were typed."""
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        raise click.UsageError(printable(error.format_message()), error.ctx) from None
+
+
 class ReportingGroup(click.Group):
     command_class = StrictCommand
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _escaping_usage_errors():
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 signal.signal(number, _stop)
         try:
-            return super().invoke(ctx)
+            with _escaping_usage_errors():
+                return super().invoke(ctx)
         except _Stopped as stopped:
             click.echo(f"{ctx.info_name}: stopped", err=True)
             sys.exit(128 + stopped.args[0])

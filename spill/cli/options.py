@@ -30,11 +30,15 @@ def names(texts: Sequence[str]) -> list[str]:
     return [name.replace("\\,", ",").strip() for name in pieces]
 
 
-def sort_keys(texts: Sequence[str]) -> list[tuple[str, str]]:
+def sort_keys(texts: Sequence[str], columns: Sequence[str]) -> list[tuple[str, str]]:
     keys = []
     for key in names(texts):
         name, colon, direction = key.rpartition(":")
         has_direction = colon and direction.lower() in ("asc", "ascending", "desc", "descending")
+        if not has_direction and key not in columns and name in columns:
+            raise click.UsageError(
+                f"{key!r} has the direction {direction!r}, which is neither asc nor desc"
+            )
         keys.append((name, direction.lower()) if has_direction else (key, "asc"))
     return keys
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from spill.batches.sizing import only
+from spill.batches.sizing import SomeColumns
 from spill.execution.operator import Operator, Transform
 from spill.runtime.decoding import JointDecoder
 from spill.runtime.job import Job
@@ -20,21 +20,22 @@ class Select(Transform):
 
     def __init__(self, source: Operator, columns: Sequence[int]) -> None:
         super().__init__(schema_at(source.schema, columns), source)
-        self._columns = list(columns)
+        self._columns, self._narrowed = list(columns), SomeColumns(source.schema, columns)
 
     def narrow_to(self, wanted: ValueRange) -> None:
         self.inputs[0].narrow_to(wanted._replace(column=self._columns[wanted.column]))
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        yield only(batch, self._columns)
+        yield self._narrowed.of(batch)
 
 
 class Pack(Transform):
     """Replaces some columns by one last column of lazy rows."""
 
     def __init__(self, source: Operator, columns: Sequence[int]) -> None:
-        self._packed = list(columns)
-        self._kept = [index for index in range(len(source.schema)) if index not in columns]
+        self._packed, packed = list(columns), set(columns)
+        self._kept = [index for index in range(len(source.schema)) if index not in packed]
+        self._narrowed = SomeColumns(source.schema, self._kept)
         self._encoder = RowEncoder(schema_at(source.schema, columns))
         lazy = pa.field("lazy", pa.large_binary())
         super().__init__(pa.schema([*schema_at(source.schema, self._kept), lazy]), source)
@@ -45,7 +46,7 @@ class Pack(Transform):
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         rows = self._encoder.encode(batch.select(self._packed))
         self.job.count("values_encoded", batch.num_rows * len(self._packed))
-        yield batch_of(self.schema, [*only(batch, self._kept).columns, rows], batch.num_rows)
+        yield batch_of(self.schema, [*self._narrowed.of(batch).columns, rows], batch.num_rows)
 
 
 class LazyFields(NamedTuple):
@@ -64,6 +65,7 @@ class Unpack(Transform):
         self._columns = [each.column for each in wanted]
         spent = {each.column for each in wanted if not each.keep_rows}
         self._kept = [index for index in range(len(source.schema)) if index not in spent]
+        self._narrowed = SomeColumns(source.schema, self._kept)
         self._decoders = [RowDecoder(each.contents, each.fields) for each in wanted]
         fields = [field for decoder in self._decoders for field in decoder.schema]
         super().__init__(pa.schema([*schema_at(source.schema, self._kept), *fields]), source)
@@ -73,7 +75,7 @@ class Unpack(Transform):
         self._decoder = JointDecoder(self._decoders, job)
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        kept, lazy = only(batch, self._kept), batch.select(self._columns).columns
+        kept, lazy = self._narrowed.of(batch), batch.select(self._columns).columns
         for rows, fields in self._decoder.decode(lazy, self.job.batch_bytes * 3 // 2):
             yield batch_of(self.schema, [*kept[rows].columns, *fields], rows.stop - rows.start)
             del fields

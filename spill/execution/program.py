@@ -64,11 +64,12 @@ class Program:
         scans = [each for each in self.last.walk() if isinstance(each, Scan)]
         dictionary_bytes = sum(scan.ordered_dictionary_bytes for scan in scans)
         if destination is None:
-            return Sink(job, steps, output, None, dictionary_bytes)
+            return Sink(job, self.last.schema, steps, output, None, dictionary_bytes)
         job.reserve("upload", destination.place.buffer_bytes)
         max_bytes = destination.max_file_bytes
         return Sink(
             job,
+            self.last.schema,
             steps,
             output,
             max_bytes and max(max_bytes // _PIECES_PER_FILE, 1),

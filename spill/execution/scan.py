@@ -12,6 +12,7 @@ from spill.formats.reading import Context, converters_of
 from spill.runtime.job import Job
 from spill.runtime.tasks import Task, drained
 from spill.sources.request import Read, Request, Source, ValueRange
+from spill_rowformat.type_tree import TypeTree
 
 # A read that has not started holds its file's footer, and plans for its pages.
 _MAX_CHAINED_READS = 64
@@ -25,7 +26,7 @@ class Scan(Operator):
     def __init__(self, source: Source, request: Request, splits: Sequence[range] = ()) -> None:
         super().__init__(request.schema)
         self.source, self.request, self._splits = source, request, splits
-        self.counts_rows = not request.conditions
+        self.counts_rows, self._tree = not request.conditions, TypeTree(self.schema)
 
     def bind(self, assignment: Assignment) -> None:
         if self._splits:
@@ -47,6 +48,7 @@ class Scan(Operator):
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
+        job.reserve("the footers of the input", self.source.metadata_bytes)
         context = Context(job, self.request.meter, is_repeated=self.is_repeated)
         hardest = self.source.hardest_read(self.request, context)
         reads = self.source.reads(self.request, context)
@@ -101,4 +103,4 @@ class Scan(Operator):
 
     def _batches(self, reads: list[Read]) -> Iterator[pa.RecordBatch]:
         batches = itertools.chain.from_iterable(read.results for read in drained(reads))
-        yield from coalesce(self.job.checked(batches), self.job.batch_bytes)
+        yield from coalesce(self.job.checked(batches), self._tree, self.job.batch_bytes)

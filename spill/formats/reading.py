@@ -125,6 +125,8 @@ class DataFile:
     """The first row of each group, then the number of rows."""
     lazy_columns: frozenset[int] = frozenset()
     """Those that are stored as lazy rows."""
+    held_bytes = 0
+    """Its metadata, in memory."""
     exceeds_nanoseconds = False
     """Whether it is known to have instants that are out of their range."""
 
@@ -153,8 +155,12 @@ class DataFile:
         """In the column's plain type."""
         return None
 
-    def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
-        """For one or more columns, in ascending order."""
+    def joinable_groups(self, first: int, batch_bytes: int) -> int:
+        """How many from this one on are so small that one cursor should read them together."""
+        return 1
+
+    def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
+        """For one group or some joinable ones, and one or more columns in ascending order."""
         raise NotImplementedError
 
     def stored_parts(self) -> Iterator[StoredPart]:

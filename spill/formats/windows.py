@@ -1,6 +1,6 @@
 """From batches as an input has them to the plain, bounded ones that operators take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -10,7 +10,6 @@ from spill.batches.sizing import cut
 from spill.formats.reading import Context, Cursor, Wanted, converters_of, schema_of
 from spill_memory import format_size
 from spill_rowformat.parts import batch_of
-from spill_rowformat.type_tree import TypeTree
 
 
 def admit_row(context: Context, names: Sequence[str], sizes: Sequence[int]) -> None:
@@ -24,7 +23,6 @@ def admit_row(context: Context, names: Sequence[str], sizes: Sequence[int]) -> N
 class PlainRows:
     def __init__(self, columns: Sequence[Wanted], context: Context) -> None:
         self._converters, self._schema = converters_of(columns), schema_of(columns)
-        self._table = TypeTree(self._schema)
         self._context = context
 
     def take(self, batch: pa.RecordBatch, rows: Rows) -> Iterator[pa.RecordBatch]:
@@ -45,24 +43,33 @@ class PlainRows:
             admit_row(self._context, self._schema.names, sizes)
         plain = batch_of(self._schema, self._converters.to_plain(batch).columns, batch.num_rows)
         if len(rows) < batch.num_rows:
-            return keep_rows(self._table, plain, as_array(rows))
+            return keep_rows(self._converters.tree, plain, as_array(rows))
         return plain
 
 
-class WindowCursor(Cursor):
-    """For formats that give consecutive rows in their own Arrow types, a window at a time."""
+class StreamCursor(Cursor):
+    """For formats that can only give all their rows, in turn and in their own Arrow types."""
 
     def __init__(self, columns: Sequence[Wanted], context: Context) -> None:
         self._columns, self._context = columns, context
         self._plain_rows = PlainRows(columns, context)
+        self._batches: Generator[pa.RecordBatch, None, None] | None = None
+        self._start, self._batch = 0, None
 
-    def _window(self, row: int) -> tuple[int, pa.RecordBatch]:
-        """A batch that holds this row, and the number of its first."""
+    def _read(self) -> Generator[pa.RecordBatch, None, None]:
         raise NotImplementedError
 
     def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+        self._batches = self._batches or self._read()
         while len(rows):
-            start, window = self._window(int(rows[0]))
-            inside, rows = split(rows, start + window.num_rows)
-            yield from self._plain_rows.take(window, shifted(inside, -start))
-            del window
+            while self._batch is None or rows[0] >= self._start + self._batch.num_rows:
+                self._start += 0 if self._batch is None else self._batch.num_rows
+                self._batch = None
+                self._batch = next(self._batches)
+            inside, rows = split(rows, self._start + self._batch.num_rows)
+            yield from self._plain_rows.take(self._batch, shifted(inside, -self._start))
+
+    def close(self) -> None:
+        self._batch = None
+        if self._batches is not None:
+            self._batches.close()

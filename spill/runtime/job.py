@@ -94,6 +94,7 @@ class Job:
         self._baseline_bytes = self._resident_bytes
         if isinstance(memory, MemoryManager):
             self.limit_bytes = self._budget_bytes = memory.limit_bytes
+            self._outside_bytes = 0
             # What its other consumers hold is resident already, and inside the limit.
             self._baseline_bytes -= min(memory._budget.reserved_bytes, self._baseline_bytes)
             # So is what earlier jobs freed, but the allocator has kept.
@@ -107,7 +108,7 @@ class Job:
             outside_bytes += self._baseline_bytes
             memory, self._baseline_bytes = memory.limit, 0
         self.limit_bytes = default_limit_bytes() if memory is None else parse_size(memory)
-        self._budget_bytes = self.limit_bytes - outside_bytes
+        self._outside_bytes, self._budget_bytes = outside_bytes, self.limit_bytes - outside_bytes
         if self.limit_bytes < self._start_up_bytes:  # The process has been over it already.
             self._budget_bytes = min(self._budget_bytes, self.limit_bytes - self._start_up_bytes)
         disk = self._options.spill_dir, self._options.max_disk
@@ -279,9 +280,11 @@ class Job:
 
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
         missing_bytes = self.policy.limit_that_adds(error.missing_bytes)
-        missing_bytes = max(missing_bytes, self._start_up_bytes - self.limit_bytes)
         budget_bytes = max(self._budget_bytes, 0) + missing_bytes
-        enough_bytes = self.limit_bytes - self._budget_bytes + with_margin(budget_bytes)
+        enough_bytes = max(
+            self._outside_bytes + with_margin(budget_bytes),
+            self._start_up_bytes + _START_UP_SLACK_BYTES * bool(self._start_up_bytes),
+        )
         unit_bytes = 10 ** max(len(str(enough_bytes)) - 2, 0)
         enough = format_size(-(-enough_bytes // unit_bytes) * unit_bytes)
         reason = (

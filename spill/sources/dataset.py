@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from spill import metadata
+from spill.batches.row_sets import EVERY_ROW
 from spill.errors import InputError
 from spill.formats.reading import Context, DataFile
 from spill.formats.registry import open_file
@@ -39,6 +41,7 @@ class Dataset(Source):
         self.listing = listing
         self._files: list[InputFile] = []
         self._latest: DataFile | None = None
+        self._largest_footer_bytes = 0
         self._heaviest = -1, 0, 0  # Its size, its file and its group.
         unifier, counts, kept = None, [], []
         for index, file in enumerate(listing.files):
@@ -85,6 +88,11 @@ class Dataset(Source):
         return columns
 
     @property
+    def metadata_bytes(self) -> int:
+        """Tasks may be at the end of one file and the start of the next. One is open already."""
+        return 2 * self._largest_footer_bytes * (len(self._files) > 1)
+
+    @property
     def decoded_bytes(self) -> int | None:
         """Going by one file."""
         if not self._files:
@@ -112,13 +120,14 @@ class Dataset(Source):
         if size > self._heaviest[0] and file.group_rows(group):
             self._heaviest = size, len(self._files), group
         self._files.append(file.file)
+        self._largest_footer_bytes = max(self._largest_footer_bytes, file.held_bytes)
         self.dictionary_bytes = max(self.dictionary_bytes, file.dictionary_bytes)
 
     def hardest_read(self, request: Request, context: Context) -> Read | None:
         size, index, group = self._heaviest
         if size <= context.batch_bytes or not request.is_whole:
             return None
-        read = GroupRead(self._shard(index), group, request, context)
+        read = GroupRead(self._shard(index), range(group, group + 1), request, context)
         return Task((), read.working_bytes, purpose=read.purpose)
 
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
@@ -127,24 +136,31 @@ class Dataset(Source):
             if next(request.rows.within(file_start, file_stop), None) is None:
                 continue
             context.job.depend_on(self._files[index].check_unchanged)
-            shard = self._shard(index)
-            starts = (file_start + shard.group_starts).tolist()
-            for group, is_hopeful in enumerate(_hopeful_groups(shard, request)):
-                stretches = list(request.rows.within(starts[group], starts[group + 1]))
-                if (rows := sum(map(len, stretches))) and is_hopeful:
-                    read = GroupRead(shard, group, request, context)
-                    batches = read.batches(stretches, starts[group])
-                    yield Task(
-                        batches,
-                        read.working_bytes,
-                        read.decoded_bytes,
-                        rows,
-                        read.purpose,
-                        read.room_bytes,
-                    )
-                else:
-                    request.meter.add("skipped_rows", rows)
-                    context.count_input(rows)
+            yield from self._reads_of(self._shard(index), file_start, request, context)
+
+    def _reads_of(
+        self, shard: Shard, first_row: int, request: Request, context: Context
+    ) -> Iterator[Read]:
+        starts, hopes = first_row + shard.group_starts, _Hopes(shard, request)
+        groups = range(0)
+        while groups.stop < len(starts) - 1:
+            first, is_hopeful = groups.stop, hopes.by_now()
+            count = (
+                shard.joinable_groups(first, context.batch_bytes)
+                if request.rows is EVERY_ROW
+                else 1
+            )
+            alike = is_hopeful[first : first + count]
+            groups = range(first, first + int(np.argmin([*(alike == alike[0]), False])))
+            start, stop = int(starts[first]), int(starts[groups.stop])
+            stretches = list(request.rows.within(start, stop))
+            if (rows := sum(map(len, stretches))) and alike[0]:
+                read = GroupRead(shard, groups, request, context)
+                sizes = read.working_bytes, read.decoded_bytes, rows
+                yield Task(read.batches(stretches, start), *sizes, read.purpose, read.room_bytes)
+            else:
+                request.meter.add("skipped_rows", rows)
+                context.count_input(rows)
 
     def _shard(self, index: int) -> Shard:
         constants = [values[index] for values in self._constants.values()]
@@ -156,16 +172,22 @@ class Dataset(Source):
         return latest
 
 
-def _hopeful_groups(shard: Shard, request: Request) -> Iterator[bool]:
-    """Whether each may have a wanted row, going by all that is known when its turn comes."""
-    count, bounds_at = len(shard.group_starts) - 1, functools.cache(shard.bounds)
-    is_hopeful, ranges_heeded = np.ones(count, np.bool_), 0
-    with reading(shard.file):
-        for predicate in request.conditions:
-            is_hopeful &= predicate.may_match(bounds_at, count)
-        for group in range(count):
-            for wanted in request.useful_ranges[ranges_heeded:]:
-                if bounds := bounds_at(wanted.column):
-                    is_hopeful &= bounds.may_overlap(wanted.least, wanted.greatest)
-                ranges_heeded += 1
-            yield is_hopeful[group]
+class _Hopes:
+    """Whether each group may have a wanted row."""
+
+    def __init__(self, shard: Shard, request: Request) -> None:
+        self._file, self._bounds_at = shard.file, functools.cache(shard.bounds)
+        self._ranges, self._ranges_heeded = request.useful_ranges, 0
+        self._is_hopeful = np.ones(count := len(shard.group_starts) - 1, np.bool_)
+        with reading(self._file):
+            for predicate in request.conditions:
+                self._is_hopeful &= predicate.may_match(self._bounds_at, count)
+
+    def by_now(self) -> NDArray[np.bool_]:
+        """A join may have learnt more since."""
+        for wanted in self._ranges[self._ranges_heeded :]:
+            with reading(self._file):
+                if bounds := self._bounds_at(wanted.column):
+                    self._is_hopeful &= bounds.may_overlap(wanted.least, wanted.greatest)
+            self._ranges_heeded += 1
+        return self._is_hopeful

@@ -21,9 +21,9 @@ from spill_rowformat.type_tree import TypeTree
 
 
 class GroupRead:
-    """The rows of one group that meet a request. With nothing to gain, there is only one phase."""
+    """The rows of some groups that meet a request. With nothing to gain, it has only one phase."""
 
-    def __init__(self, file: DataFile, group: int, request: Request, context: Context) -> None:
+    def __init__(self, file: DataFile, groups: range, request: Request, context: Context) -> None:
         self._file, self._request, self._context = file, request, context
         probed = {column.position: column for column in request.probed}
         others = {c.position: c for c in request.columns if c.position not in probed}
@@ -34,7 +34,7 @@ class GroupRead:
         columns = [[phase[position] for position in sorted(phase)] for phase, _ in phases]
         with reading(file.file):
             self._cursors = [
-                file.cursor(group, own, its_context)
+                file.cursor(groups, own, its_context)
                 for own, (_, its_context) in zip(columns, phases, strict=True)
             ]
         self._probe_table = TypeTree(schema_of(columns[0]))
@@ -48,7 +48,7 @@ class GroupRead:
         self.purpose = max(self._cursors, key=lambda cursor: cursor.working_bytes).purpose
 
     def batches(self, stretches: Sequence[Rows], first_row: int) -> Iterator[pa.RecordBatch]:
-        """`first_row` is the number of the group's first row in the whole input."""
+        """`first_row` is the number of the first group's first row in the whole input."""
         schema = self._request.schema
         with reading(self._file.file), contextlib.ExitStack() as cursors:
             for cursor in self._cursors:

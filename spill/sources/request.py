@@ -68,6 +68,11 @@ class Source:
     """Whether its reads may run on other threads, several at once."""
 
     @property
+    def metadata_bytes(self) -> int:
+        """What reading it keeps in memory, besides its reads."""
+        return 0
+
+    @property
     def decoded_bytes(self) -> int | None:
         """Roughly, of all its rows and columns, if it can tell."""
         return None

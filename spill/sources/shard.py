@@ -46,11 +46,14 @@ class Shard(DataFile):
             return None
         return bounds._replace(least=least, greatest=greatest)
 
-    def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
+    def joinable_groups(self, first: int, batch_bytes: int) -> int:
+        return self._inner.joinable_groups(first, batch_bytes)
+
+    def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
         """There may be no columns at all."""
         stored = {c.position: self._own(c) for c in columns if c.position not in self._constants}
         ordered = sorted(stored.values(), key=lambda column: column.position)
-        inner = self._inner.cursor(group, ordered, context) if ordered else None
+        inner = self._inner.cursor(groups, ordered, context) if ordered else None
         if inner and len(ordered) == len(columns) and all(map(_is_same, ordered, columns)):
             return inner
         places = {column.position: place for place, column in enumerate(ordered)}
@@ -101,6 +104,7 @@ class _ConformedCursor(Cursor):
         self.working_bytes = 2 * context.batch_bytes
         if inner is not None:
             self.working_bytes += inner.working_bytes
+            self.room_bytes = inner.room_bytes
             self.decoded_bytes, self.purpose = inner.decoded_bytes, inner.purpose
         # Constants take no room in a file, nor does a column of the null type.
         row_bytes = least_row_bytes(pa.struct(schema))

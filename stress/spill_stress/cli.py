@@ -12,12 +12,11 @@ from pathlib import Path
 
 import click
 
-from spill.cli import configure_process
+from spill.cli import configure_process, stop_quietly_at_ctrl_c
 from spill.cli.failures import ReportingGroup
 from spill.cli.options import SIZE
 from spill.text import printable
 from spill.version import __version__
-from spill_memory.system import usable_cores
 from spill_stress.supervisor import Task, supervise
 
 _folder = click.option(
@@ -29,7 +28,6 @@ _folder = click.option(
 _workers = click.option(
     "--workers",
     type=click.IntRange(min=1),
-    default=usable_cores,
     help="How many cases run at once.  [default: one for each core]",
 )
 
@@ -52,7 +50,7 @@ def run(
     seconds: float | None,
     cases: int | None,
     operator: str | None,
-    workers: int,
+    workers: int | None,
     folder: str | None,
 ) -> None:
     """Run seeded cases against an oracle, cleanly and with faults.
@@ -94,7 +92,7 @@ def sweep(
     faults: tuple[str, ...],
     at: int | None,
     every: int,
-    workers: int,
+    workers: int | None,
     folder: str | None,
 ) -> None:
     """Fail each I/O call of a job in turn.
@@ -214,15 +212,15 @@ def _chosen(given: tuple[str, ...], known: Iterable[str], option: str) -> list[s
     return list(given or known)
 
 
-def _summarise(tasks: Iterable[Task], workers: int) -> None:
+def _summarise(tasks: Iterable[Task], workers: int | None) -> None:
     from spill.cli.display import notices
     from spill_kernels import load_kernels
-    from spill_memory import format_size
+    from spill_memory import format_size, system
 
     with notices(quiet=False):
         load_kernels()
     counts: collections.Counter[str] = collections.Counter(failures=0)
-    for task, verdict in supervise(tasks, workers):
+    for task, verdict in supervise(tasks, workers or system.usable_cores()):
         counts.update(verdict.counts)
         for line in verdict.notes:
             click.echo(printable(line))
@@ -239,5 +237,6 @@ def _summarise(tasks: Iterable[Task], workers: int) -> None:
 
 
 def main() -> None:
+    stop_quietly_at_ctrl_c()
     configure_process(without_pandas=False)
     stress(prog_name="spill-stress")

@@ -6,8 +6,9 @@ import pytest
 
 import spill
 from spill.execution.join import pairs
+from spill.runtime.job import Job
 from spill.runtime.policy import Policy
-from support.plans import collect, spilling_after_each_batch, workload
+from support.plans import collect, workload
 from support.values import rows_of
 
 
@@ -49,9 +50,10 @@ def test_a_key_too_hot_for_memory_on_both_sides_goes_in_chunks(how, manager, mon
 
     left, right = side("a", [1] + [7] * 30 + [None] * 30), side("b", [7] * 20 + [2] + [None] * 30)
     memory = manager("4MB")
-    spilling = spilling_after_each_batch(right, 5, memory)
-    result = collect(spill.scan(left).join(spilling, on="key", how=how), memory)
-    expected = collect(spill.scan(left).join(right, on="key", how=how))
+    plan = spill.scan(left).join(right, on="key", how=how)
+    expected = collect(plan)
+    monkeypatch.setattr(Job, "obtain", lambda *arguments: False)
+    result = collect(plan, memory)
     assert result.equals(expected)
     assert len(result) == {"inner": 600, "full": 662, "semi": 30, "anti": 31}[how]
     assert how not in ("inner", "full") or max(chunk_counts) > 1
@@ -65,13 +67,14 @@ def test_a_small_left_side_is_built_instead_of_spilling_the_right(manager):
     assert memory.report().spilled_bytes == 0
 
 
-def test_rows_that_cannot_match_are_not_spilled(manager):
+def test_rows_that_cannot_match_are_not_spilled(manager, monkeypatch):
+    monkeypatch.setattr(Job, "obtain", lambda *arguments: False)
     left, right, memory = (
         workload("embeddings", 16),
         pa.table({"id": np.arange(0, 5000, 10)}),
         manager("12MB"),
     )
-    plan = spill.scan(left.to_reader()).join(spilling_after_each_batch(right, 100, memory), on="id")
+    plan = spill.scan(left.to_reader()).join(right, on="id")
     assert collect(plan, memory).equals(left.take(right["id"]))
     assert 0 < memory.report().spilled_bytes < left.nbytes / 3
 

@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
-from spill.formats.ipc import writer as ipc
 from spill_memory import filesystem
 from support.plans import collect, workload
 
@@ -122,13 +121,19 @@ def test_what_a_killed_job_left_is_removed_by_the_next(folder):
     assert os.listdir(folder) == ["shards"]
 
 
-def test_only_a_file_with_a_footer_needs_memory_for_each_batch(tmp_path, manager, monkeypatch):
-    monkeypatch.setattr(ipc, "_FOOTER_BYTES_PER_BATCH", 50_000)
-    plan = spill.scan(table := pa.table({"id": np.arange(2_000_000)}))
-    with pytest.raises(spill.MemoryLimitError, match="footer"):
-        plan.write(tmp_path / "a.arrow", memory=manager("4MB"))
-    plan.write(tmp_path / "a.arrows", memory=manager("4MB"))
-    assert pa.ipc.open_stream(tmp_path / "a.arrows").read_all() == table
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_a_footer_waits_on_disk(suffix, tmp_path, manager):
+    table = pa.table(
+        {
+            f"x{n}": np.arange(2_000_000 if suffix == "arrow" else 50_000)
+            for n in range(1 if suffix == "arrow" else 20)
+        }
+    )
+    stats = spill.scan(table).write(path := tmp_path / f"a.{suffix}", memory=manager("1MB"))
+    assert stats.spilled_bytes > 0
+    assert (
+        pq.read_table(path) if suffix == "parquet" else pa.ipc.open_file(path).read_all()
+    ) == table
 
 
 @pytest.mark.parametrize("name", ["part-2.mp4", "part-1.bak/notes.txt", "part-00001.parquet/x"])

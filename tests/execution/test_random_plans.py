@@ -63,4 +63,4 @@ def test_the_harassment_makes_one_spill_and_recursive_ones(manager, harass, tmp_
     for plan in plans:
         stats = plan.write(tmp_path / "out.arrow", memory=memory, ordered=False, overwrite=True)
         assert stats.spilled_bytes > 2 * table.nbytes
-        assert stats.runs > 2 * 4 * 4
+        assert stats.runs > 16

@@ -119,11 +119,12 @@ def test_every_size_around_the_limit(tenths, manager):
 
 
 def test_a_thousand_runs(manager, tmp_path):
-    keys = np.random.default_rng(0).integers(0, 5000, 200_000)
+    keys = np.random.default_rng(0).integers(0, 5000, 400_000)
     table, memory = pa.table({"key": keys, "id": np.arange(len(keys))}), manager("2MB")
 
     stream = spilling_after_each_batch(table, 200, memory)
-    stats = spill.scan(stream).sort("key").write(tmp_path / "out.parquet", memory=memory)
+    plan = spill.scan(stream).sort("key")
+    stats = plan.write(tmp_path / "out.parquet", memory=memory, threads=1)
     assert pq.read_table(tmp_path / "out.parquet").equals(table.sort_by("key"))
     assert stats.runs >= 1000
     assert memory.report().peak_disk_bytes < 20 * table.nbytes
@@ -183,7 +184,7 @@ def test_rows_far_larger_than_a_batch(manager):
     assert collect(spill.scan(table).sort("key"), memory).equals(table.sort_by("key"))
     assert memory.report().spilled_bytes
     with pytest.raises(spill.MemoryLimitError, match="a row with 500KB in column 'blob'"):
-        collect(spill.scan(table).sort("key"), manager("2MB"))
+        collect(spill.scan(table).sort("key"), manager("1.2MB"))
 
 
 def test_mistakes_are_raised_when_the_plan_is_built():

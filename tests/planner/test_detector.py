@@ -1,4 +1,5 @@
 import re
+import unittest.mock
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,7 +21,9 @@ def fates(plan, **options):
 
 
 def counts(plan, tmp_path, **options):
-    stats = plan.write(tmp_path / "out.arrow", overwrite=True, **options)
+    """As for rows that do not fit in memory."""
+    with unittest.mock.patch("spill.planner.planning.fits_unpacked", return_value=False):
+        stats = plan.write(tmp_path / "out.arrow", overwrite=True, **options)
     return stats.values_encoded / len(TABLE), stats.values_decoded / len(TABLE)
 
 
@@ -91,7 +94,8 @@ def test_order_is_restored_only_where_it_can_be_seen():
     joined = spill.scan(TABLE).join(TABLE.select(["id"]), on="id")
     assert (restorations(joined), restorations(joined, ordered=False)) == (1, 0)
     assert restorations(joined.sort("key")) == 0
-    assert restorations(joined.group_by("id").aggregate(n="count")) == 2
+    assert restorations(joined.group_by("id").aggregate(n="count")) == 1
+    assert restorations(joined.group_by("id").aggregate(n=("last", "key"))) == 2
     assert restorations(joined.group_by("id").aggregate(n="count").sort("id")) == 0
     assert restorations(joined.group_by("id").aggregate(n=("last", "key")).sort("id")) == 1
 
@@ -111,3 +115,11 @@ def test_a_plan_without_columns_still_has_rows():
 
 def test_names_cannot_drive_the_terminal():
     assert "\x1b" not in spill.scan(pa.table({"\x1b[2J": [1]})).sort("\x1b[2J").explain()
+
+
+def test_rows_that_fit_in_memory_are_not_packed(tmp_path):
+    plan = spill.scan(TABLE).sort("key")
+    assert fates(plan, memory="1GB")["events"] == ("eager", "not packed, as the rows fit in memory")
+    assert fates(plan, memory="26MB")["events"][0] == "lazy"
+    stats = plan.write(tmp_path / "out.arrow", memory="1GB")
+    assert (stats.values_encoded, stats.spilled_bytes) == (0, 0)

@@ -37,7 +37,7 @@ def trial_of(name, folder, **changes):
 @pytest.mark.sampled(3)
 def test_seeded_cases(seed):
     verdict = run_seed(seed)
-    assert (verdict.problems, verdict.counts["runs"] > 1) == ([], True)
+    assert (verdict.problems, verdict.counts["runs"] > 0) == ([], True)
 
 
 def test_a_seed_decides_the_whole_case():

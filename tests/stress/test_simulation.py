@@ -112,7 +112,7 @@ def test_a_real_job_is_drawn_with_or_without_matplotlib(stress, tmp_path, monkey
     assert "svg" in tags_and_text(tmp_path / "job.html")[0]
     monkeypatch.setattr(report, "_can_plot", lambda: False)
     stress("draw", "job.json")
-    assert re.search(r"need matplotlib.*sort merge", tags_and_text(tmp_path / "job.html")[1], re.S)
+    assert re.search(r"need matplotlib.*tasks", tags_and_text(tmp_path / "job.html")[1], re.S)
     assert "need matplotlib" in stress("draw", "job.json", "-o", "job.png", exit_code=1)
     assert "not a timeline" in stress("draw", "out.arrow", exit_code=1)
     with pytest.raises(OSError, match="not replacing"):

@@ -20,7 +20,7 @@ from spill_rowformat.plain.repeats import (
     RunEndConverter,
 )
 from spill_rowformat.plain.views import BinaryViewConverter, ListViewConverter
-from spill_rowformat.type_tree import kind_and_width
+from spill_rowformat.type_tree import TypeTree, kind_and_width
 
 # Kernels recurse once for each level. Arrow's own readers stop at 64.
 MAX_DEPTH = 60
@@ -92,6 +92,10 @@ class PlainSchema:
         return PlainSchema(
             schema_at(self.original, indices), [self.converters[index] for index in indices]
         )
+
+    @functools.cached_property
+    def tree(self) -> TypeTree:
+        return TypeTree(self.plain)
 
     @functools.cached_property
     def encoder(self) -> RowEncoder:

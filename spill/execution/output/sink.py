@@ -9,13 +9,14 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from spill.batches.sizing import coalesce, cut, encoding_bytes, held_bytes
+from spill.batches.sizing import coalesce, cut, held_bytes, weight_of
 from spill.execution.operator import Operator, Transform
 from spill.formats.writing import Encoder, Piece
 from spill.runtime.job import Job
 from spill.runtime.tail import Tail
 from spill.runtime.tasks import Task, drained
 from spill_rowformat.plain import plain_schema
+from spill_rowformat.type_tree import TypeTree
 
 # Beside the piece itself, a task holds a batch being decoded, and the encoder's scratch.
 _SCRATCH_BATCHES = 2
@@ -31,14 +32,16 @@ class Sink:
     def __init__(
         self,
         job: Job,
+        schema: pa.Schema,
         steps: Sequence[Transform],
         output: Encoder,
         max_piece_bytes: int | None,
         dictionary_bytes: int,
     ) -> None:
-        """`steps` turn the plan's batches into the output's columns, whose ordered dictionaries
+        """`steps` turn the plan's batches into those of `schema`, whose ordered dictionaries
         are expected to take `dictionary_bytes`."""
         self._job, self._steps, self._format = job, steps, output
+        self._tree = TypeTree(schema)
         self._most_bytes = output.batches_per_piece * job.batch_bytes
         self._most_bytes = min(self._most_bytes, max_piece_bytes or self._most_bytes)
         self._scratch_bytes = _SCRATCH_BATCHES * job.batch_bytes
@@ -56,6 +59,7 @@ class Sink:
 
     def pieces(self, source: Operator) -> Iterator[Piece]:
         """No piece mixes two partitions."""
+        self._arriving = TypeTree(source.schema)
         if source.fills_parts or not self._format.is_file:
             tasks = source.labelled_tasks()
         else:
@@ -118,19 +122,19 @@ class Sink:
         group: list[pa.RecordBatch] = []
         arrived_bytes = decoded_bytes = group_bytes = 0
         if self._steps:  # A filter leaves small batches, and each costs as much to set about.
-            batches = coalesce(batches, self._job.batch_bytes)
+            batches = coalesce(batches, self._arriving, self._job.batch_bytes)
         for arrived in batches:
             arrived_bytes += held_bytes(arrived)
             decoded, arrived = self._decode(arrived), None
             for batch in self._job.checked(decoded):
-                size = encoding_bytes(batch)
+                size = weight_of(self._tree, batch)
                 total_bytes = max(expected_bytes * self._expansion, 1)
                 aim_bytes = total_bytes / math.ceil(total_bytes / piece_bytes)
                 is_full = group_bytes >= aim_bytes and total_bytes > piece_bytes
                 if group and (is_full or group_bytes + size > piece_bytes):
                     yield group
                     group, group_bytes = [], 0
-                self._job.make_room_for_row(size // batch.num_rows, "writing a row")
+                self._job.make_room_for_row(size * (batch.num_rows == 1), "writing a row")
                 group.append(batch)
                 group_bytes, decoded_bytes = group_bytes + size, decoded_bytes + size
                 del batch

@@ -4,6 +4,7 @@ Field numbers are those of Arrow's File.fbs, Message.fbs and Schema.fbs. Damage 
 or struct.error.
 """
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ import pyarrow as pa
 from spill.flatbuffers import Table
 from spill.io.files import OpenFile
 from spill_kernels.raw import POOL
+from spill_rowformat.errors import UnsupportedTypeError
+from spill_rowformat.plain import PlainSchema
 
 FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
@@ -144,6 +147,14 @@ class Layout:
             raise ValueError("it has a dictionary that no column uses")
         if sum(message.rows for message in self.messages) > np.iinfo(np.int64).max:
             raise ValueError("the metadata of a batch is damaged")
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether its arrays are as operators take them."""
+        try:
+            return not self.is_big_endian and PlainSchema(self.schema).is_plain
+        except UnsupportedTypeError:
+            return False
 
 
 def _message(file: OpenFile, header: Header, has_columns: bool) -> Message:

@@ -13,6 +13,7 @@ from spill.batches.row_sets import Rows, shifted, split
 from spill.formats.ipc.arrays import ArrayReader
 from spill.formats.ipc.body import Body, StoredArray
 from spill.formats.ipc.layout import Layout, Message
+from spill.formats.ipc.tiny import TinyBatchesCursor, are_tiny
 from spill.formats.reading import Context, Cursor, DataFile, StoredPart, Wanted
 from spill.formats.spans import Spans
 from spill.formats.windows import PlainRows
@@ -25,6 +26,7 @@ from spill_rowformat.plain.converter import running_totals
 _GROUP_BYTES = 16_000_000
 # Rows are read by their mean size, which those at hand may exceed by this much.
 _SLACK = 2
+_MESSAGE_BYTES = 300
 
 
 class IpcFile(DataFile):
@@ -38,6 +40,7 @@ class IpcFile(DataFile):
         with file.open() as opened:
             self.layout = Layout(opened, is_stream)
         self.schema, messages = self.layout.schema, self.layout.messages
+        self.held_bytes = _MESSAGE_BYTES * len(messages)
         self._batches = [i for i, message in enumerate(messages) if message.dictionary_id is None]
         self._dictionaries = collections.defaultdict(list)
         for place, message in enumerate(messages):
@@ -54,8 +57,11 @@ class IpcFile(DataFile):
         sizes = [self.layout.messages[place].decompressed_bytes for place in self._batches]
         return max(sizes), bisect.bisect(self._first_batches, sizes.index(max(sizes))) - 1
 
-    def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
-        return _IpcCursor(self, self.batches_of(group), columns, context)
+    def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
+        places = self.batches_of(groups.start)
+        if are_tiny(self.layout, places, context.batch_bytes):
+            return TinyBatchesCursor(self.file, self.layout, places, columns, context)
+        return _IpcCursor(self, places, columns, context)
 
     @property
     def decoded_bytes(self) -> int:

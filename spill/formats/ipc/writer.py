@@ -49,8 +49,9 @@ class IpcStreamEncoder(Encoder):
             yield Piece(batch.num_rows, size + _FOOTER_BYTES_PER_BATCH, batch)
 
     def open(self, file: OutputFile) -> FileWriter:
-        kind = _IpcWriter if self.schema.dictionaries else _MessageWriter
-        return kind(pa.ipc.new_stream, file, self.schema, self.options)
+        if not self.schema.dictionaries:
+            return _MessageWriter(pa.ipc.new_stream, file, self)
+        return _IpcWriter(pa.ipc.new_stream, file, self.schema, self.options)
 
     def _message(self, batch: pa.RecordBatch) -> Piece:
         writer = pa.ipc.new_stream(written := _Appender(), batch.schema, options=self.options)
@@ -63,8 +64,11 @@ class IpcFileEncoder(IpcStreamEncoder):
     _emits_deltas = True  # A file cannot replace a dictionary, only add to it.
 
     def open(self, file: OutputFile) -> FileWriter:
-        kind = _IpcWriter if self.schema.dictionaries else _MessageWriter
-        return kind(pa.ipc.new_file, file, self.schema.with_growing_dictionaries(), self.options)
+        if not self.schema.dictionaries:
+            return _MessageWriter(pa.ipc.new_file, file, self)
+        return _IpcWriter(
+            pa.ipc.new_file, file, self.schema.with_growing_dictionaries(), self.options
+        )
 
 
 def survives_ipc(field: pa.Field) -> bool:
@@ -104,12 +108,10 @@ def _after_first_message(writes: list[Any]) -> list[Any]:
 class _MessageWriter:
     """For batches that are encoded already. They go between the two ends of an empty file."""
 
-    def __init__(
-        self, new_writer: Any, file: OutputFile, schema: PlainSchema, options: Any
-    ) -> None:
-        new_writer(written := _Appender(), schema.original, options=options).close()
-        empty, self._file, self._blocks = b"".join(written.take()), file, bytearray()
-        self._footer = bytearray()
+    def __init__(self, new_writer: Any, file: OutputFile, encoder: IpcStreamEncoder) -> None:
+        new_writer(written := _Appender(), encoder.schema.original, options=encoder.options).close()
+        empty, self._file, self._blocks = b"".join(written.take()), file, encoder.new_tail()
+        self._footer, self._count = bytearray(), 0
         if new_writer is pa.ipc.new_file:
             (length,) = struct.unpack_from("<i", empty, len(empty) - _TRAILER_BYTES)
             start = len(empty) - _TRAILER_BYTES - length
@@ -118,17 +120,19 @@ class _MessageWriter:
 
     @property
     def footer_bytes(self) -> int:
-        return len(self._footer) + len(self._blocks) + 32
+        return len(self._footer) + BLOCK.size * self._count + 32
 
     @property
     def held_bytes(self) -> int:
-        return self.footer_bytes
+        return len(self._footer) + self._blocks.held_bytes
 
     def add(self, piece: Piece) -> None:
         start, header_bytes = self._file.size, _header_bytes(piece.contents)
         self._file.append(piece.contents)
         if self._footer:
-            self._blocks += BLOCK.pack(start, header_bytes, self._file.size - start - header_bytes)
+            body_bytes = self._file.size - start - header_bytes
+            self._blocks.append(BLOCK.pack(start, header_bytes, body_bytes))
+            self._count += 1
 
     def finish(self) -> None:
         self._file.append([_END_OF_STREAM])
@@ -136,9 +140,10 @@ class _MessageWriter:
             footer += bytes((4 - len(footer)) % 8)
             field = Table(bytes(footer)).position(FOOTER_BATCHES)
             struct.pack_into("<I", footer, field, len(footer) - field)
-            footer += struct.pack("<I", len(self._blocks) // BLOCK.size)
-            trailer = struct.pack("<i6s", len(footer) + len(self._blocks), b"ARROW1")
-            self._file.append([footer, self._blocks, trailer])
+            footer += struct.pack("<I", self._count)
+            trailer = struct.pack("<i6s", len(footer) + BLOCK.size * self._count, b"ARROW1")
+            for part in itertools.chain([footer], self._blocks.drained(), [trailer]):
+                self._file.append([part])
 
 
 class _IpcWriter:

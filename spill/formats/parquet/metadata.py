@@ -124,6 +124,10 @@ class Footer:
         return len(starts) == self.leaf_count and set(orders[0]) != {MISSING}
 
     @functools.cached_property
+    def columns(self) -> list[pq.ColumnSchema]:
+        return list(map(self.without_groups.schema.column, range(self.leaf_count)))
+
+    @functools.cached_property
     def element_starts(self) -> NDArray[np.int64]:
         """Of the schema's groups and leaves, depth first."""
         return items_of(self.data, self._file["schema"])[:-1]

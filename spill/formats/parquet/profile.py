@@ -41,7 +41,7 @@ class ChunkPages:
     def read(cls, file: Readable, footer: Footer, group: int, leaves: Sequence[int]) -> list[Self]:
         rows, chunks = int(footer.groups["rows"][group]), []
         for leaf, place in zip(leaves, footer.chunks(group, leaves), strict=True):
-            column = footer.without_groups.schema.column(leaf)
+            column = footer.columns[leaf]
             if place.values < rows or (place.values > rows and not column.max_repetition_level):
                 raise ValueError(_miscount(column))
             if place.definition_levels not in (0, column.max_definition_level + 1):
@@ -75,6 +75,17 @@ class ChunkPages:
         if page.uses_dictionary and self.dictionary:
             return page.values * self.dictionary.uncompressed_bytes / max(self.dictionary.values, 1)
         return page.uncompressed_bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(page.offset - page.header_offset + page.stored_bytes for page in self.pages)
+
+    @property
+    def most_decoded_bytes(self) -> int:
+        """Were every string as long as its chunk."""
+        nbytes = sum(page.uncompressed_bytes for page in self.pages)
+        values = sum(page.values for page in self.data)
+        return int(nbytes + values * (self.level_bytes + nbytes * self.has_strings))
 
     @property
     def likely_decoded_bytes(self) -> int:

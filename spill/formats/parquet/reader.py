@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spill.batches.gather import MIN_ROW_BYTES
-from spill.batches.sizing import least_row_bytes, side_by_side
+from spill.batches.sizing import coalesce, least_row_bytes, side_by_side
 from spill.expressions.pruning import Bounds
 from spill.formats.parquet import int96
 from spill.formats.parquet.annotations import annotated
@@ -39,7 +39,7 @@ from spill.formats.reading import (
     converters_of,
     schema_of,
 )
-from spill.formats.windows import WindowCursor
+from spill.formats.windows import StreamCursor
 from spill.io.files import InputFile, OpenFile
 from spill_kernels import Int64s
 from spill_kernels.raw import POOL
@@ -47,10 +47,13 @@ from spill_memory import format_size
 from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import Converter, converter_of
 from spill_rowformat.plain.converter import running_totals
+from spill_rowformat.type_tree import TypeTree
 from spill_rowformat.validation import validate_leaves
 
 # A batch exists as levels, as values in a builder that doubles, and as the result.
 _COPIES_OF_A_BATCH = 3
+_MAX_JOINED_GROUPS, _TINY_GROUPS_PER_BATCH = 64, 16
+_COLUMN_BYTES = 2000  # In pyarrow's schemas, and ours.
 _LIKELY_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 24}
 _USUAL_PAGES_BYTES = 3_500_000
 
@@ -69,6 +72,7 @@ class ParquetFile(DataFile):
                     file.facts["INT96"] = int96.lossless_unit(opened, footer)
                 self._int96_unit = file.facts["INT96"]
             schema = self.for_pyarrow(opened.native, footer.without_groups).schema_arrow
+        self.held_bytes = len(footer.data) + _COLUMN_BYTES * footer.leaf_count
         self.exceeds_nanoseconds = self._int96_unit == "us"
         # pyarrow takes the keys inside its own for all that there are.
         keys = (schema.metadata or {}) | (footer.without_groups.metadata or {})
@@ -104,10 +108,7 @@ class ParquetFile(DataFile):
         decoded_bytes = sum(
             max(
                 chunk.uncompressed_bytes,
-                chunk.values
-                * _LIKELY_BYTES.get(
-                    self.footer.without_groups.schema.column(leaf).physical_type, 8
-                ),
+                chunk.values * _LIKELY_BYTES.get(self.footer.columns[leaf].physical_type, 8),
             )
             for leaf, chunk in enumerate(chunks)
         )
@@ -119,8 +120,17 @@ class ParquetFile(DataFile):
             return None
         return column_bounds(self.footer, self.leaves[column][0], field.with_type(data_type))
 
-    def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
-        return _ParquetCursor(self, group, columns, context)
+    def joinable_groups(self, first: int, batch_bytes: int) -> int:
+        groups = self.footer.groups[first : first + _MAX_JOINED_GROUPS]
+        sizes = np.maximum(groups["uncompressed_bytes"], MIN_ROW_BYTES * groups["rows"])
+        is_tiny = sizes < batch_bytes // _TINY_GROUPS_PER_BATCH
+        is_joined = is_tiny & (sizes.cumsum() < batch_bytes) & (groups["rows"] > 0)
+        return 1 if self.file.is_remote else max(int(np.argmin([*is_joined, False])), 1)
+
+    def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
+        if len(groups) > 1:
+            return _TinyGroupsCursor(self, groups, columns, context)
+        return _ParquetCursor(self, groups.start, columns, context)
 
     def stored_parts(self) -> Iterator[StoredPart]:
         columns = [column for column, leaves in enumerate(self.leaves) for _ in leaves]
@@ -131,7 +141,7 @@ class ParquetFile(DataFile):
                 yield StoredPart(group, column, chunk.codec.lower(), *sizes)
 
 
-class _ParquetCursor(WindowCursor):
+class _ParquetCursor(StreamCursor):
     """Columns that do not fit together are read in sets, all but the last of them to disk."""
 
     def __init__(
@@ -140,8 +150,6 @@ class _ParquetCursor(WindowCursor):
         super().__init__([_as_plain(column) for column in columns], context)
         self._file, self._group, self._wanted = file, group, columns
         self._leaves = [leaf for column in columns for leaf in file.leaves[column.position]]
-        self._batches = self._read()
-        self._start, self._batch = 0, None
         self._cap_bytes = context.job.policy.pages_bytes
         if not file.file.is_remote:
             with file.file.open() as opened:
@@ -184,17 +192,6 @@ class _ParquetCursor(WindowCursor):
             f"reading {str(file.file)!r}, whose column {widest.column.field.name!r} "
             f"has a page of {format_size(widest.page_bytes)},"
         )
-
-    def close(self) -> None:
-        self._batch = None
-        self._batches.close()
-
-    def _window(self, row: int) -> tuple[int, pa.RecordBatch]:
-        while self._batch is None or row >= self._start + self._batch.num_rows:
-            self._start += 0 if self._batch is None else self._batch.num_rows
-            self._batch = None
-            self._batch = next(self._batches)
-        return self._start, self._batch
 
     def _read(self) -> Generator[pa.RecordBatch, None, None]:
         context, job = self._context, self._context.job
@@ -312,6 +309,56 @@ class _ParquetCursor(WindowCursor):
         widest = max(columns, key=lambda each: sum(c.likely_decoded_bytes for c in each.chunks))
         purpose = f"a row with {format_size(batch_bytes)} in column {widest.column.field.name!r}"
         self._context.job.make_room_for_row(batch_bytes, purpose)
+
+
+class _TinyGroupsCursor(StreamCursor):
+    """Setting about a group costs more than reading a tiny one, so these share a reader."""
+
+    def __init__(
+        self, file: ParquetFile, groups: range, columns: Sequence[Wanted], context: Context
+    ) -> None:
+        super().__init__([_as_plain(column) for column in columns], context)
+        self._file, self._groups, self._wanted = file, groups, columns
+        self._leaves = [leaf for column in columns for leaf in file.leaves[column.position]]
+        self.decoded_bytes = int(file.footer.groups["uncompressed_bytes"][groups].sum())
+        self.working_bytes = _COPIES_OF_A_BATCH * context.batch_bytes
+        self.purpose = f"reading {str(file.file)!r}"
+
+    def _read(self) -> Generator[pa.RecordBatch, None, None]:
+        yield from coalesce(
+            self._group_batches(), TypeTree(schema_of(self._wanted)), self._context.batch_bytes
+        )
+
+    def _group_batches(self) -> Iterator[pa.RecordBatch]:
+        file, context, footer = self._file, self._context, self._file.footer
+        converters, schema = converters_of(self._wanted), schema_of(self._wanted)
+        with context.open(file.file) as opened:
+            metadata = footer.for_pyarrow(list(map(footer.group_bytes, self._groups)))
+            reader = file.for_pyarrow(opened.native, metadata).reader
+            for place, group in enumerate(self._groups):
+                chunks, rows = (
+                    ChunkPages.read(opened, footer, group, self._leaves),
+                    file.group_rows(group),
+                )
+                most_bytes = sum(chunk.most_decoded_bytes for chunk in chunks)
+                if max(most_bytes, rows * least_row_bytes(pa.struct(schema))) > context.batch_bytes:
+                    yield from self._carefully(group)
+                    continue
+                table = reader.read_row_group(place, self._leaves, use_threads=False)
+                table.validate()
+                if table.num_rows != rows:
+                    raise ValueError("a row group does not have the rows that its footer says")
+                context.count(stored_bytes=sum(c.stored_bytes for c in chunks), rows=rows)
+                for batch in table.to_batches():
+                    validate_leaves(columns := converters.to_plain(batch).columns)
+                    yield batch_of(schema, columns, batch.num_rows)
+
+    def _carefully(self, group: int) -> Iterator[pa.RecordBatch]:
+        """It is small in the file, but might not be in memory."""
+        cursor = _ParquetCursor(self._file, group, self._wanted, self._context)
+        self._context.job.make_room(cursor.working_bytes - self.working_bytes, cursor.purpose)
+        with contextlib.closing(cursor):
+            yield from cursor.take(range(self._file.group_rows(group)))
 
 
 def _as_plain(column: Wanted) -> Wanted:

@@ -52,8 +52,8 @@ class SpillTableFile(DataFile):
         has_values = nulls + nans < self.container.segment_rows
         return Bounds(least, greatest, has_values, nulls > 0, nans > 0)
 
-    def cursor(self, group: int, columns: Sequence[Wanted], context: Context) -> Cursor:
-        return _SpillCursor(self, group, columns, context)
+    def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
+        return _SpillCursor(self, groups.start, columns, context)
 
     def stored_parts(self) -> Iterator[StoredPart]:
         with self.file.open() as opened:

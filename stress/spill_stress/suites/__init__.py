@@ -4,11 +4,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from spill_stress.suites import processes, sizes, state, values
+from spill_stress.suites import processes, shapes, sizes, state, values
 from spill_stress.suites.bench import HARD_CASES, Bench, CheckFailedError
 from spill_stress.trial import Verdict
 
-__all__ = ["HARD_CASES", "processes", "run_hard_case", "sizes", "state", "values"]
+__all__ = ["HARD_CASES", "processes", "run_hard_case", "shapes", "sizes", "state", "values"]
 
 
 def run_hard_case(name: str, folder: str | None = None) -> Verdict:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from spill_memory import parse_size
 from spill_stress.measure import Measurement, measure
 from spill_stress.tables import difference, read_output
 
@@ -84,7 +86,7 @@ class Bench:
     ) -> Measurement:
         run = measure(command, environment, timeout=1200)
         self.runs, self.peak_bytes = self.runs + 1, max(self.peak_bytes, run.peak_bytes)
-        check(run.peak_bytes <= limit_bytes, f"{run.peak_bytes:,} bytes are within the limit")
+        check(run.peak_bytes <= limit_bytes, f"{run.peak_bytes:,} bytes are within {limit_bytes:,}")
         check(not os.listdir(self.spill_dir), "no spill file is left")
         return run
 
@@ -100,6 +102,20 @@ class Bench:
         check(run.exit_code == 0, f"`spill {words}` succeeds, but: {run.output[-1000:]}")
         self.stats = json.loads((self.folder / "stats.json").read_text())
         return self.outputs / output
+
+    def spill_or_take_advice(self, words: str, output: str, limit_bytes: int) -> Path:
+        """A refusal must keep the limit, and advise one that works and is not far too much."""
+        run = self.watch(self.command(words, output, limit_bytes), limit_bytes)
+        if not run.exit_code:
+            return self.outputs / output
+        advice = re.search(r"A limit of (\S+) would do", run.output)
+        check(advice, f"`spill {words}` succeeds or gives advice, but: {run.output[-1000:]}")
+        assert advice
+        advised_bytes = parse_size(advice[1])
+        if (less_bytes := advised_bytes * 2 // 3) > limit_bytes:
+            run = self.watch(self.command(words, output, less_bytes), less_bytes)
+            check(run.exit_code, f"two thirds of the {advice[1]} advised is too little")
+        return self.spill(words, output, advised_bytes)
 
     def script(self, code: str, *arguments: object, limit_bytes: int = LIMIT_BYTES) -> str:
         run = self.watch([sys.executable, "-c", code, *map(str, arguments)], limit_bytes)

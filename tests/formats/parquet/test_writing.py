@@ -142,7 +142,7 @@ def test_a_type_that_parquet_lacks_is_named(data_type, path):
 def test_only_columns_that_repeat_keep_their_dictionaries(path, manager):
     unique = np.random.default_rng(0).permutation(400_000)
     table = pa.table({"unique": unique, "repeating": unique % 100})
-    spill.scan(table).write(path, memory=manager("16MB"), threads=1)
+    spill.scan(table).write(path, memory=manager("6MB"), threads=1)
     metadata = pq.read_metadata(path)
     first, second = metadata.row_group(0), metadata.row_group(1)
     assert 8 * first.num_rows < 400_000  # So few that the dictionary never overflows.
