@@ -113,6 +113,11 @@ def batch_of(schema: pa.Schema, columns: Sequence[pa.Array], row_count: int) -> 
     return pa.RecordBatch.from_struct_array(rows).replace_schema_metadata(schema.metadata)
 
 
+def with_schema(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Taking a batch apart costs some microseconds a column, so it is not done for metadata."""
+    return batch if batch.schema.equals(schema) else batch_of(schema, batch.columns, len(batch))
+
+
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     return batch_of(schema, [pa.nulls(0, field.type) for field in schema], 0)
 

@@ -28,7 +28,7 @@ def weight_of(tree: TypeTree, batch: pa.RecordBatch) -> int:
 
     A null or a boolean in a list is a byte or more as a lazy row, a key or a level.
     """
-    return bound_bytes(tree.bind(batch)) + _ARRAY_BYTES * (1 + batch.num_columns)
+    return bound_bytes(tree.bind(batch)) + _ARRAY_BYTES * len(tree.types)
 
 
 class SomeColumns:
@@ -75,6 +75,13 @@ def least_row_bytes(data_type: pa.DataType) -> int:
     return width
 
 
+def beside(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """One with the columns of each in turn."""
+    schema = pa.schema([field for batch in batches for field in batch.schema])
+    columns = [column for batch in batches for column in batch.columns]
+    return batch_of(schema, columns, batches[0].num_rows)
+
+
 def side_by_side(streams: Sequence[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
     """Batches with the columns of each stream in turn. The streams must have equally many rows."""
     if len(streams) == 1:
@@ -83,8 +90,7 @@ def side_by_side(streams: Sequence[Iterator[pa.RecordBatch]]) -> Iterator[pa.Rec
     heads: list[Any] = [next(stream, None) for stream in streams]
     while heads[0] is not None:
         rows = min(head.num_rows for head in heads)
-        schema = pa.schema([field for head in heads for field in head.schema])
-        yield batch_of(schema, [column for head in heads for column in head[:rows].columns], rows)
+        yield beside([head[:rows] for head in heads])
         heads = [
             head[rows:] if rows < head.num_rows else next(stream, None)
             for head, stream in zip(heads, streams, strict=True)

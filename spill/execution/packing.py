@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from spill.batches.sizing import SomeColumns
+from spill.batches.sizing import SomeColumns, cut
 from spill.execution.operator import Operator, Transform
 from spill.runtime.decoding import JointDecoder
 from spill.runtime.job import Job
@@ -13,6 +13,7 @@ from spill.sources.request import ValueRange
 from spill_rowformat.decoder import RowDecoder
 from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.parts import batch_of, schema_at
+from spill_rowformat.plain import PlainSchema
 
 
 class Select(Transform):
@@ -72,10 +73,13 @@ class Unpack(Transform):
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
+        self._plain = PlainSchema(self.schema)
         self._decoder = JointDecoder(self._decoders, job)
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         kept, lazy = self._narrowed.of(batch), batch.select(self._columns).columns
         for rows, fields in self._decoder.decode(lazy, self.job.batch_bytes * 3 // 2):
-            yield batch_of(self.schema, [*kept[rows].columns, *fields], rows.stop - rows.start)
+            decoded = batch_of(self.schema, [*kept[rows].columns, *fields], rows.stop - rows.start)
             del fields
+            yield from cut(decoded, self._plain, 2 * self.job.batch_bytes)  # Bits weigh more.
+            del decoded

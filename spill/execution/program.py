@@ -24,7 +24,8 @@ _PIECES_PER_FILE = 4
 
 def new_job(root: Operator, options: RunOptions) -> Job:
     holders = sum(operator.holds_rows for operator in root.walk())
-    return Job(options, holders, sum(isinstance(operator, Scan) for operator in root.walk()))
+    scans = sum(isinstance(operator, Scan) for operator in root.walk())
+    return Job(options, holders, scans, max(len(operator.schema) for operator in root.walk()))
 
 
 def prepare(root: Operator, job: Job) -> None:

@@ -15,6 +15,9 @@ from spill.runtime.job import Job
 from spill_kernels import Int64s
 from spill_rowformat.plain import Converter, PlainSchema
 
+# From this many files, groups or batches on, what each costs to set about matters.
+MANY_PIECES = 16
+
 
 class Wanted(NamedTuple):
     """A column to read."""
@@ -64,6 +67,7 @@ class Context:
     meter: Meter
     phase: str = "payload"
     is_repeated: bool = False
+    has_many_files: bool = False
 
     @property
     def batch_bytes(self) -> int:
@@ -155,7 +159,7 @@ class DataFile:
         """In the column's plain type."""
         return None
 
-    def joinable_groups(self, first: int, batch_bytes: int) -> int:
+    def joinable_groups(self, first: int, context: Context) -> int:
         """How many from this one on are so small that one cursor should read them together."""
         return 1
 

@@ -9,7 +9,8 @@ from spill.batches.row_sets import Rows, as_array, shifted, split
 from spill.batches.sizing import cut
 from spill.formats.reading import Context, Cursor, Wanted, converters_of, schema_of
 from spill_memory import format_size
-from spill_rowformat.parts import batch_of
+from spill_rowformat.parts import with_schema
+from spill_rowformat.plain import plain_schema
 
 
 def admit_row(context: Context, names: Sequence[str], sizes: Sequence[int]) -> None:
@@ -22,7 +23,9 @@ def admit_row(context: Context, names: Sequence[str], sizes: Sequence[int]) -> N
 
 class PlainRows:
     def __init__(self, columns: Sequence[Wanted], context: Context) -> None:
-        self._converters, self._schema = converters_of(columns), schema_of(columns)
+        self.schema = schema_of(columns)
+        is_plain = all(column.converter.is_plain and not column.is_lazy for column in columns)
+        self._converters = plain_schema(self.schema) if is_plain else converters_of(columns)
         self._context = context
 
     def take(self, batch: pa.RecordBatch, rows: Rows) -> Iterator[pa.RecordBatch]:
@@ -40,8 +43,8 @@ class PlainRows:
         if batch.num_rows == 1:
             pairs = zip(self._converters.converters, batch.columns, strict=True)
             sizes = [int(converter.plain_sizes(column)[0]) for converter, column in pairs]
-            admit_row(self._context, self._schema.names, sizes)
-        plain = batch_of(self._schema, self._converters.to_plain(batch).columns, batch.num_rows)
+            admit_row(self._context, self.schema.names, sizes)
+        plain = with_schema(self.schema, self._converters.to_plain(batch))
         if len(rows) < batch.num_rows:
             return keep_rows(self._converters.tree, plain, as_array(rows))
         return plain

@@ -47,6 +47,8 @@ class Encoder:
     table_bytes: ClassVar[int] = 0
     # And how many copies of an ordered dictionary it makes, since each piece has all of it.
     dictionary_copies: ClassVar[int] = 0
+    # What it takes for each array of the schema, however few the rows.
+    column_bytes: ClassVar[int] = 1000
     is_file: ClassVar[bool] = True
     # Whether it takes each nested column as lazy rows.
     stores_lazy_rows: ClassVar[bool] = False
@@ -58,7 +60,11 @@ class Encoder:
     def _check_storable(
         self, name: str, can_store: Callable[[pa.Field], bool], *, needs_items: bool = True
     ) -> None:
-        for field, converter in zip(self.schema.original, self.schema.converters, strict=True):
+        pairs = zip(self.schema.original, self.schema.converters, strict=True)
+        # Of thousands of columns, few have types of their own.
+        for field, converter in {
+            (str(f.type), f.nullable): (f, c) for f, c in reversed([*pairs])
+        }.values():
             # pyarrow takes fixed-size lists of no items, then aborts or writes a damaged file.
             has_no_items = any(
                 getattr(each.type, "list_size", None) == 0 for each in converter.walk()

@@ -89,14 +89,15 @@ class PartialPlan:
     def read(self, positions: Iterable[int], reader: str) -> list[int]:
         """Have these columns as arrays, and return where they are in each batch."""
         wanted = [self.columns[position] for position in positions]
-        if decoded := [c for bundle in self._bundles() for c in bundle.live if c in wanted]:
+        packed = (column for bundle in self._bundles() for column in bundle.live)
+        if decoded := list(filter(set(wanted).__contains__, packed)):
             self._unpack(decoded)
         for column in decoded:
             column.note(f"decoded for {reader}")
         for column in wanted:
             if not column.was_packed and reader != OUTPUT:
                 column.note(f"read by {reader}")
-        return [self.index(column) for column in wanted]
+        return self._indices(wanted)
 
     def pack_carried(
         self, readers: Readers, read: Collection[int], mode: str, carrier: str
@@ -132,12 +133,14 @@ class PartialPlan:
             if column in self.slots:
                 column.note("packed for the output")
                 self.pack([column])
-        self.arrange([self.slot_of(column) for column in self.columns])
+        bundles = {column: bundle for bundle in self._bundles() for column in bundle.live}
+        self.arrange([bundles.get(column, column) for column in self.columns])
 
     def pack(self, columns: list[Column]) -> Bundle:
-        self.add(Pack(self.operator, list(map(self.index, columns))), f"pack {_names(columns)}")
+        self.add(Pack(self.operator, self._indices(columns)), f"pack {_names(columns)}")
         bundle = Bundle(columns, list(columns))
-        self.slots = [*(slot for slot in self.slots if slot not in columns), bundle]
+        packed = set(columns)
+        self.slots = [*(slot for slot in self.slots if slot not in packed), bundle]
         for column in columns:
             column.was_packed = True
         return bundle
@@ -163,19 +166,24 @@ class PartialPlan:
 
     def arrange(self, slots: list[Slot]) -> None:
         if slots != self.slots:
-            self.operator = Select(self.operator, [self.index(slot) for slot in slots])
+            self.operator = Select(self.operator, self._indices(slots))
             self.slots = slots
+
+    def _indices(self, slots: Iterable[Slot]) -> list[int]:
+        places = {slot: index for index, slot in reversed(list(enumerate(self.slots)))}
+        return [places[slot] for slot in slots]
 
     def _bundles(self) -> list[Bundle]:
         return [slot for slot in self.slots if isinstance(slot, Bundle)]
 
     def _unpack(self, columns: list[Column]) -> None:
         """All in one step, so that their batches are bounded together."""
-        wanted = []
+        wanted, chosen = [], set(columns)
         for bundle in self._bundles():
-            if fields := [bundle.contents.index(c) for c in bundle.live if c in columns]:
+            places = {column: index for index, column in enumerate(bundle.contents)}
+            if fields := [places[column] for column in bundle.live if column in chosen]:
                 contents = pa.schema([column.plain_field for column in bundle.contents])
-                bundle.live = [column for column in bundle.live if column not in columns]
+                bundle.live = [column for column in bundle.live if column not in chosen]
                 wanted.append(LazyFields(self.index(bundle), contents, fields, bool(bundle.live)))
         self.add(Unpack(self.operator, wanted), f"decode {_names(columns)}")
         spent = {each.column for each in wanted if not each.keep_rows}

@@ -46,8 +46,8 @@ _START_UP_SLACK_BYTES = 3_000_000
 class Job:
     """Operators state their minimums, and `admit` then grants them together or not at all."""
 
-    def __init__(self, options: RunOptions, holders: int, scans: int = 1) -> None:
-        """`holders` counts the operators that hold rows."""
+    def __init__(self, options: RunOptions, holders: int, scans: int = 1, columns: int = 1) -> None:
+        """`holders` counts the operators that hold rows, and `columns` those of the widest."""
         self._started, self._options = time.perf_counter(), options
         self._cleanup = contextlib.ExitStack()
         self._counters: collections.Counter[str] = collections.Counter()
@@ -62,6 +62,7 @@ class Job:
         if isinstance(options.memory, ProcessLimit):
             self._start_up_bytes = system.resident_bytes() + _START_UP_SLACK_BYTES
             system.release_library("libllvmlite.so")  # It has done its work, and takes 45 MB.
+            release_free_memory()
         self._cleanup.callback(release_free_memory)
         self._resident_bytes = system.resident_bytes()
         self._manager = manager = self._open_manager()
@@ -73,7 +74,7 @@ class Job:
 
         share = options.share or job_share(manager.limit_bytes, account.obtainable_bytes)
         self.policy = policy = Policy(
-            lambda: int(share * manager.limit_bytes), self.threads, holders, scans
+            lambda: int(share * manager.limit_bytes), self.threads, holders, scans, columns
         )
         self.batch_bytes = policy.batch_bytes
         self.heap = HeapWatch(lambda: outside_bytes + manager.limit_bytes, policy.slack_bytes)

@@ -19,6 +19,8 @@ _LEAST_JOB_SHARE = 1 / 3
 BATCH_BYTES_RANGE = 16_000, 4_000_000
 # A budget is cut into this many batches, and this many more for each operator that holds rows.
 _BATCHES, _BATCHES_PER_HOLDER = 64, 32
+# Each column of a batch costs as much to set about as this many bytes, so wide batches may grow.
+_BATCH_COLUMN_BYTES, _WIDE_BATCH_GROWTH = 2000, 1.8
 # Of those, what one task of each step needs to run at all. It is granted before the job starts.
 _LEAST_TASK_BATCHES, _LEAST_TASK_BATCHES_PER_HOLDER = 12, 6
 _LEAST_STORE_BATCHES = 4
@@ -29,8 +31,8 @@ _SPILLING_BATCHES = 3
 _FILLING_SHARE, _TWO_TASKS_SHARE = 0.4, 0.55
 # Up to these, tasks and a store may each have others spill, so that nobody is starved.
 _FAIR_TASK_SHARE, _FAIR_STORE_SHARE = 1 / 4, 1 / 8
-# A join's table in memory must leave this much to tasks, and a fair share to each other store.
-_BESIDE_A_TABLE_SHARE = 0.35
+# A join's table in memory must leave this much to tasks, and a fair share to the next store.
+_BESIDE_A_TABLE_SHARE = 0.3
 
 # A part of the output is in memory as it was read, as it is encoded, and as it waits its turn.
 _COPIES_OF_A_PART = 4.4
@@ -76,17 +78,29 @@ def fits_unpacked(decoded_bytes: int, limit_bytes: int) -> bool:
 
 
 class Policy:
-    def __init__(self, share: Callable[[], int], threads: int, holders: int, scans: int) -> None:
+    def __init__(
+        self, share: Callable[[], int], threads: int, holders: int, scans: int, columns: int
+    ) -> None:
         """`share` tells the bytes that the job may plan with. They follow the limit."""
         self._share, self._threads, self._holders, self._scans = share, threads, holders, scans
         self._batches = _BATCHES + _BATCHES_PER_HOLDER * holders
-        self.batch_bytes = batch_bytes = _within(share() // self._batches, *BATCH_BYTES_RANGE)
+        self._columns = columns
+        self.batch_bytes = batch_bytes = self._batch_bytes_of(share())
         self.slack_bytes = min(int(_SLACK_SHARE * share()), _MAX_SLACK_BYTES)
         self._task_batches = _LEAST_TASK_BATCHES + _LEAST_TASK_BATCHES_PER_HOLDER * holders
         self.least_task_bytes = self._task_batches * batch_bytes
         self.least_store_bytes = _LEAST_STORE_BATCHES * batch_bytes
         self.spilling_bytes = _SPILLING_BATCHES * batch_bytes * bool(holders)
+        self.part_overhead_bytes = 0
+        """What the output takes to encode a part of any size. It grows with the columns."""
         self.buckets = _within(batch_bytes // _BUCKET_STRETCH_BYTES, *_BUCKETS_RANGE)
+
+    def _batch_bytes_of(self, share_bytes: int) -> int:
+        most_bytes = int(_WIDE_BATCH_GROWTH * share_bytes / self._batches)
+        wanted_bytes = _within(
+            _BATCH_COLUMN_BYTES * self._columns, share_bytes // self._batches, most_bytes
+        )
+        return _within(wanted_bytes, *BATCH_BYTES_RANGE)
 
     @property
     def share_bytes(self) -> int:
@@ -103,7 +117,7 @@ class Policy:
     @property
     def table_bytes(self) -> int:
         """The most that a join keeps in memory while it probes."""
-        others = _FAIR_STORE_SHARE * min(self._holders - 1, 2)
+        others = _FAIR_STORE_SHARE * (self._holders > 1)
         return int((1 - _SLACK_SHARE - _BESIDE_A_TABLE_SHARE - others) * self._share())
 
     @property
@@ -119,8 +133,14 @@ class Policy:
 
     def part_bytes(self, room_bytes: int) -> int:
         """How much of the output one task should make, for every thread to have one."""
-        fitting_bytes = int(room_bytes / (_COPIES_OF_A_PART * self._threads))
-        return _within(fitting_bytes, *(n * self.batch_bytes for n in _PART_BATCHES_RANGE))
+        least_bytes, most_bytes = (n * self.batch_bytes for n in _PART_BATCHES_RANGE)
+        shared_bytes, alone_bytes = (
+            int((room_bytes / threads - self.part_overhead_bytes) / _COPIES_OF_A_PART)
+            for threads in (self._threads, 1)
+        )
+        # A part that is smaller than its overhead costs more than another thread gains.
+        worthwhile_bytes = min(self.part_overhead_bytes, alone_bytes)
+        return max(_within(shared_bytes, least_bytes, most_bytes), worthwhile_bytes)
 
     def handful_bytes(self) -> int:
         """For a task of rows that have passed through the driver."""
@@ -155,9 +175,7 @@ class Policy:
         fixed = self._task_batches + _LEAST_STORE_BATCHES * self._holders + _SPILLING_BATCHES
         added_bytes = 0
         for _ in range(8):
-            batch_bytes = _within(
-                (self._share() + added_bytes) // self._batches, *BATCH_BYTES_RANGE
-            )
+            batch_bytes = self._batch_bytes_of(self._share() + added_bytes)
             grown_bytes = fixed * max(batch_bytes - self.batch_bytes, 0)
             added_bytes = int((missing_bytes + grown_bytes) / (1 - _SLACK_SHARE))
         return added_bytes

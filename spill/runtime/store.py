@@ -21,8 +21,9 @@ from spill.runtime.tasks import Task, doing
 
 # Arranging a batch takes its keys, their order, and a copy.
 _ARRANGING_BATCHES = 3
-# Condensing is tried each time that the chunks have grown by this factor.
-_CONDENSING_GROWTH = 3
+# Condensing is tried each time that the chunks have grown by this factor. Its result needs
+# room too, so once the store has been full, it is tried earlier.
+_CONDENSING_GROWTH, _LEAST_CONDENSING_GROWTH, _CONDENSING_FULLNESS = 3, 1.4, 0.65
 _JOINED_RUNS = 6
 
 
@@ -48,7 +49,9 @@ class Store(Generic[C, R]):
         self.memory = job.reserve_store(name, self._reclaim)
         self._changed = threading.Condition()
         self._entries: list[Any] = []
-        self._held_bytes = self._claims = self._readers = self._unpaid_bytes = self._live_runs = 0
+        self._held_bytes = self._claims = self._readers = self._unpaid_bytes = self._live_runs = (
+            self._fullest_bytes
+        ) = 0
         self._condensing_bytes = job.policy.least_store_bytes
         self._is_evicting = self.is_finished = self.has_spilled = False
         self.run_count = self.spilled_bytes = self.largest_chunk_bytes = 0
@@ -197,6 +200,8 @@ class Store(Generic[C, R]):
         """Leaves chunks for each other running task to spill. Returns whether to try again."""
         share_bytes = self.memory.held_bytes // max(self.job.running_tasks, 1)
         with self._changed:
+            self._fullest_bytes = max(self._held_bytes, self._fullest_bytes)
+            self._condensing_bytes = int(_CONDENSING_FULLNESS * self._fullest_bytes)
             # A short run would cost more than waiting for those that are being written.
             if self._claims and self._longest_stretch()[0] < share_bytes // 2:
                 claims = self._claims
@@ -268,8 +273,10 @@ class Store(Generic[C, R]):
                 new_bytes += chunk.nbytes
             chunks[:] = made
             self.memory.shrink(old_bytes)
-        least_bytes = self.job.policy.least_store_bytes
-        self._condensing_bytes = max(_CONDENSING_GROWTH * self._held_bytes, least_bytes)
+        wanted_bytes = max(_CONDENSING_GROWTH * self._held_bytes, self.job.policy.least_store_bytes)
+        latest_bytes = int(_CONDENSING_FULLNESS * self._fullest_bytes)
+        is_pressed = _LEAST_CONDENSING_GROWTH * self._held_bytes < latest_bytes < wanted_bytes
+        self._condensing_bytes = latest_bytes if is_pressed else wanted_bytes
 
     def _join_runs(self) -> None:
         """The smallest few neighbours, so that the index cannot fill the memory."""

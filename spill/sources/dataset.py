@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from spill import metadata
 from spill.batches.row_sets import EVERY_ROW
 from spill.errors import InputError
-from spill.formats.reading import Context, DataFile
+from spill.formats.reading import MANY_PIECES, Context, DataFile
 from spill.formats.registry import open_file
 from spill.io.files import InputFile, reading
 from spill.runtime.tasks import Task
@@ -131,6 +132,7 @@ class Dataset(Source):
         return Task((), read.working_bytes, purpose=read.purpose)
 
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
+        context = replace(context, has_many_files=len(self._files) >= MANY_PIECES)
         for index in range(len(self._files)):
             file_start, file_stop = self._file_starts[index : index + 2].tolist()
             if next(request.rows.within(file_start, file_stop), None) is None:
@@ -145,11 +147,7 @@ class Dataset(Source):
         groups = range(0)
         while groups.stop < len(starts) - 1:
             first, is_hopeful = groups.stop, hopes.by_now()
-            count = (
-                shard.joinable_groups(first, context.batch_bytes)
-                if request.rows is EVERY_ROW
-                else 1
-            )
+            count = shard.joinable_groups(first, context) if request.rows is EVERY_ROW else 1
             alike = is_hopeful[first : first + count]
             groups = range(first, first + int(np.argmin([*(alike == alike[0]), False])))
             start, stop = int(starts[first]), int(starts[groups.stop])

@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from spill.batches.gather import keep_rows
 from spill.batches.row_sets import Rows, as_array, picked, shifted
-from spill.batches.sizing import compact
+from spill.batches.sizing import beside, compact
 from spill.formats.reading import Context, DataFile, schema_of
 from spill.io.files import REQUEST_BYTES, reading
 from spill.sources.request import Request
-from spill_rowformat.parts import batch_of, int64s
-from spill_rowformat.type_tree import TypeTree
+from spill_rowformat.parts import int64s, with_schema
+from spill_rowformat.plain import plain_schema
 
 
 class GroupRead:
@@ -37,7 +37,7 @@ class GroupRead:
                 file.cursor(groups, own, its_context)
                 for own, (_, its_context) in zip(columns, phases, strict=True)
             ]
-        self._probe_table = TypeTree(schema_of(columns[0]))
+        self._probe_table = plain_schema(schema_of(columns[0])).tree
         read = [column.position for own in columns for column in own]
         self._places = {position: place for place, position in enumerate(read)}
 
@@ -50,28 +50,30 @@ class GroupRead:
     def batches(self, stretches: Sequence[Rows], first_row: int) -> Iterator[pa.RecordBatch]:
         """`first_row` is the number of the first group's first row in the whole input."""
         schema = self._request.schema
+        places = [self._places[column.position] for column in self._request.columns]
         with reading(self._file.file), contextlib.ExitStack() as cursors:
             for cursor in self._cursors:
                 cursors.callback(cursor.close)
             for stretch in stretches:
-                for rows, columns in self._assembled(stretch):
-                    columns = [columns[self._places[c.position]] for c in self._request.columns]
+                for rows, batch in self._assembled(stretch):
+                    batch = batch.select(places)
                     if self._request.is_numbered:
-                        columns.append(int64s(as_array(shifted(rows, first_row))))
+                        numbers = int64s(as_array(shifted(rows, first_row)))
+                        batch = batch.append_column(schema[-1], numbers)
                     if not self._file.file.is_remote:  # A download has been checked already.
                         self._file.file.check_unchanged()
-                    yield batch_of(schema, columns, len(rows))
-                    del columns
+                    yield with_schema(schema, batch)
+                    del batch
 
-    def _assembled(self, stretch: Rows) -> Iterator[tuple[Rows, list[pa.Array]]]:
+    def _assembled(self, stretch: Rows) -> Iterator[tuple[Rows, pa.RecordBatch]]:
         for rows, probe in self._matches(stretch):
             if len(self._cursors) == 1:
-                yield rows, probe.columns
+                yield rows, probe
                 continue
             done = 0
             for payload in self._cursors[1].take(rows):
                 part = slice(done, done := done + payload.num_rows)
-                yield rows[part], [*compact(probe[part]).columns, *payload.columns]
+                yield rows[part], beside([compact(probe[part]), payload])
                 del payload
 
     def _matches(self, stretch: Rows) -> Iterator[tuple[Rows, pa.RecordBatch]]:

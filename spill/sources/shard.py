@@ -46,8 +46,8 @@ class Shard(DataFile):
             return None
         return bounds._replace(least=least, greatest=greatest)
 
-    def joinable_groups(self, first: int, batch_bytes: int) -> int:
-        return self._inner.joinable_groups(first, batch_bytes)
+    def joinable_groups(self, first: int, context: Context) -> int:
+        return self._inner.joinable_groups(first, context)
 
     def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
         """There may be no columns at all."""

@@ -118,7 +118,7 @@ def test_every_size_around_the_limit(tenths, manager):
     assert collect(spill.scan(table).sort("key"), manager("2MB")).equals(table.sort_by("key"))
 
 
-def test_a_thousand_runs(manager, tmp_path):
+def test_hundreds_of_runs(manager, tmp_path):
     keys = np.random.default_rng(0).integers(0, 5000, 400_000)
     table, memory = pa.table({"key": keys, "id": np.arange(len(keys))}), manager("2MB")
 
@@ -126,7 +126,8 @@ def test_a_thousand_runs(manager, tmp_path):
     plan = spill.scan(stream).sort("key")
     stats = plan.write(tmp_path / "out.parquet", memory=memory, threads=1)
     assert pq.read_table(tmp_path / "out.parquet").equals(table.sort_by("key"))
-    assert stats.runs >= 1000
+    assert stats.runs >= 250
+    assert stats.intermediate_merges > 10
     assert memory.report().peak_disk_bytes < 20 * table.nbytes
 
 

@@ -98,7 +98,7 @@ class HashAggregate(Operator):
         step = -(-batch.num_rows // max(parts, 1)) or 1
         for part in (batch.slice(start, step) for start in range(0, batch.num_rows, step)):
             states = [self._reducer.initial(part)]
-            if self._reducer.shrinks and self._trial.is_due():
+            if self._trial.is_due():
                 states = self._states.reduced(drained(states))
                 self._trial.record(part.num_rows, sum(map(len, states)))
             yield from map(self._states.hash, drained(states))
@@ -146,17 +146,23 @@ class HashAggregate(Operator):
 
         def results() -> Iterator[pa.RecordBatch]:
             held: list[pa.RecordBatch] = []
+            read_rows = kept_bytes = 0
             for batch in self.job.checked(states.batches(span)):
-                if not (held or self._reducer.shrinks):
-                    purpose = f"{self._reducer.describe_row(batch, 0)}, which takes {size},"
-                    self.job.make_room_for_row(nbytes, purpose)
-                held.append(batch)
-                held = states.reduced(drained(held)) if self._reducer.shrinks else held
+                read_rows += batch.num_rows
+                if self._reducer.shrinks:
+                    held = [self._reducer.of_one_key([*held, batch])]
+                else:
+                    held.append(self._reducer.of_one_key([batch]))
+                    kept_bytes += held[-1].get_total_buffer_size()
+                    self._make_room_for(held[-1], min(kept_bytes * rows // read_rows, nbytes))
                 del batch
-            held = held if self._reducer.shrinks else [self._reducer.of_one_key(drained(held))]
-            yield self._reducer.finish(held.pop())
+            yield self._reducer.finish(self._reducer.of_one_key(drained(held)))
 
-        size = format_size(nbytes := int(states.sizes[span].sum()))
+        rows, nbytes = int(states.rows[span].sum()), int(states.sizes[span].sum())
         room_bytes = states.room_bytes(span)
         working_bytes = _REDUCING_BATCHES * self.job.batch_bytes + room_bytes
         return Task(results(), working_bytes, 0, 0, self._name, room_bytes)
+
+    def _make_room_for(self, group: pa.RecordBatch, nbytes: int) -> None:
+        purpose = f"{self._reducer.describe_row(group, 0)}, which takes {format_size(nbytes)},"
+        self.job.make_room_for_row(nbytes, purpose)

@@ -42,10 +42,14 @@ class Sink:
         are expected to take `dictionary_bytes`."""
         self._job, self._steps, self._format = job, steps, output
         self._tree = TypeTree(schema)
-        self._most_bytes = output.batches_per_piece * job.batch_bytes
+        column_bytes = output.column_bytes * len(self._tree.types)
+        self._most_bytes = max(output.batches_per_piece * job.batch_bytes, column_bytes)
         self._most_bytes = min(self._most_bytes, max_piece_bytes or self._most_bytes)
         self._scratch_bytes = _SCRATCH_BATCHES * job.batch_bytes
         self._scratch_bytes += min(output.table_bytes, _MAX_TABLE_BATCHES * job.batch_bytes)
+        self._scratch_bytes += column_bytes
+        job.policy.part_overhead_bytes = column_bytes
+        job.expect_task(self._scratch_bytes, f"writing {len(schema):,} columns")
         self._footer = job.reserve("footer", job.batch_bytes // 2)
         output.new_tail = functools.partial(Tail, job.scratch_file, job.batch_bytes // 2)
         self._dictionary_bytes = int(_LAZY_GROWTH * dictionary_bytes)

@@ -5,12 +5,11 @@ from collections.abc import Generator, Sequence
 import pyarrow as pa
 
 from spill.formats.ipc.layout import Layout
-from spill.formats.reading import Context, Wanted
+from spill.formats.reading import MANY_PIECES, Context, Wanted
 from spill.formats.windows import StreamCursor
 from spill.io.files import InputFile, OpenFile
 from spill_kernels.raw import POOL
 
-_LEAST_COUNT = 16
 # Until they are joined, batches take several times their size.
 _READS_PER_BATCH = 8
 
@@ -18,9 +17,9 @@ _READS_PER_BATCH = 8
 def are_tiny(layout: Layout, places: Sequence[int], batch_bytes: int) -> bool:
     """And plain enough for their size in the file to bound that in memory."""
     messages = (layout.messages[place] for place in places)
-    most_bytes = batch_bytes // _READS_PER_BATCH // _LEAST_COUNT
+    most_bytes = batch_bytes // _READS_PER_BATCH // MANY_PIECES
     return (
-        len(places) >= _LEAST_COUNT
+        len(places) >= MANY_PIECES
         and layout.is_plain
         and all(m.stored_bytes <= most_bytes and not m.decompressed_bytes for m in messages)
     )

@@ -99,11 +99,11 @@ class ChunkEncoder:
                     trim_heap()
                 writer.add_page(source, start, stop, page)
             trim_heap()
-            chunk = writer.finish(template)
+            statistics = None
             if not leaf.max_repetition_level:
                 column = pa.chunked_array([batch.column(0) for batch in batches])
-                chunk.add_statistics(statistics_of(column, writer.distinct_strings(), leaf))
-            yield chunk
+                statistics = statistics_of(column, writer.distinct_strings(), leaf)
+            yield writer.finish(template, statistics)
 
 
 def _page_ranges(
@@ -167,7 +167,7 @@ class _ChunkWriter:
             return plain_values(pa.binary(), self._dictionary.entries, self._dictionary.entry_count)
         return None
 
-    def finish(self, template: Struct) -> Chunk:
+    def finish(self, template: Struct, statistics: Struct | None) -> Chunk:
         first: list[bytes | pa.Buffer] = []
         if self._dictionary and self._counts[pages.DATA_PAGE_V1, pages.RLE_DICTIONARY]:
             stored = self._compressed(entries := self._dictionary.entries)
@@ -186,6 +186,7 @@ class _ChunkWriter:
             self._level_count,
             uncompressed_bytes,
             sum(map(len, first)),
+            statistics,
         )
 
     def _encoded(self, values: pa.Buffer, page: Shreds) -> tuple[int, pa.Buffer]:
@@ -219,7 +220,7 @@ class _ChunkWriter:
 
     def _compressed_if_worthwhile(self, data: pa.Buffer) -> pa.Buffer | None:
         """After a page that does not shrink, as one of floats seldom does, a sample goes first."""
-        if self._is_incompressible and data.size > 4 * _SAMPLE_BYTES:
+        if data.size > (4 * _SAMPLE_BYTES if self._is_incompressible else 2 * _PAGE_BYTES):
             sample = data.slice(data.size // 2, _SAMPLE_BYTES)
             if self._compressed(sample).size >= sample.size:
                 return None

@@ -1,29 +1,65 @@
 """Column chunks, lifted out of one Parquet file or made by us, and the footer that lists them."""
 
+import itertools
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from spill.formats.parquet.encodings import most_useful_entries
 from spill.formats.parquet.pages import DICTIONARY_PAGE, RLE, RLE_DICTIONARY, dictionary_entries
-from spill.formats.parquet.thrift import I32, I64, LIST, STRUCT, Struct, read_struct
+from spill.formats.parquet.thrift import (
+    I32,
+    I64,
+    LIST,
+    STRUCT,
+    Struct,
+    read_struct,
+    read_value,
+    write_value,
+)
+from spill.formats.parquet.thrift_fields import MISSING, Fields, items_of
 from spill.formats.parquet.trailer import MAGIC, TRAILER
 
-_FILE_ROWS, _FILE_ROW_GROUPS = 3, 4
+_FILE_ROWS, FILE_ROW_GROUPS = 3, 4
 _GROUP_COLUMNS, _GROUP_ROWS, _CHUNK_METADATA = 1, 3, 3
 _TYPE, _ENCODINGS, _PATH, _CODEC, _VALUES, _UNCOMPRESSED, _COMPRESSED = range(1, 8)
 _DATA_OFFSET, _DICTIONARY_OFFSET, _STATISTICS, _PAGE_COUNTS = 9, 11, 12, 13
 _COUNT_PAGE_TYPE, _COUNT_ENCODING, _COUNT = 1, 2, 3
 
 
-@dataclass
-class Chunk:
-    """One leaf column of one row group."""
+_FILE = Fields(groups=(FILE_ROW_GROUPS, LIST))
+_GROUP = Fields(chunks=(_GROUP_COLUMNS, LIST))
+_CHUNK = Fields(
+    start=(_CHUNK_METADATA, STRUCT),
+    values=(_CHUNK_METADATA, _VALUES, I64),
+    uncompressed_bytes=(_CHUNK_METADATA, _UNCOMPRESSED, I64),
+    stored_bytes=(_CHUNK_METADATA, _COMPRESSED, I64),
+    data_offset=(_CHUNK_METADATA, _DATA_OFFSET, I64),
+    dictionary_offset=(_CHUNK_METADATA, _DICTIONARY_OFFSET, I64),
+    statistics=(_CHUNK_METADATA, _STATISTICS, STRUCT),
+    page_counts=(_CHUNK_METADATA, _PAGE_COUNTS, LIST),
+)
+# Each of the two offsets is two fields on from the one before it.
+_OFFSET_FIELD = 2 << 4 | I64
+# A ColumnChunk has a file offset of 0, and then its metadata.
+_CHUNK_START = bytes([2 << 4 | I64, 0, 1 << 4 | STRUCT])
 
-    metadata: Struct
+
+class Chunk(NamedTuple):
+    """One leaf column of one row group. Its metadata stays as bytes, since there may be many."""
+
     pages: list[bytes | pa.Buffer]
+    before_offsets: bytes
+    after_offsets: bytes
+    """To the end of the ColumnChunk."""
+    dictionary_bytes: int
+    stored_bytes: int
+    uncompressed_bytes: int
+    gains_by_dictionary: bool
+    """Whether it has one that holds all its values, and they repeat."""
 
     @classmethod
     def like(
@@ -34,6 +70,7 @@ class Chunk:
         values: int,
         uncompressed_bytes: int,
         dictionary_bytes: int,
+        statistics: Struct | None,
     ) -> "Chunk":
         """A chunk of the same column as `template`. Pages are counted by type and encoding."""
         counts = [
@@ -52,74 +89,89 @@ class Chunk:
             (_COMPRESSED, I64, sum(map(len, pages))),
             (_DATA_OFFSET, I64, dictionary_bytes),
             (_DICTIONARY_OFFSET, I64, 0 if dictionary_bytes else None),
+            (_STATISTICS, STRUCT, statistics),
             (_PAGE_COUNTS, LIST, (STRUCT, counts)),
         )
-        return cls(metadata, pages)
+        data = _CHUNK_START + metadata.to_bytes() + b"\0"
+        return cls.of(pages, data, len(data), _CHUNK.of(data, np.zeros(1, np.int64)).item())
+
+    @classmethod
+    def of(
+        cls, pages: list[bytes | pa.Buffer], data: bytes, stop: int, fields: Sequence[int]
+    ) -> "Chunk":
+        """From the `_CHUNK` fields of a ColumnChunk that ends at `stop`."""
+        start, values, uncompressed_bytes, stored_bytes, offset, first, statistics, counts = fields
+        dictionary_bytes = 0 if first == MISSING else offset - first
+        after = (counts if statistics == MISSING else statistics) - 1
+        before = after - len(_offset_fields(offset - dictionary_bytes, dictionary_bytes))
+        gains = bool(dictionary_bytes) and dictionary_entries(pages[0]) <= most_useful_entries(
+            values
+        )
+        gains = gains and all(
+            each[_COUNT_PAGE_TYPE] == DICTIONARY_PAGE or each[_COUNT_ENCODING] == RLE_DICTIONARY
+            for each in read_value(data, counts, LIST)[0][1]
+        )
+        sizes = dictionary_bytes, stored_bytes, uncompressed_bytes
+        return cls(pages, data[start:before], data[after:stop], *sizes, gains)
 
     @property
     def nbytes(self) -> int:
         """Its pages, and at least its part of the footer."""
-        return int(self.metadata[_COMPRESSED]) + len(self.metadata.to_bytes()) + 32
+        return self.stored_bytes + len(self.before_offsets) + len(self.after_offsets) + 32
 
-    @property
-    def gains_by_dictionary(self) -> bool:
-        """Whether it has one that holds all its values, and they repeat."""
-        counts = self.metadata[_PAGE_COUNTS][1]
-        encodings = {c[_COUNT_ENCODING] for c in counts if c[_COUNT_PAGE_TYPE] != DICTIONARY_PAGE}
-        if encodings != {RLE_DICTIONARY}:
-            return False
-        return dictionary_entries(self.pages[0]) <= most_useful_entries(self.metadata[_VALUES])
-
-    def add_statistics(self, statistics: Struct) -> None:
-        self.metadata = self.metadata.merged(Struct.of((_STATISTICS, STRUCT, statistics)))
-
-    def move_to(self, offset: int) -> None:
-        shift = offset - self.metadata.get(_DICTIONARY_OFFSET, self.metadata[_DATA_OFFSET])
-        for number in self.metadata.keys() & {_DATA_OFFSET, _DICTIONARY_OFFSET}:
-            self.metadata[number] += shift
+    def placed_at(self, offset: int) -> bytes:
+        offsets = _offset_fields(offset, self.dictionary_bytes)
+        return b"".join([_CHUNK_START, self.before_offsets, offsets, self.after_offsets])
 
 
-def read_footer(writes: Sequence[bytes | pa.Buffer]) -> Struct:
-    """The footer of a file that pyarrow has just written, given as the list of its writes."""
+def _offset_fields(start: int, dictionary_bytes: int) -> bytearray:
+    written = bytearray()
+    for offset in (start + dictionary_bytes, start)[: 1 + bool(dictionary_bytes)]:
+        written.append(_OFFSET_FIELD)
+        write_value(written, offset, I64)
+    return written
+
+
+def footer_of(writes: Sequence[bytes | pa.Buffer]) -> bytes:
+    """Of a file that pyarrow has just written, given as the list of its writes."""
     length, _ = TRAILER.unpack(b"".join(writes[-2:])[-TRAILER.size :])
     rest = reversed(writes)
     tail = b""
     while len(tail) < length + TRAILER.size:
         tail = bytes(next(rest)) + tail
-    return read_struct(tail, len(tail) - length - TRAILER.size)[0]
+    return tail[-length - TRAILER.size : -TRAILER.size]
 
 
 def chunk_metadata(footer: Struct) -> list[Struct]:
     """For a file of one row group."""
-    (group,) = footer[_FILE_ROW_GROUPS][1]
+    (group,) = footer[FILE_ROW_GROUPS][1]
     return [chunk[_CHUNK_METADATA] for chunk in group[_GROUP_COLUMNS][1]]
 
 
 def lift_chunks(writes: Sequence[bytes | pa.Buffer]) -> Iterator[Chunk]:
     """The chunks of such a file of one row group. No write spans two pages."""
-    rest = iter(writes[1:])
-    for metadata in chunk_metadata(read_footer(writes)):
-        chunk, missing_bytes = Chunk(metadata, []), metadata[_COMPRESSED]
+    data, rest = footer_of(writes), iter(writes[1:])
+    (file,) = _FILE.of(data, np.zeros(1, np.int64))
+    (group,) = _GROUP.of(data, items_of(data, file["groups"])[:1])
+    starts = items_of(data, group["chunks"])
+    for fields, stop in zip(_CHUNK.of(data, starts[:-1]), starts[1:].tolist(), strict=True):
+        pages, missing_bytes = [], fields["stored_bytes"]
         while missing_bytes > 0:
-            chunk.pages.append(next(rest))
-            missing_bytes -= len(chunk.pages[-1])
+            pages.append(next(rest))
+            missing_bytes -= len(pages[-1])
         assert (writes[0], missing_bytes) == (MAGIC, 0)
-        yield chunk
+        yield Chunk.of(pages, data, stop, fields.item())
 
 
 def place_row_group(chunks: Sequence[Chunk], rows: int, start: int) -> bytes:
     """The metadata of a row group whose chunks lie one after another from `start`."""
-    offset = start
-    for chunk in chunks:
-        chunk.move_to(offset)
-        offset += chunk.metadata[_COMPRESSED]
-    columns = [Struct.of((2, I64, 0), (_CHUNK_METADATA, STRUCT, c.metadata)) for c in chunks]
+    *offsets, stop = itertools.accumulate((chunk.stored_bytes for chunk in chunks), initial=start)
     return Struct.of(
-        (_GROUP_COLUMNS, LIST, (STRUCT, columns)),
-        (2, I64, sum(chunk.metadata[_UNCOMPRESSED] for chunk in chunks)),
+        (_GROUP_COLUMNS, LIST, (STRUCT, list(map(Chunk.placed_at, chunks, offsets)))),
+        (2, I64, sum(chunk.uncompressed_bytes for chunk in chunks)),
         (_GROUP_ROWS, I64, rows),
         (5, I64, start),
-        (6, I64, offset - start),
+        (6, I64, stop - start),
     ).to_bytes()
 
 
@@ -127,7 +179,7 @@ def footer_around(template: Struct, group_count: int, rows: int) -> tuple[bytes,
     """What comes before and after the row groups, in the footer of an empty file that has them."""
     mark = secrets.token_bytes(16)
     groups = [mark, *[b""] * (group_count - 1)] if group_count else []
-    written = template.changed({_FILE_ROWS: rows, _FILE_ROW_GROUPS: (STRUCT, groups)}).to_bytes()
+    written = template.changed({_FILE_ROWS: rows, FILE_ROW_GROUPS: (STRUCT, groups)}).to_bytes()
     before, _, after = written.partition(mark)
     return before, after
 

@@ -5,6 +5,7 @@ times its size, and pyarrow's accessors abort the process on a column chunk that
 """
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from spill.formats.parquet.thrift_fields import MISSING, Fields, items_of, items
 from spill.formats.parquet.trailer import MAGIC, TRAILER, Readable
 
 _CODECS = "UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "LZ4_HADOOP", "ZSTD", "LZ4"
+_ROWS_FIELD_BYTES = 12  # With the header of the field after it.
 _FILE = Fields(schema=(2, LIST), rows=(3, I64), groups=(4, LIST), orders=(7, LIST))
 _ELEMENT = Fields(type=(1, I32), children=(5, I32), converted=(6, I32), logical=(10, STRUCT))
 _ORDER = Fields(by_type=(1, STRUCT), of_floats=(2, STRUCT))
@@ -62,6 +64,19 @@ class ChunkPlace(NamedTuple):
     """How many different ones there can be, or 0 if it does not say."""
 
 
+class Shared:
+    """What is worked out once for files that differ only in their rows. There may be thousands."""
+
+    def __init__(self, metadata: pq.FileMetaData) -> None:
+        self.metadata = metadata
+        self.columns = list(map(metadata.schema.column, range(metadata.num_columns)))
+        self.schemas: dict[str, tuple[pa.Schema, list[range]]] = {}
+        """With each field's leaves, by the unit of INT96."""
+
+
+_shared: weakref.WeakValueDictionary[tuple[bytes, bytes], Shared] = weakref.WeakValueDictionary()
+
+
 class Footer:
     """Raises ValueError at damage."""
 
@@ -77,8 +92,16 @@ class Footer:
         # Some writers leave the file's own count at zero.
         if min(rows, default=0) < 0 or self._file["rows"] not in (0, sum(rows)) or sum(rows) >> 62:
             raise ValueError("its footer and its row groups differ on the number of rows")
-        self.without_groups = self.for_pyarrow([])
-        self.leaf_count = self.without_groups.num_columns
+        schema_end = min(items_of(data, self._file["schema"])[-1], self._file["groups"])
+        has_only_rows = self._file["groups"] - schema_end <= _ROWS_FIELD_BYTES
+        rest = (
+            data[: schema_end if has_only_rows else self._file["groups"]],
+            data[self._group_starts[-1] :],
+        )
+        if (shared := _shared.get(rest)) is None:
+            _shared[rest] = shared = Shared(self.for_pyarrow([]))
+        self.shared, self.without_groups, self.columns = shared, shared.metadata, shared.columns
+        self.leaf_count = len(self.columns)
 
     def for_pyarrow(self, groups: Sequence[bytes]) -> pq.FileMetaData:
         """With these row groups in place of the file's."""
@@ -91,19 +114,26 @@ class Footer:
         return self.data[self._group_starts[group] : self._group_starts[group + 1]]
 
     def chunks(self, group: int, leaves: Sequence[int]) -> list[ChunkPlace]:
-        lists, count = self.groups["chunks"][group : group + 1], self.leaf_count
-        starts = items_of_each(self.data, lists, count, range(count))[0, list(leaves)]
         places = []
-        chunks = _CHUNK.of(self.data, starts)
-        if (chunks["type"] != self._leaf_types[list(leaves)]).any():
-            raise ValueError("the metadata of a column does not match the schema, or is encrypted")
-        for _, codec, *sizes, offset, dictionary_offset, counts in chunks.tolist():
-            if min(codec, *sizes, offset) < 0 or codec >= len(_CODECS):
-                raise ValueError("the metadata of a column is damaged")
-            offset = dictionary_offset if 0 < dictionary_offset < offset else offset
+        for _, codec, *sizes, offset, first, counts in self.chunk_table(
+            range(group, group + 1), leaves
+        )[0].tolist():
             levels = 0 if counts == MISSING else read_list_header(self.data, counts)[0]
+            offset = first if 0 < first < offset else offset
             places.append(ChunkPlace._make((_CODECS[codec], *sizes, offset, levels)))
         return places
+
+    def chunk_table(self, groups: range, leaves: Sequence[int]) -> NDArray[np.void]:
+        """A row for each group, and a column for each leaf."""
+        lists, count = self.groups["chunks"][groups.start : groups.stop], self.leaf_count
+        starts = items_of_each(self.data, lists, count, range(count))[:, leaves]
+        chunks = _CHUNK.of(self.data, starts.ravel()).reshape(starts.shape)
+        if (chunks["type"] != self._leaf_types[leaves]).any():
+            raise ValueError("the metadata of a column does not match the schema, or is encrypted")
+        numbers = chunks.view(np.int64).reshape(-1, len(chunks.dtype.names or ()))[:, 1:6]
+        if numbers.min(initial=0) < 0 or numbers[:, 0].max(initial=0) >= len(_CODECS):
+            raise ValueError("the metadata of a column is damaged")
+        return chunks
 
     def statistics(self, leaf: int) -> NDArray[np.void]:
         """For each row group. Bounds are positions, for `binaries_at`."""
@@ -122,10 +152,6 @@ class Footer:
         starts = items_of(self.data, self._file["orders"])[:-1]
         orders = _ORDER.of(self.data, starts[leaf : leaf + 1]).tolist()
         return len(starts) == self.leaf_count and set(orders[0]) != {MISSING}
-
-    @functools.cached_property
-    def columns(self) -> list[pq.ColumnSchema]:
-        return list(map(self.without_groups.schema.column, range(self.leaf_count)))
 
     @functools.cached_property
     def element_starts(self) -> NDArray[np.int64]:

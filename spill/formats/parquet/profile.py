@@ -77,17 +77,6 @@ class ChunkPages:
         return page.uncompressed_bytes
 
     @property
-    def stored_bytes(self) -> int:
-        return sum(page.offset - page.header_offset + page.stored_bytes for page in self.pages)
-
-    @property
-    def most_decoded_bytes(self) -> int:
-        """Were every string as long as its chunk."""
-        nbytes = sum(page.uncompressed_bytes for page in self.pages)
-        values = sum(page.values for page in self.data)
-        return int(nbytes + values * (self.level_bytes + nbytes * self.has_strings))
-
-    @property
     def likely_decoded_bytes(self) -> int:
         return int(
             sum(p.values * self.level_bytes + self.likely_string_bytes(p) for p in self.data)

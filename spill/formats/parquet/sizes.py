@@ -15,6 +15,7 @@ from spill_kernels import Int64s
 from spill_memory.window import HUGE_PAGE_BYTES
 
 BUFFER_BYTES = 1 << 16
+_READER_BYTES = 4000
 _ENTRY_BYTES = 20  # A decoded dictionary has a pointer, a length and an offset for each string.
 # Levels inflate a batch's size, and are gone by the time that it is handed on.
 BATCH_SLACK = 1.4
@@ -82,7 +83,7 @@ def _reader_bytes(chunk: ChunkPages) -> int:
     size = min(BUFFER_BYTES, sum(page.stored_bytes for page in chunk.pages)) + stored_bytes
     if chunk.codec != "UNCOMPRESSED":
         size += max((page.uncompressed_bytes for page in chunk.pages), default=0)
-    return size + _dictionary_bytes(chunk)
+    return size + _dictionary_bytes(chunk) + _READER_BYTES
 
 
 def _inflated_bytes(chunks: Sequence[ChunkPages]) -> int:

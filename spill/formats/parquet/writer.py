@@ -13,7 +13,7 @@ from spill.formats.parquet import annotations, footer
 from spill.formats.parquet.chunks import ChunkEncoder, can_encode
 from spill.formats.parquet.footer import Chunk
 from spill.formats.parquet.leaves import leaf_types, leaves_by_field
-from spill.formats.parquet.thrift import Struct
+from spill.formats.parquet.thrift import STRUCT, Struct, read_struct
 from spill.formats.parquet.trailer import MAGIC, TRAILER
 from spill.formats.writing import Encoder, Piece
 from spill.io.staging import OutputFile
@@ -22,13 +22,15 @@ from spill_kernels.raw import POOL, moved
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.parts import empty_batch
 from spill_rowformat.plain import PlainSchema
+from spill_rowformat.sizes import bound_bytes
 
 COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 # Sorted data changes as it goes, so now and then every column gets another chance of a dictionary.
 _GROUPS_BETWEEN_TRIALS = 32
 # With more columns, chunks are short, and pyarrow sets about each one faster.
 _MAX_OWN_SCALARS = 64
-_MAX_PAGE_ROWS = 1 << 17
+_NOTABLE_BYTES = 1 << 16
+_MAX_PAGE_ROWS, _MAX_PAGE_LEVELS = 1 << 17, 1 << 19
 # pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to
 # this size of dictionary, and takes 20 to 30 MB at the default size, which is just past a step.
 _MAX_DICTIONARY_BYTES = 500_000
@@ -39,6 +41,7 @@ class ParquetEncoder(Encoder):
     working_factor = 2.1
     table_bytes = 6_000_000
     dictionary_copies = 6
+    column_bytes = 6000
 
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
         super().__init__(schema)
@@ -48,9 +51,8 @@ class ParquetEncoder(Encoder):
             raise UnsupportedTypeError("a Parquet file needs at least one column")
         self._check_storable("Parquet", _reads_back)
         empty = _empty_file(schema.original, self._compression)
-        self._template = footer.read_footer([empty])
+        self._template = read_struct(footer.footer_of([empty]))[0]
         unordered = annotations.restore(schema.original, self._template)
-        self._template_bytes = len(self._template.to_bytes()) + 64
 
         columns = pq.read_metadata(pa.BufferReader(empty)).schema
         leaves = [columns.column(index) for index in range(len(columns))]
@@ -66,6 +68,8 @@ class ParquetEncoder(Encoder):
         self._group_numbers = itertools.count()
 
         templates = footer.chunk_metadata(self._template)
+        self._template = self._template.changed({footer.FILE_ROW_GROUPS: (STRUCT, [])})
+        self._template_bytes = len(self._template.to_bytes()) + 64
         self._leaves = leaves_by_field(schema.original)
         self._encoders = {}
         for index, span in enumerate(self._leaves):
@@ -83,6 +87,8 @@ class ParquetEncoder(Encoder):
             index for index in range(len(schema.converters)) if index not in self._encoders
         ]
         self._other_schema = schema.select(self._others)
+        self._other_lists = [i for i in self._others if schema.plain.field(i).type.num_fields]
+        self._lists_tree = schema.select(self._other_lists).tree
 
     def encode(
         self, batches: list[pa.RecordBatch], trim_heap: Callable[[], None]
@@ -110,7 +116,9 @@ class ParquetEncoder(Encoder):
     ) -> Piece:
         is_trial = next(self._group_numbers) % _GROUPS_BETWEEN_TRIALS == 0
         dictionary_paths = self._paths if is_trial else self._dictionary_paths
-        by_pyarrow = self._encode_with_pyarrow(others, dictionary_paths, trim_heap)
+        by_pyarrow = self._encode_with_pyarrow(
+            others, dictionary_paths, self._page_rows(batches), trim_heap
+        )
         chunks: list[Chunk] = []
         for index, leaves in enumerate(self._leaves):
             if encoder := self._encoders.get(index):
@@ -126,8 +134,20 @@ class ParquetEncoder(Encoder):
         rows = sum(batch.num_rows for batch in batches)
         return Piece(rows, sum(chunk.nbytes for chunk in chunks) + 64, chunks)
 
+    def _page_rows(self, batches: list[pa.RecordBatch]) -> int:
+        """pyarrow holds a page's levels, and ends it by its values, of which nulls have none."""
+        if not self._other_lists:
+            return _MAX_PAGE_ROWS
+        lists = (self._lists_tree.bind(batch.select(self._other_lists)) for batch in batches)
+        nbytes, rows = sum(map(bound_bytes, lists)), sum(map(len, batches))
+        return min(rows * _MAX_PAGE_LEVELS // max(nbytes, 1) + 1, _MAX_PAGE_ROWS)
+
     def _encode_with_pyarrow(
-        self, table: pa.Table, dictionary_paths: list[str], trim_heap: Callable[[], None]
+        self,
+        table: pa.Table,
+        dictionary_paths: list[str],
+        page_rows: int,
+        trim_heap: Callable[[], None],
     ) -> Iterator[Chunk]:
         with pq.ParquetWriter(
             file := _PageCollector(trim_heap),
@@ -137,7 +157,7 @@ class ParquetEncoder(Encoder):
             dictionary_pagesize_limit=_MAX_DICTIONARY_BYTES,
             write_statistics=self._statistics_paths,
             store_schema=False,
-            max_rows_per_page=_MAX_PAGE_ROWS,
+            max_rows_per_page=page_rows,
             memory_pool=POOL,
         ) as writer:
             writer.write_table(table, row_group_size=table.num_rows)
@@ -184,7 +204,8 @@ class _PageCollector(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         if isinstance(data, pa.Buffer):  # The encoder goes on to reuse it.
-            self._trim_heap()
+            if data.size > _NOTABLE_BYTES:
+                self._trim_heap()
             data = moved(data, data.size, data.size)
         self.writes.append(data)
         return len(data)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
-from spill.formats.parquet import reader as parquet
+from spill.formats.parquet import cursor as parquet
 from spill.formats.parquet import snappy
 from spill.formats.parquet.metadata import Footer
 from spill.formats.parquet.profile import ChunkPages, Profiler
