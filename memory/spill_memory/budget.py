@@ -246,7 +246,7 @@ class Budget:
             del self._waiting[threading.get_ident()]
 
     def _refusal(self, description: str, nbytes: int, missing_bytes: int) -> MemoryLimitError:
-        free = format_size(max(self.limit_bytes - self.reserved_bytes, 0))
+        free = format_size(max(nbytes - missing_bytes, 0))
         message = (
             f"{description} needs {format_size(nbytes)}, "
             f"but only {free} of the {format_size(self.limit_bytes)} budget is free"

@@ -35,7 +35,7 @@ _FAIR_TASK_SHARE, _FAIR_STORE_SHARE = 1 / 4, 1 / 8
 _BESIDE_A_TABLE_SHARE = 0.3
 
 # A part of the output is in memory as it was read, as it is encoded, and as it waits its turn.
-_COPIES_OF_A_PART = 4.4
+_COPIES_OF_A_PART = 4.0
 _PART_BATCHES_RANGE = 1, 24
 _TASK_BATCHES_RANGE = 8, 64
 _HANDFUL_BATCHES = 2
@@ -91,8 +91,7 @@ class Policy:
         self.least_task_bytes = self._task_batches * batch_bytes
         self.least_store_bytes = _LEAST_STORE_BATCHES * batch_bytes
         self.spilling_bytes = _SPILLING_BATCHES * batch_bytes * bool(holders)
-        self.part_overhead_bytes = 0
-        """What the output takes to encode a part of any size. It grows with the columns."""
+        self._scratch_bytes = self._column_bytes = 0
         self.buckets = _within(batch_bytes // _BUCKET_STRETCH_BYTES, *_BUCKETS_RANGE)
 
     def _batch_bytes_of(self, share_bytes: int) -> int:
@@ -131,15 +130,19 @@ class Policy:
         usual, most = (int(each * self._share()) for each in (_FILLING_SHARE, _TWO_TASKS_SHARE))
         return max(usual, 2 * one_task_bytes) if 2 * one_task_bytes <= most else usual
 
+    def expect_output(self, scratch_bytes: int, column_bytes: int) -> None:
+        """What it takes to encode a part of any size, and how much of that is for its columns."""
+        self._scratch_bytes, self._column_bytes = scratch_bytes, column_bytes
+
     def part_bytes(self, room_bytes: int) -> int:
         """How much of the output one task should make, for every thread to have one."""
         least_bytes, most_bytes = (n * self.batch_bytes for n in _PART_BATCHES_RANGE)
         shared_bytes, alone_bytes = (
-            int((room_bytes / threads - self.part_overhead_bytes) / _COPIES_OF_A_PART)
+            int((room_bytes / threads - self._scratch_bytes) / _COPIES_OF_A_PART)
             for threads in (self._threads, 1)
         )
-        # A part that is smaller than its overhead costs more than another thread gains.
-        worthwhile_bytes = min(self.part_overhead_bytes, alone_bytes)
+        # A part that is smaller than its columns' overhead costs more than another thread gains.
+        worthwhile_bytes = min(self._column_bytes, alone_bytes)
         return max(_within(shared_bytes, least_bytes, most_bytes), worthwhile_bytes)
 
     def handful_bytes(self) -> int:

@@ -51,7 +51,7 @@ def _write_parquet(rng, path, rows):
         "data_page_version": rng.choice(["1.0", "2.0"]),
         "max_rows_per_page": rng.choice([7, 1000]),
         "dictionary_pagesize_limit": rng.choice([40, None]),
-        "row_group_size": rng.choice([rows, rows // 2 + 1]),
+        "row_group_size": rng.choice([rows, rows, rows // 2 + 1, rows // 2 + 1, rows // 20 + 1]),
         "write_page_checksum": rng.random() < 0.15,
         "write_statistics": rng.random() < 0.5,
         "store_schema": rng.random() < 0.25,
@@ -68,7 +68,12 @@ def _write_parquet(rng, path, rows):
 
 def _write_ipc(rng, path, rows):
     table = _any_types(rng, rows, rng.choice([1, 3]))
-    write_file(path, table, rng.choice([None, 8]), rng.choice([None, None, None, "lz4", "zstd"]))
+    write_file(
+        path,
+        table,
+        rng.choice([None, None, 8, 8, 2]),
+        rng.choice([None, None, None, "lz4", "zstd"]),
+    )
 
 
 def _write_spill(rng, path, rows):

@@ -48,7 +48,7 @@ class Sink:
         self._scratch_bytes = _SCRATCH_BATCHES * job.batch_bytes
         self._scratch_bytes += min(output.table_bytes, _MAX_TABLE_BATCHES * job.batch_bytes)
         self._scratch_bytes += column_bytes
-        job.policy.part_overhead_bytes = column_bytes
+        job.policy.expect_output(self._scratch_bytes, column_bytes)
         job.expect_task(self._scratch_bytes, f"writing {len(schema):,} columns")
         self._footer = job.reserve("footer", job.batch_bytes // 2)
         output.new_tail = functools.partial(Tail, job.scratch_file, job.batch_bytes // 2)

@@ -26,14 +26,14 @@ RNG = np.random.default_rng(0)
 @pytest.fixture
 def decoded_sizes(monkeypatch):
     """Of the batches that pyarrow decodes, before anything cuts them."""
-    sizes, planned = [], parquet._ParquetCursor._planned_batches
+    sizes, planned = [], parquet.GroupCursor._planned_batches
 
     def watched(*arguments):
         for batch in planned(*arguments):
             sizes.append(batch.nbytes)
             yield batch
 
-    monkeypatch.setattr(parquet._ParquetCursor, "_planned_batches", watched)
+    monkeypatch.setattr(parquet.GroupCursor, "_planned_batches", watched)
     return sizes
 
 
