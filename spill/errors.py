@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from spill_memory.errors import SpillFileError
 from spill_rowformat.errors import CorruptDataError
 
 
@@ -48,3 +49,10 @@ class SumOverflowError(OverflowError):
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+class DamagedSpillFileError(CorruptDataError, SpillFileError):
+    """Never the fault of an input, even one that was being read at the time."""
+
+    def __init__(self, message: str = "a spill file is damaged") -> None:
+        super().__init__(message)

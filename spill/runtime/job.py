@@ -136,7 +136,10 @@ class Job:
         least_bytes = self.policy.least_task_bytes
         name = purpose if nbytes > least_bytes else "tasks"
         self._account.revise(self._tasks_memory, name, max(least_bytes, nbytes + least_bytes // 2))
+        # Runs can be joined, but their indexes cannot be spilled, so something must be left over.
+        leeway = self.reserve("indexes", self.policy.index_bytes)
         self._account.admit(self.policy.slack_bytes)
+        leeway.close()
         self._is_admitted, self._tasks_memory.name = True, "tasks"
         logger.debug(
             "starting with %s, on %d threads, in batches of %s",

@@ -2,37 +2,29 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
-import xxhash
 
+from spill.runtime.tail import Tail
 from spill_memory import SpillFile
-from spill_rowformat.errors import CorruptDataError
 
 
 class Parked:
-    def __init__(self, result: object, nbytes: int, file: SpillFile) -> None:
-        self.nbytes, self._file = nbytes, file
+    def __init__(self, result: object, nbytes: int, new_file: Callable[[], SpillFile]) -> None:
+        self.nbytes, self._pieces = nbytes, Tail(new_file)
         buffers: list[pickle.PickleBuffer] = []
         pickler = pickle.Pickler(pickled := io.BytesIO(), 5, buffer_callback=buffers.append)
         pickler.dispatch_table = {memoryview: lambda view: (_view, (pa.py_buffer(view),))}
         pickler.dump(result)
-        pieces = [pickled.getbuffer(), *(buffer.raw() for buffer in buffers)]
-        self._pieces = [(len(piece), xxhash.xxh3_64_intdigest(piece)) for piece in pieces]
-        for piece in pieces:
-            file.append([piece])
+        for piece in (pickled.getbuffer(), *(buffer.raw() for buffer in buffers)):
+            self._pieces.write(piece)
 
     def fetch(self) -> Any:
         """Once."""
-        pieces, offset = [], 0
-        for size, checksum in self._pieces:
-            pieces.append(piece := bytes(self._file.map(offset, size)) if size else b"")
-            if xxhash.xxh3_64_intdigest(piece) != checksum:
-                raise CorruptDataError("a spill file is damaged")
-            offset += size
-        self._file.close()
-        return pickle.loads(pieces[0], buffers=pieces[1:])
+        pickled, *buffers, _ = self._pieces.drained()
+        return pickle.loads(pickled, buffers=buffers)
 
 
 def _view(buffer: pa.Buffer) -> memoryview:

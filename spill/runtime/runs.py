@@ -13,15 +13,14 @@ import pyarrow as pa
 from spill.batches.gather import slab_of
 from spill.batches.slabs import Slabs, Sources, bind_slabs, format_of
 from spill.blocks.checksums import hash_state, xxh3
+from spill.errors import DamagedSpillFileError
 from spill_compression import Compressor
 from spill_compression.codecs import NONE, Codec, DecompressionError
 from spill_kernels import Address, Int64s, address_of, kernel
 from spill_kernels.raw import moved
 from spill_memory import SpillFile
-from spill_rowformat.errors import CorruptDataError
 from spill_rowformat.type_tree import TypeTree
 
-_DAMAGED = "a spill file is damaged"
 # Compressing a huge row would take another copy of it.
 _MAX_COMPRESSED_BYTES = 8_000_000
 _SLABS_PER_HEADER = 8
@@ -54,7 +53,7 @@ class RunFormat:
             for name in ("sizes", "checksums")
         )
         if not np.array_equal(_checksums(addresses, sizes.copy()), checksums):
-            raise CorruptDataError(_DAMAGED)
+            raise DamagedSpillFileError
         return bind_slabs(self.tree, addresses, found)
 
 
@@ -129,7 +128,7 @@ class Run:
         ((addresses, owner),), size = self.parts(number, number + 1), self.sizes[number]
         slab = moved(pa.foreign_buffer(int(addresses[0]), size, owner), size, size)
         if _checksums(np.array([slab.address]), np.array([size]))[0] != self.checksums[number]:
-            raise CorruptDataError(_DAMAGED)
+            raise DamagedSpillFileError
         return format_of(self._format.tree).batch(slab)
 
     def drained(self) -> Generator[pa.RecordBatch, None, None]:
@@ -160,7 +159,7 @@ def _inflated(codec: Codec, frame: memoryview, size: int) -> pa.Buffer:
             return pa.py_buffer(codec.decompress(frame))
     except DecompressionError:
         pass
-    raise CorruptDataError(_DAMAGED)
+    raise DamagedSpillFileError
 
 
 def _checksums(addresses: Int64s, sizes: Int64s) -> Int64s:

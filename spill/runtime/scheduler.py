@@ -387,5 +387,5 @@ class Scheduler:
         with self._changed:  # This is rare enough for the others to wait.
             for place, (result, nbytes) in enumerate(list(attempt.ready)):
                 if not isinstance(result, Parked):
-                    attempt.ready[place] = Parked(result, result_bytes(result), self._new_file()), 0
+                    attempt.ready[place] = Parked(result, result_bytes(result), self._new_file), 0
                     self._ledger.release(attempt.stream, nbytes)

@@ -49,6 +49,7 @@ class Store(Generic[C, R]):
         self.memory = job.reserve_store(name, self._reclaim)
         self._changed = threading.Condition()
         self._entries: list[Any] = []
+        self._failure: BaseException | None = None
         self._held_bytes = self._claims = self._readers = self._unpaid_bytes = self._live_runs = (
             self._fullest_bytes
         ) = 0
@@ -144,6 +145,8 @@ class Store(Generic[C, R]):
         """Nothing is spilled meanwhile. So be brief, and ask for no memory."""
         with self._changed:
             self._changed.wait_for(lambda: not self._is_evicting)
+            if self._failure is not None:
+                raise self._failure
             self._readers += 1
         try:
             yield
@@ -162,6 +165,9 @@ class Store(Generic[C, R]):
                 self._before_spilling()
             while self._spill(self._held_bytes):
                 pass
+        except BaseException as failure:  # It may be half spilled, and on another job's thread.
+            self._failure = failure
+            raise
         finally:
             with self._changed:
                 self._is_evicting = False

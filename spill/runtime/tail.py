@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import xxhash
 
+from spill.errors import DamagedSpillFileError
 from spill_memory import SpillFile
-from spill_rowformat.errors import CorruptDataError
 
 
 class Tail:
@@ -25,18 +25,23 @@ class Tail:
     def append(self, data: bytes) -> None:
         self._held += data
         if self._new_file and len(self._held) > self._most_bytes:
-            self._file = self._file or self._new_file()
-            self._file.append([self._held])
-            self._written.append((len(self._held), xxhash.xxh3_64_intdigest(self._held)))
+            self.write(self._held)
             self._held = bytearray()
+
+    def write(self, data: bytearray | memoryview) -> None:
+        """Straight to the file. It comes back as one part."""
+        assert self._new_file
+        self._file = self._file or self._new_file()
+        self._file.append([data])
+        self._written.append((len(data), xxhash.xxh3_64_intdigest(data)))
 
     def drained(self) -> Iterator[bytes | bytearray]:
         if self._file is not None:
             offset = 0
             for size, checksum in self._written:
-                part, offset = bytes(self._file.map(offset, size)), offset + size
+                part, offset = bytes(self._file.map(offset, size)) if size else b"", offset + size
                 if xxhash.xxh3_64_intdigest(part) != checksum:
-                    raise CorruptDataError("a spill file is damaged")
+                    raise DamagedSpillFileError
                 yield part
             self._file.close()
         yield self._held

@@ -59,6 +59,9 @@ class TableSource(Source):
     def __init__(self, table: pa.Table) -> None:
         self._table, self.stored_bytes = table, table.get_total_buffer_size()
         self.schema, self.row_count, self.description = table.schema, table.num_rows, "a table"
+        firsts = (column.chunk(0) for column in table.columns if column.num_chunks)
+        coded = (each for each in firsts if pa.types.is_dictionary(each.type))
+        self.dictionary_bytes = sum(each.dictionary.nbytes for each in coded if each.type.ordered)
 
     @property
     def decoded_bytes(self) -> int | None:

@@ -18,6 +18,7 @@ import spill
 from spill.runtime.heap import release_free_memory
 from spill.runtime.options import ProcessLimit
 from spill_memory import system
+from spill_memory.reservation import Admission
 from spill_stress.cases import Job
 from spill_stress.faults import Fault, FaultyFileSystem
 from spill_stress.operator import load_operator
@@ -140,7 +141,8 @@ class Attempt:
     def _progress(self, progress: spill.Progress) -> None:
         self._perhaps_shrink()
         for reservation in self._memory._budget.reservations() if self._job.is_harassed else ():
-            reservation._try_reclaim(1, reservation._admission)
+            if reservation.name != "neighbour":  # As another job would, whom a failure spares.
+                reservation._try_reclaim(1, Admission())
         if self._job.output != "reader" and self._strikes("consumer-leaves"):
             raise PlantedError
 

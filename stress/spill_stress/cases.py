@@ -28,7 +28,7 @@ FILE_FORMATS = "parquet", "arrow", "arrows", "spill"
 _JOINS = "inner", "inner", "left", "right", "full", "semi", "anti"
 _NUMBERS = 1000  # `n` is below this.
 # A tiny case takes a tenth of a second, a measured one a second or two, and a child ten.
-_SIZES = {"tiny": 0.965, "measured": 0.032, "child": 0.003}
+_SIZES = {"tiny": 0.977, "measured": 0.02, "child": 0.003}
 _OPERATOR_SIZES = {"tiny": 0.94, "child": 0.06}
 _WRITERS = "pyarrow", "pyarrow", "pyarrow", "pyarrow 1", "duckdb", "polars"
 
@@ -96,8 +96,8 @@ class Tables:
     def make(self, prefix: str = "", share: float = 1, keys: Sequence[str] = KEYS) -> Relation:
         rng = self._rng
         kinds = self._payload_kinds or some(rng, list(PAYLOAD_KINDS), 0, 4)
-        if self._payload_kinds is None and rng.random() < 0.1:
-            width = choose(rng, [20, 20, 20, 150])
+        if self._payload_kinds is None and rng.random() < 0.06:
+            width = choose(rng, [20] * 7 + [150])
             kinds = [choose(rng, ["float", "date", "bool"]) for _ in range(width)]
         pools = [payload_pool(kind, int(rng.integers(POOL_VARIANTS))) for kind in kinds]
         count = int(share * self._nbytes / (100 + sum(mean_bytes(pool) for pool, _ in pools)))
@@ -128,8 +128,8 @@ def make_case(seed: int, operator: str | None = None) -> Case:
     rng, size = np.random.default_rng(seed), size_of_case(seed, operator)
     is_child, is_tiny = size == "child", size == "tiny"
     if is_tiny:
-        limit_bytes = int(2e6 * 2 ** rng.uniform(0.5, 4) if operator else 6e5 * 4 ** rng.random())
-        scale = choose(rng, [0, 0.02, 0.2, 0.5, 0.5, 1, 1, 2])
+        limit_bytes = int(2e6 * 2 ** rng.uniform(0.5, 4) if operator else 9e5 * 2 ** rng.random())
+        scale = choose(rng, [0, 0.01, 0.03, 0.1, 0.1, 0.3, 0.3, 0.6, 0.6, 1.2])
     else:
         limit_bytes = int(rng.uniform(200e6, 300e6) if is_child else rng.uniform(30e6, 50e6))
         scale = rng.uniform(0.3, 1.2)
@@ -151,7 +151,7 @@ def make_case(seed: int, operator: str | None = None) -> Case:
     if rng.random() < 0.25:
         output_options["max_file_size"] = limit_bytes // choose(rng, [2, 10])
     if rng.random() < 0.2 and "id" in relation:
-        output_options |= {"partition_by": "id", "partitions": choose(rng, [1, 3, 40])}
+        output_options |= {"partition_by": "id", "partitions": choose(rng, [1, 3, 3, 3, 40])}
     job = Job(
         layouts,
         plan,
@@ -161,7 +161,7 @@ def make_case(seed: int, operator: str | None = None) -> Case:
         {} if output == "reader" else output_options,
         is_late=rng.random() < 0.85,
         max_open_files=choose(rng, [None, None, 1, 5]),
-        is_harassed=is_tiny and rng.random() < 0.15,
+        is_harassed=is_tiny and rng.random() < 0.3,
         is_measured=size == "measured",
         is_child=is_child,
     )
@@ -176,12 +176,12 @@ def _random_layout(rng: Rng, relation: Relation, size: str) -> Layout:
     kind = choose(
         rng, [*FILE_FORMATS, "parquet", *["table", "table", "stream"] * (size != "child")]
     )
-    rows = row_count(relation) // choose(rng, [1, 3, 7, 7, 60]) + 1
+    rows = row_count(relation) // choose(rng, [1, 1, 3, 3, 7, 7, 60]) + 1
     # A compressed batch of Arrow's has to fit in memory, which is not what is being tested.
     can_compress = kind in ("parquet", "spill") or rows * 50 < row_count(relation)
     compression = choose(rng, [None, "zstd", "lz4"]) if can_compress else None
     page_bytes = choose(rng, [2000, 20_000] if size == "tiny" else [20_000, 1 << 20])
-    files = choose(rng, [1, 1, 1, 1, 3, 3, 20])
+    files = choose(rng, [1] * 8 + [3, 3, 3, 20])
     return Layout(kind, rows, files, compression, choose(rng, _WRITERS), page_bytes)
 
 

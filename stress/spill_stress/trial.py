@@ -68,7 +68,9 @@ class _Advice(NamedTuple):
             re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in ("needs", "A limit of")
         )
         return limit and cls(
-            parse_size(needed[1]) if needed else 0, parse_size(limit[1]), "a row with" in message
+            parse_size(needed[1]) if needed else 0,
+            parse_size(limit[1]),
+            bool(re.search("a row|an ordered dictionary needs", message)),
         )
 
     def is_for_more_than(self, other: "_Advice") -> bool:

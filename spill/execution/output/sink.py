@@ -25,7 +25,7 @@ _MAX_TABLE_BATCHES = 4
 # A piece may be this much over its aim, rather than leave a small one behind it.
 _OVERSIZE = 1.25
 # An ordered dictionary is kept as lazy rows, and then also as an array with an index.
-_LAZY_GROWTH, _RESTORED_COPIES = 1.2, 1.25
+_LAZY_GROWTH, _RESTORED_COPIES = 1.15, 1.25
 
 
 class Sink:
@@ -86,9 +86,15 @@ class Sink:
         converters = self._format.schema.ordered_dictionaries
         self._dictionary_bytes = sum(each.order.get_total_buffer_size() for each in converters)
         nbytes = sum(each.remembered_bytes for each in converters)
-        nbytes += int(_RESTORED_COPIES * self._dictionary_bytes) - self._dictionaries.held_bytes
-        if nbytes > 0:
-            self._job.grow(self._dictionaries, nbytes, "an ordered dictionary")
+        nbytes += int(_RESTORED_COPIES * self._dictionary_bytes)
+        held_bytes = self._dictionaries.held_bytes
+        if nbytes > max(held_bytes, self._dictionaries.minimum_bytes):
+            # With what a task will need, so that a refusal's advice covers that too.
+            task_bytes = (self._format.dictionary_copies + 2) * self._dictionary_bytes
+            self._job.grow(
+                self._dictionaries, nbytes - held_bytes + task_bytes, "an ordered dictionary"
+            )
+            self._dictionaries.shrink(task_bytes)
 
     def _arriving_bytes(self) -> int:
         piece_bytes = min(self._job.part_bytes(is_regrouped=True), self._most_bytes)
