@@ -248,7 +248,8 @@ class Scheduler:
         """Charges for the result that it was set aside with, if there is room by now."""
         is_waiting = attempt.is_set_aside and attempt.ready and self._thread_count > 1
         if is_waiting and not self._short_of_memory:
-            nbytes = result_bytes(result := attempt.ready[-1][0])
+            result = attempt.ready[-1][0]
+            nbytes = 0 if isinstance(result, Parked) else result_bytes(result)
             if self._ledger.try_charge(attempt.stream, nbytes):
                 attempt.ready[-1], attempt.is_set_aside = (result, nbytes), False
         return not attempt.is_set_aside
@@ -366,26 +367,21 @@ class Scheduler:
             ]
 
     def _clear_the_way(self) -> None:
-        """Run a task that was set aside to its end, with its results going to disk."""
-        with self._changed:
-            if not (attempt := next((a for a in self._holders() if a.thread is None), None)):
-                self._changed.wait(_PROGRESS_SECONDS)
-                return
-            attempt.thread = threading.get_ident()
-        try:
-            self._park(attempt)
-        except BaseException:
-            attempt.thread = None
-            raise
-        if attempt.is_done:
-            attempt.thread = None
-        else:
-            attempt.is_set_aside = False
-            self._step(attempt)
-
-    def _park(self, attempt: _Attempt) -> None:
+        """Put waiting results on disk, and take a step of a task that was set aside."""
         with self._changed:  # This is rare enough for the others to wait.
-            for place, (result, nbytes) in enumerate(list(attempt.ready)):
-                if not isinstance(result, Parked):
-                    attempt.ready[place] = Parked(result, result_bytes(result), self._new_file), 0
-                    self._ledger.release(attempt.stream, nbytes)
+            holders = self._holders()
+            has_parked = sum(map(self._park, holders))
+            idle = (each for each in holders if each.thread is None and not each.is_done)
+            if (attempt := next(idle, None)) is None:
+                self._changed.wait(0 if has_parked else _PROGRESS_SECONDS)
+                return
+            attempt.thread, attempt.is_set_aside = threading.get_ident(), False
+        self._step(attempt)
+
+    def _park(self, attempt: _Attempt) -> bool:
+        waiting = [p for p, (each, _) in enumerate(attempt.ready) if not isinstance(each, Parked)]
+        for place in waiting:
+            result, nbytes = attempt.ready[place]
+            attempt.ready[place] = Parked(result, result_bytes(result), self._new_file), 0
+            self._ledger.release(attempt.stream, nbytes)
+        return bool(waiting)

@@ -24,6 +24,7 @@ _ARRANGING_BATCHES = 3
 # Condensing is tried each time that the chunks have grown by this factor. Its result needs
 # room too, so once the store has been full, it is tried earlier.
 _CONDENSING_GROWTH, _LEAST_CONDENSING_GROWTH, _CONDENSING_FULLNESS = 3, 1.4, 0.65
+_CONDENSED_SHARE = 0.75
 _JOINED_RUNS = 6
 
 
@@ -55,6 +56,7 @@ class Store(Generic[C, R]):
         ) = 0
         self._condensing_bytes = job.policy.least_store_bytes
         self._is_evicting = self.is_finished = self.has_spilled = False
+        self._condenses = False  # Whether the latest try was worth it.
         self.run_count = self.spilled_bytes = self.largest_chunk_bytes = 0
 
     def _write(self, chunks: list[C]) -> R:
@@ -209,11 +211,12 @@ class Store(Generic[C, R]):
             self._fullest_bytes = max(self._held_bytes, self._fullest_bytes)
             self._condensing_bytes = int(_CONDENSING_FULLNESS * self._fullest_bytes)
             # A short run would cost more than waiting for those that are being written.
-            if self._claims and self._longest_stretch()[0] < share_bytes // 2:
+            is_short = self._longest_stretch()[0] < share_bytes // 2
+            if self._claims and (is_short or self._condenses):
                 claims = self._claims
                 self._changed.wait_for(lambda: self._claims < claims, 1)
                 return True
-        return self._spill(share_bytes)
+        return (self._condenses and self._condense()) or self._spill(share_bytes)
 
     def _longest_stretch(self) -> tuple[int, int]:
         """Of neighbouring chunks: their bytes, and the place of the first."""
@@ -266,23 +269,32 @@ class Store(Generic[C, R]):
             self._unpaid_bytes += max(run.index_bytes - freed_bytes, 0)
         return run
 
-    def _condense(self) -> None:
+    def _condense(self) -> bool:
+        """Returns whether that freed anything."""
         with self._claimed(self._held_bytes) as chunks:
+            self._condenses = False
             if not chunks or (condensed := self._condensed(chunks)) is None:
-                return
-            made, old_bytes, new_bytes = [], sum(chunk.nbytes for chunk in chunks), 0
+                return False
+            made, old_bytes = [], sum(chunk.nbytes for chunk in chunks)
+            new_bytes = grown_bytes = 0
+            self._condenses = True
             for chunk in condensed:
-                if new_bytes + chunk.nbytes > old_bytes or not self.memory.try_grow(chunk.nbytes):
-                    self.memory.shrink(new_bytes)
-                    return
                 made.append(chunk)
                 new_bytes += chunk.nbytes
+                # The first batch of them is in the room that there is for spilling.
+                more_bytes = max(new_bytes - self.job.batch_bytes - grown_bytes, 0)
+                if new_bytes > _CONDENSED_SHARE * old_bytes or not self.memory.try_grow(more_bytes):
+                    self.memory.shrink(grown_bytes)
+                    self._condenses = False
+                    return False
+                grown_bytes += more_bytes
             chunks[:] = made
-            self.memory.shrink(old_bytes)
+            self.memory.shrink(old_bytes + grown_bytes - new_bytes)
         wanted_bytes = max(_CONDENSING_GROWTH * self._held_bytes, self.job.policy.least_store_bytes)
         latest_bytes = int(_CONDENSING_FULLNESS * self._fullest_bytes)
         is_pressed = _LEAST_CONDENSING_GROWTH * self._held_bytes < latest_bytes < wanted_bytes
         self._condensing_bytes = latest_bytes if is_pressed else wanted_bytes
+        return True
 
     def _join_runs(self) -> None:
         """The smallest few neighbours, so that the index cannot fill the memory."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from spill_stress import steps
 from spill_stress.steps import Relation, Step, row_count
@@ -30,6 +32,7 @@ _NUMBERS = 1000  # `n` is below this.
 # A tiny case takes a tenth of a second, a measured one a second or two, and a child ten.
 _SIZES = {"tiny": 0.977, "measured": 0.02, "child": 0.003}
 _OPERATOR_SIZES = {"tiny": 0.94, "child": 0.06}
+_MAX_GROWTH = 3
 _WRITERS = "pyarrow", "pyarrow", "pyarrow", "pyarrow 1", "duckdb", "polars"
 
 
@@ -139,6 +142,9 @@ def make_case(seed: int, operator: str | None = None) -> Case:
     for _ in range(0 if operator else choose(rng, [0, 1, 1, 1, 2, 2, 3])):
         plan.append(step := _random_step(rng, relation, tables, inputs))
         relation = step.expect(relation, inputs)
+        if (nbytes := _bytes_of(relation)) > _MAX_GROWTH * limit_bytes:  # A join repeats huge rows.
+            plan.append(step := steps.Limit(row_count(relation) * limit_bytes // nbytes))
+            relation = step.expect(relation, inputs)
 
     layouts = [_random_layout(rng, each, size) for each in inputs]
     output = choose(rng, [*FILE_FORMATS, *["reader", "reader"] * is_tiny])
@@ -170,6 +176,13 @@ def make_case(seed: int, operator: str | None = None) -> Case:
         job = Job([stream], [], limit_bytes // 2 if is_child else 4 * limit_bytes, "reader")
         job = replace(job, is_child=is_child, operator=operator)
     return Case(job, inputs, relation)
+
+
+def _bytes_of(relation: Relation) -> int:
+    texts = (column for column in relation.values() if pa.types.is_string(column.pool.type))
+    return sum(
+        int(np.append(pc.binary_length(c.pool).fill_null(0), 0)[c.picks].sum()) for c in texts
+    )
 
 
 def _random_layout(rng: Rng, relation: Relation, size: str) -> Layout:

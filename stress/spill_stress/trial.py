@@ -70,7 +70,7 @@ class _Advice(NamedTuple):
         return limit and cls(
             parse_size(needed[1]) if needed else 0,
             parse_size(limit[1]),
-            bool(re.search("a row|an ordered dictionary needs", message)),
+            bool(re.search("a row|an ordered dictionary needs|footer needs", message)),
         )
 
     def is_for_more_than(self, other: "_Advice") -> bool:

@@ -113,10 +113,14 @@ def _check_inspection(path, is_readable):
         assert is_readable
 
 
-def _strictly_read(path):
+def _strictly_read(path, by_group=False):
     if path.suffix == ".parquet":
         file = pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
-        table = file.read(use_threads=False)
+        if by_group:  # Read as a whole, damage to one group's levels can shift the next group too.
+            groups = range(file.num_row_groups)
+            table = pa.concat_tables(file.read_row_group(n, use_threads=False) for n in groups)
+        else:
+            table = file.read(use_threads=False)
     else:
         open_reader = pa.ipc.open_stream if path.suffix == ".arrows" else pa.ipc.open_file
         options = pa.ipc.IpcReadOptions(use_threads=False)
@@ -131,6 +135,6 @@ def _is_read_by_pyarrow_as(rows, path):
         if child := os.fork():
             return os.waitpid(child, 0)[1] == 0
     try:
-        os._exit(_strictly_read(path) != rows)
+        os._exit(_strictly_read(path) != rows and _strictly_read(path, by_group=True) != rows)
     finally:
         os._exit(1)

@@ -1,10 +1,10 @@
 """Grouping: each batch is reduced if that pays, states wait in buckets, and tasks reduce those."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
+from spill.batches.sizing import held_bytes
 from spill.execution.buckets import BucketChunk, BucketStore, Stretches, spans_of
 from spill.execution.group.choosing import First
 from spill.execution.group.reduction import Accumulator, Reducer
@@ -55,8 +55,17 @@ class _States(BucketStore):
         first = self.reduced([sample := next(batches)])
         if sum(map(len, first)) > _WORTHWHILE_RATIO * len(sample):
             return None
-        reduced = itertools.chain(drained(first), (r for b in batches for r in self.reduced([b])))
-        return (self._chunk(self.hash(batch)) for batch in reduced)
+        return (self._chunk(self.hash(batch)) for batch in self._in_turn(first, batches))
+
+    def _in_turn(
+        self, reduced: list[pa.RecordBatch], batches: Iterator[pa.RecordBatch]
+    ) -> Iterator[pa.RecordBatch]:
+        """Each is reduced with what is left of those before it, until that is worth handing on."""
+        for batch in batches:
+            if sum(map(held_bytes, reduced)) > self.job.batch_bytes // 3:
+                yield from drained(reduced)
+            reduced = self.reduced([*reduced, batch])
+        yield from drained(reduced)
 
 
 class HashAggregate(Operator):
