@@ -196,11 +196,11 @@ class Job:
     def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
         self.make_room(self.policy.row_room_bytes(row_bytes), purpose)
 
-    def obtain(self, store: Reservation, nbytes: int) -> bool:
+    def obtain(self, store: Reservation, nbytes: int, spare_bytes: int = 0) -> bool:
         """Grow a store's reservation if that leaves the tasks their room. It never waits."""
         if store.held_bytes + nbytes <= store.minimum_bytes:
             return store.try_grow(nbytes)
-        wanted_bytes = nbytes + self._ledger.lacking_bytes
+        wanted_bytes = nbytes + spare_bytes + self._ledger.lacking_bytes
         is_starved = store.held_bytes + nbytes <= self.policy.fair_store_bytes
         if is_starved:
             self._account.free_up(store, wanted_bytes)

@@ -24,7 +24,7 @@ _ARRANGING_BATCHES = 3
 # Condensing is tried each time that the chunks have grown by this factor. Its result needs
 # room too, so once the store has been full, it is tried earlier.
 _CONDENSING_GROWTH, _LEAST_CONDENSING_GROWTH, _CONDENSING_FULLNESS = 3, 1.4, 0.65
-_CONDENSED_SHARE = 0.75
+_LEAST_CONDENSED_CHUNKS, _CONDENSED_SHARE = 2, 0.75
 _JOINED_RUNS = 6
 
 
@@ -56,6 +56,7 @@ class Store(Generic[C, R]):
         ) = 0
         self._condensing_bytes = job.policy.least_store_bytes
         self._is_evicting = self.is_finished = self.has_spilled = False
+        self._condensed_bytes = 0
         self._condenses = False  # Whether the latest try was worth it.
         self.run_count = self.spilled_bytes = self.largest_chunk_bytes = 0
 
@@ -111,7 +112,7 @@ class Store(Generic[C, R]):
     def add(self, lane: Lane, chunk: C) -> None:
         nbytes, entry = chunk.nbytes, chunk
         self.largest_chunk_bytes = max(self.largest_chunk_bytes, nbytes)
-        while not (is_held := self.job.obtain(self.memory, nbytes)) and self._spill_some():
+        while not (is_held := self._obtain(nbytes)) and self._spill_some():
             pass
         if not is_held:
             entry = self._run_of([chunk], 0)  # type: ignore[assignment]
@@ -201,6 +202,10 @@ class Store(Generic[C, R]):
         with self._changed:  # Those who are spilling already ask for nothing, so they will end.
             self._changed.wait_for(lambda: not self._claims or self._held_bytes < held_bytes)
 
+    def _obtain(self, nbytes: int) -> bool:
+        """While condensing pays, it leaves room for the result."""
+        return self.job.obtain(self.memory, nbytes, 2 * self._condensed_bytes * self._condenses)
+
     def _place_of(self, lane: Lane | Run) -> int:
         return next(i for i in reversed(range(len(self._entries))) if self._entries[i] is lane)
 
@@ -272,8 +277,10 @@ class Store(Generic[C, R]):
     def _condense(self) -> bool:
         """Returns whether that freed anything."""
         with self._claimed(self._held_bytes) as chunks:
-            self._condenses = False
-            if not chunks or (condensed := self._condensed(chunks)) is None:
+            if len(chunks) < _LEAST_CONDENSED_CHUNKS:
+                return False
+            if (condensed := self._condensed(chunks)) is None:
+                self._condenses = False
                 return False
             made, old_bytes = [], sum(chunk.nbytes for chunk in chunks)
             new_bytes = grown_bytes = 0
@@ -288,7 +295,7 @@ class Store(Generic[C, R]):
                     self._condenses = False
                     return False
                 grown_bytes += more_bytes
-            chunks[:] = made
+            chunks[:], self._condensed_bytes = made, new_bytes
             self.memory.shrink(old_bytes + grown_bytes - new_bytes)
         wanted_bytes = max(_CONDENSING_GROWTH * self._held_bytes, self.job.policy.least_store_bytes)
         latest_bytes = int(_CONDENSING_FULLNESS * self._fullest_bytes)

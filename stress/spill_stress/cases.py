@@ -30,9 +30,11 @@ FILE_FORMATS = "parquet", "arrow", "arrows", "spill"
 _JOINS = "inner", "inner", "left", "right", "full", "semi", "anti"
 _NUMBERS = 1000  # `n` is below this.
 # A tiny case takes a tenth of a second, a measured one a second or two, and a child ten.
-_SIZES = {"tiny": 0.977, "measured": 0.02, "child": 0.003}
+_SIZES = {"tiny": 0.983, "measured": 0.015, "child": 0.002}
 _OPERATOR_SIZES = {"tiny": 0.94, "child": 0.06}
 _MAX_GROWTH = 3
+_STEP_BYTES = 200_000
+_HOLDERS = {steps.Sort: 1, steps.Shuffle: 1, steps.Group: 2, steps.Join: 3, steps.Distinct: 3}
 _WRITERS = "pyarrow", "pyarrow", "pyarrow", "pyarrow 1", "duckdb", "polars"
 
 
@@ -131,10 +133,10 @@ def make_case(seed: int, operator: str | None = None) -> Case:
     rng, size = np.random.default_rng(seed), size_of_case(seed, operator)
     is_child, is_tiny = size == "child", size == "tiny"
     if is_tiny:
-        limit_bytes = int(2e6 * 2 ** rng.uniform(0.5, 4) if operator else 9e5 * 2 ** rng.random())
+        limit_bytes = int(2e6 * 2 ** rng.uniform(0.5, 4) if operator else 8e5 * 1.5 ** rng.random())
         scale = choose(rng, [0, 0.01, 0.03, 0.1, 0.1, 0.3, 0.3, 0.6, 0.6, 1.2])
     else:
-        limit_bytes = int(rng.uniform(200e6, 300e6) if is_child else rng.uniform(30e6, 50e6))
+        limit_bytes = int(rng.uniform(200e6, 300e6) if is_child else rng.uniform(24e6, 40e6))
         scale = rng.uniform(0.3, 1.2)
     tables = Tables(rng, int(limit_bytes * scale * rng.uniform(0.7, 1.3)))
 
@@ -146,6 +148,8 @@ def make_case(seed: int, operator: str | None = None) -> Case:
             plan.append(step := steps.Limit(row_count(relation) * limit_bytes // nbytes))
             relation = step.expect(relation, inputs)
 
+    if is_tiny and not operator:  # Each step has minimums, and most cases should be admitted.
+        limit_bytes += _STEP_BYTES * sum(_HOLDERS.get(type(step), 0) for step in plan)
     layouts = [_random_layout(rng, each, size) for each in inputs]
     output = choose(rng, [*FILE_FORMATS, *["reader", "reader"] * is_tiny])
     options = {

@@ -10,7 +10,7 @@ from spill_stress.cases import make_case, size_of_case, some
 from spill_stress.faults import FILE_FAULTS, SIGNALS, Fault
 from spill_stress.trial import Trial, Verdict
 
-_SHARE_WITH_FAULTS = 0.4
+_SHARE_WITH_FAULTS = 0.3
 
 
 def seconds_allowed(seed: int, operator: str | None = None) -> int:

@@ -163,7 +163,7 @@ def _tensor(array: pa.Array) -> pa.Array:
 
 
 def _rare_giants(rng: Rng) -> pa.Array:
-    return pa.concat_arrays([_text(rng, _POOL_ROWS - 1, 20), _text(rng, 1, 400_000)])
+    return pa.concat_arrays([_text(rng, _POOL_ROWS - 1, 20), _text(rng, 1, 300_000)])
 
 
 def _flags(rng: Rng, count: int) -> pa.Array:

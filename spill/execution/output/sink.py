@@ -25,7 +25,7 @@ _MAX_TABLE_BATCHES = 4
 # A piece may be this much over its aim, rather than leave a small one behind it.
 _OVERSIZE = 1.25
 # An ordered dictionary is kept as lazy rows, and then also as an array with an index.
-_LAZY_GROWTH, _RESTORED_COPIES = 1.15, 1.25
+_LAZY_GROWTH, _RESTORED_COPIES = 1.2, 1.25
 
 
 class Sink:
@@ -52,7 +52,9 @@ class Sink:
         job.expect_task(self._scratch_bytes, f"writing {len(schema):,} columns")
         self._footer = job.reserve("footer", job.batch_bytes // 2)
         output.new_tail = functools.partial(Tail, job.scratch_file, job.batch_bytes // 2)
-        self._dictionary_bytes = int(_LAZY_GROWTH * dictionary_bytes)
+        self._dictionary_bytes = self._expected_dictionary_bytes = int(
+            _LAZY_GROWTH * dictionary_bytes
+        )
         held_bytes = int((1 + _RESTORED_COPIES) * self._dictionary_bytes)
         self._dictionaries = job.reserve("an ordered dictionary", held_bytes)
         # A reader that has its own copy, or is learning its order, may be waiting meanwhile.
@@ -90,7 +92,8 @@ class Sink:
         held_bytes = self._dictionaries.held_bytes
         if nbytes > max(held_bytes, self._dictionaries.minimum_bytes):
             # With what a task will need, so that a refusal's advice covers that too.
-            task_bytes = (self._format.dictionary_copies + 2) * self._dictionary_bytes
+            unexpected_bytes = max(self._dictionary_bytes - self._expected_dictionary_bytes, 0)
+            task_bytes = (self._format.dictionary_copies + 2) * unexpected_bytes
             self._job.grow(
                 self._dictionaries, nbytes - held_bytes + task_bytes, "an ordered dictionary"
             )

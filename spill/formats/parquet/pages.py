@@ -34,7 +34,6 @@ _DICTIONARY_ENCODINGS = 2, RLE_DICTIONARY
 _MAX_HEADER_BYTES = 16 << 20
 # Writers get a chunk's total size wrong, so it is held only against a page of more than this.
 _HARMLESS_BYTES = 4 << 20
-_UNCOUNTED_BYTES = 100  # Old writers left a dictionary's header out of its chunk's size.
 
 
 class Page(NamedTuple):
@@ -61,9 +60,10 @@ def pages_of(file: Readable, chunk: ChunkPlace) -> Iterator[Page]:
     """Raises ValueError if a header is damaged."""
     at, values_left = chunk.offset, chunk.values
     most_bytes = min(max(chunk.uncompressed_bytes, _HARMLESS_BYTES), 2**31 - 1)
-    headers = _headers(file, at, at + chunk.stored_bytes)
+    stop, uncounted_bytes = at + chunk.stored_bytes, 0
+    headers = _headers(file, at, stop)
     while values_left > 0:
-        if (beyond := at - chunk.offset - chunk.stored_bytes) == 0 or beyond > _UNCOUNTED_BYTES:
+        if at == stop or at >= stop + uncounted_bytes:
             raise ValueError("a column's pages have fewer values than the footer says")
         page = _page(next(headers), at)
         sizes = page.uncompressed_bytes, page.values, page.rows or 0, *(page.level_bytes or ())
@@ -76,7 +76,11 @@ def pages_of(file: Readable, chunk: ChunkPlace) -> Iterator[Page]:
             raise ValueError("a page header has an impossible size")
         if (at := page.offset + page.stored_bytes) > file.size:
             raise ValueError("a page runs past the end of the file")
+        if page.is_dictionary:  # Old writers left its header out of its chunk's size.
+            uncounted_bytes = page.offset - page.header_offset
         values_left -= 0 if page.is_dictionary else page.values
+        if not values_left and at > stop and at != stop + uncounted_bytes:
+            raise ValueError("a page runs past the end of its column")
         yield page
 
 

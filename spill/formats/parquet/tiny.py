@@ -17,6 +17,7 @@ from spill.formats.reading import (
     converters_of,
 )
 from spill.formats.windows import StreamCursor
+from spill_kernels.raw import POOL
 from spill_rowformat.parts import batch_of
 from spill_rowformat.validation import validate_leaves
 
@@ -67,7 +68,12 @@ class TinyGroupsCursor(StreamCursor):
         with self._context.open(file.file) as opened:
             metadata = footer.for_pyarrow(list(map(footer.group_bytes, groups)))
             reader = file.for_pyarrow(opened.native, metadata)
-            table = reader.read_all(self._leaves, use_threads=False)
+            if any(footer.columns[leaf].max_repetition_level for leaf in self._leaves):
+                # Together, damage to the levels of one could shift the rows of the next.
+                tables = (reader.read_row_group(n, self._leaves, False) for n in range(len(groups)))
+                table = pa.concat_tables(tables).combine_chunks(POOL)
+            else:
+                table = reader.read_all(self._leaves, use_threads=False)
         table.validate()
         if table.num_rows != rows:
             raise ValueError("a row group does not have the rows that its footer says")
