@@ -27,6 +27,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.selectivity
 	$(BIN)/python -m benchmarks.jobs
+	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.cluster
 

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+TPC_H = "lineitem", "orders"
+_ROOMY_BYTES = 8_000_000_000
+
 
 @dataclass(frozen=True)
 class Job:
@@ -9,10 +12,13 @@ class Job:
     tables: tuple[str, ...]
     suffix: str = ".parquet"
     """Of its inputs and its output."""
+    limit_bytes: int | None = None
+    """If it is not the run's."""
 
     @property
     def name(self) -> str:
-        name = self.operation if len(self.tables) > 1 else f"{self.operation}-{self.tables[0]}"
+        name = "pipeline" if self.operation == "pipeline" else f"{self.operation}-{self.tables[0]}"
+        name += f"@{self.limit_bytes // 10**9}GB" if self.limit_bytes else ""
         return name if self.suffix == ".parquet" else name + self.suffix
 
     @property
@@ -22,7 +28,16 @@ class Job:
 
     @property
     def has_wide_rows(self) -> bool:
-        return "flat" not in self.tables
+        return self.tables[0] not in ("flat", *TPC_H)
+
+    @property
+    def sort_keys(self) -> list[str]:
+        return ["l_shipdate", "l_partkey"] if self.tables[0] in TPC_H else ["key"]
+
+    @property
+    def compression(self) -> str:
+        """Of its output, if that is Parquet."""
+        return "zstd" if self.tables[0] == "text" else "snappy"
 
 
 JOBS = {
@@ -31,6 +46,11 @@ JOBS = {
         Job("sort", ("embeddings",)),
         Job("sort", ("nested",)),
         Job("sort", ("flat",)),
+        Job("sort", ("text",)),
+        Job("sort", ("lineitem",)),
+        Job("join", TPC_H),
+        Job("sort", ("embeddings",), limit_bytes=_ROOMY_BYTES),
+        Job("sort", ("flat",), limit_bytes=_ROOMY_BYTES),
         Job("pipeline", ("nested", "embeddings")),
         Job("shuffle", ("embeddings",)),
         Job("shuffle", ("nested",)),

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from benchmarks.jobs import Entry
+from benchmarks.journal import Entry
 
 _JOBS = {
     "sort-embeddings": "Sort embeddings",
@@ -19,23 +17,24 @@ _ENGINES = {
     "spill": ("spill", "#d95f02"),
     "duckdb": ("DuckDB", "#34546e"),
     "polars": ("Polars", "#6f97b5"),
-    "datafusion": ("DataFusion", "#b5cadb"),
+    "datafusion": ("DataFusion", "#9fbad0"),
+    "chdb": ("chDB", "#d0dde8"),
 }
 _LABEL_BACKGROUND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
-def draw(results: Mapping[str, Mapping[str, "Entry"]], limit_bytes: int, path: Path) -> None:
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+def draw(results: Mapping[str, Mapping[str, Entry]], limit_bytes: int, path: Path) -> None:
+    figure = Figure(figsize=(10, 4.8), layout="constrained")
     time, memory = figure.subplots(1, 2, sharey=True)
     jobs, legend = [job for job in _JOBS if job in results], {}
     for row, job in enumerate(jobs):
         for place, (engine, (label, colour)) in enumerate(_ENGINES.items()):
             if (entry := results[job].get(engine)) is None:
                 continue
-            y = row + 0.2 * place - 0.3
+            y = row + 0.17 * place - 0.34
             for axes, value in ((time, entry.seconds), (memory, entry.peak_bytes / 1e6)):
                 legend[label] = bars = axes.barh(
-                    y, 0 if entry.failure else value, 0.18, color=colour
+                    y, 0 if entry.failure else value, 0.15, color=colour
                 )
                 text = entry.failure or f"{value:,.0f}"
                 axes.bar_label(bars, [text], padding=3, fontsize=8, bbox=_LABEL_BACKGROUND)
@@ -47,5 +46,5 @@ def draw(results: Mapping[str, Mapping[str, "Entry"]], limit_bytes: int, path: P
     for axes in (time, memory):
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(x=0.1)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=100)

@@ -1,50 +1,26 @@
 """Whole jobs, Parquet to Parquet, in spill and in its peers under the same memory limit."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
-import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import spill
 from benchmarks import chart, targets, workloads
-from benchmarks.catalog import JOBS, Job
+from benchmarks.catalog import JOBS, TPC_H, Job
 from benchmarks.engines import PEERS, SETTINGS
+from benchmarks.journal import Entry, Journal
 from benchmarks.report import print_header, print_row, print_setting
 from benchmarks.verify import Expected, default_parquet_bytes
 from spill_kernels import load_kernels
 from spill_memory import parse_size
-from spill_stress.measure import Measurement, measure
-
-
-@dataclass
-class Entry:
-    """One engine, with one of its settings, on one job."""
-
-    engine: str
-    setting: str
-    runs: list[Measurement] = field(default_factory=list)
-    failure: str | None = None
-    stats: dict[str, int] = field(default_factory=dict)
-    size_ratio: float | None = None
-    """Of its output to pyarrow's default for the same rows."""
-
-    @property
-    def seconds(self) -> float:
-        return float("inf") if self.failure else statistics.median(r.seconds for r in self.runs)
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(run.peak_bytes for run in self.runs)
-
-    def cell(self, limit_bytes: int) -> str:
-        over = " (over)" * (self.peak_bytes > limit_bytes)
-        return self.failure or f"{self.seconds:.1f} s, {self.peak_bytes / 1e6:,.0f} MB{over}"
+from spill_stress.measure import measure
 
 
 def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parquet") -> Path:
@@ -55,6 +31,11 @@ def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parque
         if suffix == ".spill":
             parquet = table_path(folder, name, gigabytes)
             spill.scan(parquet).write(unfinished, memory="512MB", overwrite=True)
+        elif name in TPC_H:  # Its scale factor is about its size in GB.
+            with unfinished.open("wb") as file:
+                generator = Path(sys.executable).with_name("tpchgen-cli")
+                options = "--scale-factor", f"{gigabytes:g}", "--tables", name, "--stdout"
+                subprocess.run([generator, "parquet", *options], stdout=file, check=True)
         else:
             workloads.write(name, gigabytes, str(unfinished))
         unfinished.rename(path)
@@ -62,11 +43,22 @@ def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parque
 
 
 def run_once(
-    entry: Entry, job: Job, inputs: list[Path], expected: Expected, options: argparse.Namespace
+    entry: Entry,
+    job: Job,
+    inputs: list[Path],
+    expected: Callable[[], Expected],
+    options: argparse.Namespace,
 ) -> None:
     with tempfile.TemporaryDirectory(dir=options.data) as scratch:
         output = Path(scratch, f"output{job.suffix}")
-        arguments = entry.engine, entry.setting, job.name, options.memory, output, *inputs
+        arguments = (
+            entry.engine,
+            entry.setting,
+            job.name,
+            job.limit_bytes or options.memory,
+            output,
+            *inputs,
+        )
         os.sync()  # Nobody pays for the writes of the run before.
         run = measure(
             [sys.executable, "-m", "benchmarks.engines", *arguments], timeout=options.timeout
@@ -75,12 +67,16 @@ def run_once(
             entry.failure = "times out" if run.seconds >= options.timeout else "fails"
             reason = (run.output.strip().splitlines() or [f"exit code {run.exit_code}"])[-1]
             print(f"{job.name}, {entry.engine}, {entry.setting}: {reason[:200]}", file=sys.stderr)
-        elif not entry.runs and (problem := expected.problem_with(output)):
+        elif not entry.runs and (
+            problem := expected().problem_with(output, entry.engine != "chdb")
+        ):
             entry.failure = f"output {problem}"
         elif (stats := Path(f"{output}.json")).exists():
             entry.stats = json.loads(stats.read_text())
             if not entry.runs and job.has_peers and entry.engine == "spill":
-                entry.size_ratio = output.stat().st_size / default_parquet_bytes(output)
+                entry.size_ratio = output.stat().st_size / default_parquet_bytes(
+                    output, job.compression
+                )
         entry.runs.append(run)
 
 
@@ -93,7 +89,8 @@ def take_turns(
 ) -> dict[str, Entry]:
     """Tries every setting of each engine once, and then repeats each engine's best."""
     for entry in itertools.chain(*contenders.values()):
-        run(entry)
+        if not entry.runs:
+            run(entry)
     for runs_due in range(2, rounds + 1):
         for entries in contenders.values():
             # A setting can finish once and fail the next time. The next best then catches up.
@@ -104,15 +101,21 @@ def take_turns(
 
 def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
     inputs = [table_path(options.data, name, options.gigabytes, job.suffix) for name in job.tables]
-    expected = Expected(job, inputs)
+    expected = functools.cache(lambda: Expected(job, inputs))
+    reused = SETTINGS if options.resume else PEERS if options.saved_peers else ()
+    journal = Journal(options.data / "runs.json", reused)
+    conditions = f"{job.name}, {options.gigabytes:g} GB in {job.limit_bytes or options.memory}"
     ours = ["spill", "spill-never"][: 1 + (job.operation == "pipeline")]
     contenders = {
-        engine: [Entry(engine, setting) for setting in SETTINGS[engine]]
+        engine: [journal.entry(conditions, engine, setting) for setting in SETTINGS[engine]]
         for engine in (options.engines if job.has_peers else ours)
     }
-    return take_turns(
-        contenders, options.rounds, lambda entry: run_once(entry, job, inputs, expected, options)
-    )
+
+    def run(entry: Entry) -> None:
+        run_once(entry, job, inputs, expected, options)
+        journal.record(conditions, entry)
+
+    return take_turns(contenders, options.rounds, run)
 
 
 def main() -> None:
@@ -124,6 +127,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--timeout", type=int, default=300, help="seconds for one run")
     parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"))
+    parser.add_argument("--resume", action="store_true", help="keep every run that was saved")
+    parser.add_argument("--saved-peers", action="store_true", help="keep the peers' saved runs")
     parser.add_argument("--chart", type=Path, help="draw the README's picture here")
     options = parser.parse_args()
 
@@ -138,11 +143,17 @@ def main() -> None:
         results[name] = entries = compare(JOBS[name], options)
         stats = entries["spill"].stats if "spill" in entries else {}
         counts = stats and f"{stats['values_encoded']:,} / {stats['values_decoded']:,}"
-        cells = (entries[e].cell(options.memory) if e in entries else "" for e in engines)
+        cells = (
+            entries[e].cell(JOBS[name].limit_bytes or options.memory) if e in entries else ""
+            for e in engines
+        )
         print_row(name, *cells, counts or "")
     print()
     print_header(["Measure", "Result", "Target", ""])
-    for row in itertools.chain(targets.of_jobs(results), targets.of_starting(options.data)):
+    for row in itertools.chain(
+        targets.of_jobs(results),
+        targets.of_starting(options.data) if len(results) == len(JOBS) else (),
+    ):
         print_row(*row)
     if options.chart:
         chart.draw(results, options.memory, options.chart)

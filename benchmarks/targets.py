@@ -6,29 +6,31 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.engines import PEERS
+from benchmarks.journal import Entry
 from spill_stress.measure import measure
-
-if TYPE_CHECKING:
-    from benchmarks.jobs import Entry
 
 Row = tuple[str, str, str, str]
 
 _AGAINST_PEERS = {
     "sort-embeddings": 1.75,
-    "sort-nested": 1.75,
-    "pipeline": 3,
+    "sort-nested": 2.75,
+    "sort-text": 2,
+    "sort-lineitem": 1.3,
+    "join-lineitem": 1,
+    "sort-embeddings@8GB": 1,
+    "sort-flat@8GB": 1,
+    "pipeline": 3.5,
     "shuffle-embeddings": 1.75,
     "shuffle-nested": 1.75,
     "distinct-embeddings": 1.75,
     "distinct-nested": 1.75,
-    "sort-flat": 1,
-    "group-flat": 1,
+    "sort-flat": 2,
+    "group-flat": 1.2,
 }
 _ONE_KERNEL = """
 import numba, pyarrow
@@ -48,7 +50,7 @@ def _row(what: str, value: float, target: float, *, at_most: bool = False, unit:
     return what, shown, f"{'at most ' * at_most}{target:g}{unit}", verdict
 
 
-def of_jobs(results: Mapping[str, Mapping[str, "Entry"]]) -> Iterator[Row]:
+def of_jobs(results: Mapping[str, Mapping[str, Entry]]) -> Iterator[Row]:
     """Only those whose jobs were run. A peer counts even if it broke the limit."""
 
     def seconds(job: str, *engines: str) -> float:

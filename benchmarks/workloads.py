@@ -2,17 +2,19 @@
 
     python -m benchmarks.workloads NAME GIGABYTES OUTPUT [--seed N]
 
-OUTPUT ends in .parquet (pyarrow's defaults, row groups of about 64 MB) or .arrow (IPC file,
+OUTPUT ends in .parquet (Snappy, or zstd for text; row groups of about 64 MB) or .arrow (IPC file,
 batches of about 8 MB). GIGABYTES is the size as Arrow arrays. Every table has `id` (0..n-1) and
 `key` (random int64); `id` joins any two of them.
 """
 
 import argparse
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 Rng = np.random.Generator
@@ -88,7 +90,23 @@ def flat(rng: Rng, rows: int) -> dict[str, pa.Array]:
     }
 
 
-WORKLOADS = {make.__name__: make for make in (embeddings, nested, flat)}
+@functools.cache
+def _vocabulary() -> pa.Array:
+    rng = np.random.default_rng(0)
+    offsets = _offsets(rng.integers(2, 11, 50_000))
+    letters = rng.integers(ord("a"), ord("z") + 1, offsets[-1].as_py(), np.uint8)
+    return pa.StringArray.from_buffers(50_000, offsets.buffers()[1], pa.py_buffer(letters))
+
+
+def text(rng: Rng, rows: int) -> dict[str, pa.Array]:
+    """Documents of a few hundred words, some far longer, with a natural language's frequencies."""
+    lengths = rng.lognormal(5.3, 0.8, rows).astype(np.int64) + 1
+    words = _vocabulary().take((50_000 ** rng.random(int(lengths.sum()))).astype(np.int64))
+    documents = pc.binary_join(pa.ListArray.from_arrays(_offsets(lengths), words), " ")
+    return {"source": _words(rng, rows), "text": documents}
+
+
+WORKLOADS = {make.__name__: make for make in (embeddings, nested, flat, text)}
 
 
 def batches(name: str, gigabytes: float, seed: int = 0) -> Iterator[pa.RecordBatch]:
@@ -112,7 +130,9 @@ def write(name: str, gigabytes: float, path: str, seed: int = 0) -> None:
             for batch in reader:
                 writer.write_batch(batch)
         return
-    with pq.ParquetWriter(path, first.schema) as writer:
+    with pq.ParquetWriter(
+        path, first.schema, compression="zstd" if name == "text" else "snappy"
+    ) as writer:
         while group := list(itertools.islice(reader, BATCHES_PER_ROW_GROUP)):
             table = pa.Table.from_batches(group)
             writer.write_table(table, row_group_size=table.num_rows)

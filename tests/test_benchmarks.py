@@ -16,12 +16,18 @@ def test_a_job_is_run_and_verified_beside_a_peer(tmp_path):
     options = argparse.Namespace(
         data=tmp_path, gigabytes=0.01, engines=["spill", "polars"], rounds=1, timeout=120
     )
-    options.memory = 512_000_000
+    options.memory, options.resume, options.saved_peers = 512_000_000, False, False
     entries = jobs.compare(JOBS["pipeline"], options)
     assert {name: entry.failure for name, entry in entries.items()} == dict.fromkeys(
         options.engines
     )
     assert entries["spill"].stats["values_encoded"] > 0
+
+    options.saved_peers = True
+    again = jobs.compare(JOBS["pipeline"], options)
+    assert (again["polars"], again["spill"] == entries["spill"]) == (entries["polars"], False)
+    options.resume = True
+    assert jobs.compare(JOBS["pipeline"], options) == again
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,7 @@ class Plan:
             spill_codec: "none", "lz4", "zstd" or "snappy", or "auto" for whichever is fastest.
             lazy: Whether carried columns are packed into lazy rows; "auto" does where it pays.
             ordered: False gives up the order of rows, but for that of sort keys, to save time.
-            threads: By default, one for each core.
+            threads: By default, one for each core, within a container's quota.
             progress: Called on this thread as rows are read and written.
             timeline: A JSON file in which to record memory over time, for `spill-stress draw`.
         """

@@ -53,7 +53,7 @@ def test_public_files_copy_to_spill_and_back(path, tmp_path):
 
 
 def test_a_sort_from_file_to_file_touches_no_payload(nested, tmp_path, manager):
-    stats = spill.scan(nested).sort("key").write(tmp_path / "out.spill", memory=manager("16MB"))
+    stats = spill.scan(nested).sort("key").write(tmp_path / "out.spill", memory=manager("12MB"))
     assert (stats.values_encoded, stats.values_decoded) == (0, 0)
     assert stats.spilled_bytes > 0
     assert collect(spill.scan(tmp_path / "out.spill")).equals(NESTED.sort_by("key"))
