@@ -194,7 +194,11 @@ class Job:
             release_free_memory()
 
     def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
-        self.make_room(self.policy.row_room_bytes(row_bytes), purpose)
+        try:
+            self.make_room(self.policy.row_room_bytes(row_bytes), purpose)
+        except MemoryLimitError as error:  # The advice must see the row into the output, too.
+            error.missing_bytes += self.policy.dictionary_bytes
+            raise
 
     def obtain(self, store: Reservation, nbytes: int, spare_bytes: int = 0) -> bool:
         """Grow a store's reservation if that leaves the tasks their room. It never waits."""

@@ -92,6 +92,8 @@ class Policy:
         self.least_store_bytes = _LEAST_STORE_BATCHES * batch_bytes
         self.spilling_bytes = _SPILLING_BATCHES * batch_bytes * bool(holders)
         self._scratch_bytes = self._column_bytes = 0
+        self.dictionary_bytes = 0
+        """What a task of the output takes for ordered dictionaries, as far as is known."""
         self.index_bytes = _RUNS_TO_COME * _RUN_BYTES * holders
         self.buckets = _within(batch_bytes // _BUCKET_STRETCH_BYTES, *_BUCKETS_RANGE)
 

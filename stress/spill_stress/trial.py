@@ -58,24 +58,26 @@ class Verdict:
 
 
 class _Advice(NamedTuple):
-    needed_bytes: int
     limit_bytes: int
-    is_for_a_row: bool
+    needed_bytes: int
+    footer_bytes: int
+    """Held when a `.spill` file's footer could grow no further."""
+    is_for_a_value: bool
 
     @classmethod
-    def of(cls, message: str) -> "_Advice | None":
-        needed, limit = (
-            re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in ("needs", "A limit of")
-        )
-        return limit and cls(
-            parse_size(needed[1]) if needed else 0,
-            parse_size(limit[1]),
-            bool(re.search("a row|an ordered dictionary needs|footer needs", message)),
-        )
+    def of(cls, message: str) -> "_Advice":
+        patterns = "A limit of", "needs", "footer needs.* footer"
+        sizes = (re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in patterns)
+        limit_bytes, needed_bytes, footer_bytes = (parse_size(s[1]) if s else 0 for s in sizes)
+        is_for_a_value = re.search("a row|an ordered dictionary needs", message) is not None
+        return cls(limit_bytes, needed_bytes, footer_bytes, is_for_a_value)
 
     def is_for_more_than(self, other: "_Advice") -> bool:
-        is_news = self.is_for_a_row and not other.is_for_a_row
-        return is_news or self.needed_bytes > 1.25 * other.needed_bytes
+        return (
+            self.is_for_a_value > other.is_for_a_value
+            or self.footer_bytes > other.footer_bytes
+            or self.needed_bytes > 1.25 * other.needed_bytes
+        )
 
 
 class Trial:
@@ -123,7 +125,7 @@ class Trial:
         one_thread = job.options | {"threads": 1}
         if job.options != one_thread and not self._is_refused(options=one_thread):
             problems.append(f"it fits on one thread, but: {refused.message}")
-        if (advice := _Advice.of(refused.message)) is None:
+        if not (advice := _Advice.of(refused.message)).limit_bytes:
             problems.append(f"a refusal has no advice: {refused.message}")
             return refused
         less_bytes = int(advice.limit_bytes / _ADVICE_MARGIN)
@@ -133,7 +135,7 @@ class Trial:
         if (outcome := self.run(None)).error != _REFUSAL or problems:
             return outcome
         # A job cannot know of a larger value in rows that it has not reached.
-        if (later := _Advice.of(outcome.message)) and later.is_for_more_than(advice):
+        if _Advice.of(outcome.message).is_for_more_than(advice):
             self.verdict.counts["refusals for a larger value"] += 1
             return self._after_advice(outcome)
         problems.append(f"the advice failed: {refused.message}; then {outcome.message}")

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from spill.batches.sizing import coalesce, cut, held_bytes, weight_of
 from spill.execution.operator import Operator, Transform
+from spill.execution.output.dictionaries import OrderedDictionaries
 from spill.formats.writing import Encoder, Piece
 from spill.runtime.job import Job
 from spill.runtime.tail import Tail
@@ -24,8 +25,6 @@ _SCRATCH_BATCHES = 2
 _MAX_TABLE_BATCHES = 4
 # A piece may be this much over its aim, rather than leave a small one behind it.
 _OVERSIZE = 1.25
-# An ordered dictionary is kept as lazy rows, and then also as an array with an index.
-_LAZY_GROWTH, _RESTORED_COPIES = 1.2, 1.25
 
 
 class Sink:
@@ -52,14 +51,7 @@ class Sink:
         job.expect_task(self._scratch_bytes, f"writing {len(schema):,} columns")
         self._footer = job.reserve("footer", job.batch_bytes // 2)
         output.new_tail = functools.partial(Tail, job.scratch_file, job.batch_bytes // 2)
-        self._dictionary_bytes = self._expected_dictionary_bytes = int(
-            _LAZY_GROWTH * dictionary_bytes
-        )
-        held_bytes = int((1 + _RESTORED_COPIES) * self._dictionary_bytes)
-        self._dictionaries = job.reserve("an ordered dictionary", held_bytes)
-        # A reader that has its own copy, or is learning its order, may be waiting meanwhile.
-        copies = output.dictionary_copies + 2
-        job.expect_task(copies * self._dictionary_bytes, "an ordered dictionary")
+        self._dictionaries = OrderedDictionaries(job, output, dictionary_bytes)
         # Decoded bytes for each byte that arrives, as last seen.
         self._expansion = 1.0
 
@@ -84,21 +76,6 @@ class Sink:
         if (more_bytes := nbytes - self._footer.held_bytes) > 0:
             self._job.grow(self._footer, more_bytes, "the output's footer")
 
-    def _count_dictionaries(self) -> None:
-        converters = self._format.schema.ordered_dictionaries
-        self._dictionary_bytes = sum(each.order.get_total_buffer_size() for each in converters)
-        nbytes = sum(each.remembered_bytes for each in converters)
-        nbytes += int(_RESTORED_COPIES * self._dictionary_bytes)
-        held_bytes = self._dictionaries.held_bytes
-        if nbytes > max(held_bytes, self._dictionaries.minimum_bytes):
-            # With what a task will need, so that a refusal's advice covers that too.
-            unexpected_bytes = max(self._dictionary_bytes - self._expected_dictionary_bytes, 0)
-            task_bytes = (self._format.dictionary_copies + 2) * unexpected_bytes
-            self._job.grow(
-                self._dictionaries, nbytes - held_bytes + task_bytes, "an ordered dictionary"
-            )
-            self._dictionaries.shrink(task_bytes)
-
     def _arriving_bytes(self) -> int:
         piece_bytes = min(self._job.part_bytes(is_regrouped=True), self._most_bytes)
         return int(piece_bytes / max(self._expansion, 1))
@@ -110,12 +87,11 @@ class Sink:
             wanted_bytes = max(int(task.nbytes * self._expansion), wanted_bytes)
         piece_bytes = min(int(_OVERSIZE * wanted_bytes), self._most_bytes)
         nbytes = int(self._format.working_factor * piece_bytes) + self._scratch_bytes
-        self._count_dictionaries()
         if not self._steps and task.input_bytes:  # Its input is the piece.
             nbytes -= min(piece_bytes, task.input_bytes)
         elif self._format.is_file and not task.input_bytes:
             nbytes = max(nbytes + task.nbytes * bool(self._steps) - task.working_bytes, 0)
-        nbytes += self._format.dictionary_copies * self._dictionary_bytes
+        nbytes += self._dictionaries.task_bytes()
         return task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)
 
     def _encode(
@@ -147,7 +123,9 @@ class Sink:
                 if group and (is_full or group_bytes + size > piece_bytes):
                     yield group
                     group, group_bytes = [], 0
-                self._job.make_room_for_row(size * (batch.num_rows == 1), "writing a row")
+                self._job.make_room(
+                    self._job.policy.row_room_bytes(size * (len(batch) == 1)), "writing a row"
+                )
                 group.append(batch)
                 group_bytes, decoded_bytes = group_bytes + size, decoded_bytes + size
                 del batch

@@ -145,8 +145,8 @@ def _unpacked_long(at: Address, end: Address, index: int, bits: int) -> int:
 
 @inline
 def _is_too_wide(zigzagged: int, width: int) -> bool:
-    """For the five bytes that a 32-bit number may take."""
-    return width == 4 and shift_right(zigzagged, 35) != 0
+    """For a difference of 32-bit numbers, even from a writer that does not let it wrap around."""
+    return width == 4 and shift_right(zigzagged, 33) != 0
 
 
 @inline
