@@ -14,7 +14,8 @@ class Table:
         self._data = data
         self._at = reference + self._unpack("<I", reference)
         self._slots = self._at - self._unpack("<i", self._at)
-        if self._at % 4 or self._slots % 2:
+        slots_bytes = self._unpack("<H", self._slots)
+        if self._at % 4 or slots_bytes % 2 or self._slots + slots_bytes > len(data):
             raise struct.error(_DAMAGED)
 
     def position(self, field: int) -> int:

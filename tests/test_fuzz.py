@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from fuzz import files
+
 
 @pytest.mark.parametrize(("fuzzer", "inputs"), [("rows", 5000), ("pages", 5000), ("files", 2500)])
 def test_a_seeded_sample(fuzzer, inputs):
@@ -16,3 +18,8 @@ def test_a_seeded_sample(fuzzer, inputs):
     )
     assert result.returncode == 0, result.stderr
     assert f"{inputs:,} inputs, no crash" in result.stdout
+
+
+@pytest.mark.parametrize("seed", [800361, 800854, 801489, 802258, 802667])
+def test_seeds_whose_damage_once_went_unnoticed(seed):
+    assert "refused" in {outcome for _, outcome in files.outcomes(seed)}

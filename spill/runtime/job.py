@@ -157,23 +157,30 @@ class Job:
     def as_tasks(self, results: Iterable[T], size: Callable[[], int]) -> Iterator[Task[T]]:
         """Makes tasks of what the driver has, so that the steps that follow run on every thread."""
         group: list[T] = []
-        nbytes = rows = most_bytes = 0
+        sizes: list[int] = []
+        rows = most_bytes = 0
+
+        def task() -> Task[T]:
+            nbytes, largest_bytes = sum(sizes), max(sizes)
+            sizes.clear()
+            room_bytes = min(self.policy.row_room_bytes(largest_bytes), largest_bytes)
+            return Task(drained(group), 0, nbytes, rows, room_bytes=room_bytes, input_bytes=nbytes)
+
         try:
             for result in results:
-                most_bytes = most_bytes if group else size()
-                self._scheduler.hold(latest_bytes := result_bytes(result), "rows on their way")
+                if not sizes:
+                    group, rows, most_bytes = [], 0, size()
+                self._scheduler.hold(nbytes := result_bytes(result), "rows on their way")
                 group.append(result)
-                nbytes, rows = nbytes + latest_bytes, rows + len(result)  # type: ignore[arg-type]
+                sizes.append(nbytes)
+                rows += len(result)  # type: ignore[arg-type]
                 del result
-                if nbytes + latest_bytes > most_bytes:
-                    task = Task(drained(group), 0, nbytes, rows, input_bytes=nbytes)
-                    group, nbytes, rows = [], 0, 0
-                    yield task
-            if group:
-                task, nbytes = Task(drained(group), 0, nbytes, rows, input_bytes=nbytes), 0
-                yield task
+                if sum(sizes) + nbytes > most_bytes:
+                    yield task()
+            if sizes:
+                yield task()
         finally:
-            self._scheduler.release(nbytes)
+            self._scheduler.release(sum(sizes))
             getattr(results, "close", bool)()
 
     def part_bytes(self, is_regrouped: bool = False) -> int:

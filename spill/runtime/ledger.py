@@ -28,7 +28,7 @@ class Ledger:
     def __init__(self, account: Account, memory: Reservation, policy: Policy) -> None:
         self._account, self._memory, self._policy = account, memory, policy
         self.tabs: list[Tab] = []
-        self.largest_room_bytes = 0
+        self.idle_bytes, self.largest_room_bytes = policy.idle_bytes, 0
         """Where one task has needed more than it said, the next may too."""
 
     @property

@@ -55,7 +55,7 @@ _LEAST_SLAB_BYTES, _RUNS_TO_COME, _MAX_OVERLAP_SHARE = 16_000, 16, 1 / 4
 _PAGES_SHARES, _USEFUL_PAGES_BYTES = (0.28, 0.45), 24_000_000
 
 # A later step may need a little more for the same rows, and a process's size varies.
-_ADVICE_MARGIN = 1.2
+_ADVICE_MARGIN = 1.15
 
 
 def job_share(limit_bytes: int, obtainable_bytes: int) -> float:
@@ -95,6 +95,8 @@ class Policy:
         self.dictionary_bytes = 0
         """What a task of the output takes for ordered dictionaries, as far as is known."""
         self.index_bytes = _RUNS_TO_COME * _RUN_BYTES * holders
+        self.idle_bytes = _IDLE_BATCHES * batch_bytes
+        """Of a task's memory, while it has a large row in place of its batches."""
         self.buckets = _within(batch_bytes // _BUCKET_STRETCH_BYTES, *_BUCKETS_RANGE)
 
     def _batch_bytes_of(self, share_bytes: int) -> int:
@@ -163,7 +165,7 @@ class Policy:
 
     def row_room_bytes(self, row_bytes: int) -> int:
         """What a task needs for a row, beyond its batches."""
-        return max(_COPIES_OF_A_LARGE_ROW * row_bytes - _IDLE_BATCHES * self.batch_bytes, 0)
+        return max(_COPIES_OF_A_LARGE_ROW * row_bytes - self.idle_bytes, 0)
 
     @property
     def most_runs(self) -> int:

@@ -109,7 +109,12 @@ class Scheduler:
         if (more_bytes := nbytes - attempt.room_bytes) > 0:
             if attempt is not self._drivers_own:
                 self._ledger.largest_room_bytes = max(self._ledger.largest_room_bytes, nbytes)
-            self._insist(attempt, more_bytes, purpose)
+            with self._changed:  # While it waits, another task may have a use for this.
+                idle_bytes = min(self._ledger.idle_bytes, attempt.charged_bytes // 2)
+                idle_bytes *= attempt is not self._drivers_own
+                attempt.charged_bytes -= idle_bytes
+                self._ledger.release(attempt.stream, idle_bytes)
+            self._insist(attempt, more_bytes + idle_bytes, purpose)
             attempt.room_bytes = nbytes
         return more_bytes > 0
 
@@ -200,7 +205,8 @@ class Scheduler:
             is_latest = not first.ready
         try:
             if isinstance(result, Parked):
-                self.make_room(result.nbytes, "a result that waited on disk")
+                self._insist(fetching := _Attempt(Task(()), stream), result.nbytes, "a result")
+                nbytes += fetching.charged_bytes
                 result = result.fetch()
             yield result
         finally:

@@ -110,7 +110,7 @@ def test_tasks_that_ran_ahead_make_way_for_one_that_needs_more(job_on):
 
 
 def test_a_task_that_cannot_fit_is_refused_by_its_purpose(job_on):
-    refusal = r"a huge page needs 95MB.*A limit of 1[23]0MB"
+    refusal = r"a huge page needs 95MB.*A limit of 1[2-4]0MB"
     with pytest.raises(spill.MemoryLimitError, match=refusal), job_on(4) as job:
         job.drain([Task((), 95 * MB, purpose="a huge page")])
 

@@ -21,6 +21,7 @@ _INDEX_BYTES_PER_BLOCK = 40
 
 class SpillEncoder(Encoder):
     stores_lazy_rows = True
+    dictionary_copies = 2
 
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
         super().__init__(schema)
