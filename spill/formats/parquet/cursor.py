@@ -5,7 +5,6 @@ pyarrow cannot skip inside a row group: to reach a row, it decodes all those bef
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
@@ -86,16 +85,10 @@ class GroupCursor(StreamCursor):
             ColumnChunks(column, list(itertools.islice(chunks, len(file.leaves[column.position]))))
             for column in self._wanted
         ]
-        self._column_sets = column_sets_of(pages, self._cap_bytes)
         self.decoded_bytes = sum(c.likely_decoded_bytes for each in pages for c in each.chunks)
         row_bytes = self.decoded_bytes // file.group_rows(group)
         self._planned_bytes = max(int(BATCH_SLACK * context.batch_bytes), row_bytes)
-        passes_bytes = (
-            max(each.reader_bytes for each in self._column_sets) + 2 * self._planned_bytes
-        )
-        (together,) = column_sets_of(pages, sys.maxsize)
-        if len(self._column_sets) > 1 and together.reader_bytes <= passes_bytes:
-            self._column_sets = [together]
+        self._column_sets = column_sets_of(pages, self._cap_bytes, 2 * self._planned_bytes)
         self.working_bytes = max(column_set.reader_bytes for column_set in self._column_sets)
         self.working_bytes += _LEAF_BYTES * len(self._leaves)
         self.room_bytes = COPIES_OF_A_BATCH * min(self._planned_bytes, self.decoded_bytes)

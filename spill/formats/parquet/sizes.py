@@ -1,6 +1,7 @@
 """How to read a row group inside a budget: which columns together, and how many rows at a time."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -58,7 +59,16 @@ class ColumnSet:
         return [chunk for column in self.columns for chunk in column.chunks]
 
 
-def column_sets_of(columns: Sequence[ColumnChunks], cap_bytes: int) -> list[ColumnSet]:
+def column_sets_of(
+    columns: Sequence[ColumnChunks], cap_bytes: int, joining_bytes: int
+) -> list[ColumnSet]:
+    """One for each pass. Several take `joining_bytes` more, and so may save nothing."""
+    apart, (together,) = _sets_within(columns, cap_bytes), _sets_within(columns, sys.maxsize)
+    apart_bytes = max(each.reader_bytes for each in apart) + joining_bytes
+    return [together] if len(apart) > 1 and together.reader_bytes <= apart_bytes else apart
+
+
+def _sets_within(columns: Sequence[ColumnChunks], cap_bytes: int) -> list[ColumnSet]:
     """Consecutive columns whose pages fit together. Too large pages are inflated to disk."""
     column_sets: list[ColumnSet] = []
     for column in columns:

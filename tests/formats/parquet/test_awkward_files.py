@@ -145,7 +145,7 @@ def test_public_files_a_column_at_a_time_and_inflated(path, monkeypatch):
         assert_same(collect(spill.scan(path)), read_public(path))
 
 
-def each_column_inflated(columns, cap_bytes):
+def each_column_inflated(columns, cap_bytes, joining_bytes):
     can_inflate = all(chunk.codec != "LZ4" for column in columns for chunk in column.chunks)
     return [parquet.ColumnSet([column], 10**6, can_inflate) for column in columns]
 
