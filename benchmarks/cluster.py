@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import distributed
 import numpy as np
 import pyarrow.parquet as pq
 
-import distributed
 import spill
 from benchmarks.jobs import table_path
 from benchmarks.report import print_header, print_row, print_setting

@@ -71,6 +71,10 @@ class Account:
         reservation._check_usable()
         self._budget.grow(reservation, nbytes, purpose)
 
+    def try_grow(self, reservation: Reservation, nbytes: int) -> bool:
+        """As `Reservation.try_grow`, but never raises: the manager may be closed at any moment."""
+        return self._budget.try_grow(reservation, nbytes)
+
     def free_up(self, reservation: Reservation, nbytes: int) -> None:
         """Have larger consumers spill until this much is free, as far as they can at once."""
         self._budget.free_up(reservation, nbytes)

@@ -105,7 +105,8 @@ class Budget:
     def try_grow(self, reservation: Reservation, nbytes: int) -> bool:
         with self._lock:
             held_bytes = reservation._held_bytes + nbytes
-            if fits := held_bytes <= reservation._charged_bytes + self._unclaimed_bytes():
+            most_bytes = reservation._charged_bytes + self._unclaimed_bytes()
+            if fits := held_bytes <= most_bytes and not reservation._closed:
                 self._set(reservation, held_bytes, reservation._minimum_bytes)
             return fits
 

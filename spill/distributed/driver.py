@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import distributed
 import numpy as np
 
-import distributed
 from spill.distributed.tasks import Work, last_stage
 from spill.distributed.worker import LostBlocksError, Presence, run_task
 from spill.errors import ClusterError

@@ -12,10 +12,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import distributed
 from distributed.core import Status
 from distributed.protocol import to_serialize
 
-import distributed
 from spill.distributed.budget import REPLIES_AT_ONCE, WorkerBudget
 from spill.distributed.tasks import Finished, Host, Work
 from spill.errors import ClusterError

@@ -126,9 +126,8 @@ class BucketStore(Store[BucketChunk, BucketRun]):
     def reading_tasks(self, span: range) -> Iterator[Task[pa.RecordBatch]]:
         nbytes, rows = int(self.sizes[span].sum()), int(self.rows[span].sum())
         parts = -(-nbytes // self.job.part_bytes())
-        working_bytes = _READING_BATCHES * self.job.batch_bytes + (
-            room_bytes := self.room_bytes(span)
-        )
+        room_bytes = self.room_bytes(span)
+        working_bytes = _READING_BATCHES * self.job.batch_bytes + room_bytes
         for start, stop in itertools.pairwise(rows * n // max(parts, 1) for n in range(parts + 1)):
             yield Task(
                 self.batches(span, range(start, stop)), working_bytes, 0, 0, self.name, room_bytes
@@ -180,10 +179,8 @@ class BucketStore(Store[BucketChunk, BucketRun]):
                 for stretches, lengths in self._slab_groups(range(bucket, bucket + 1), runs):
                     nbytes = max(max(run.sizes[a:b]) for run, a, b in stretches)
                     self.job.make_room_for_row(nbytes, self.name)
-                    picks, buckets = (
-                        np.arange(len(lengths)) << ROW_BITS,
-                        np.full(len(lengths), bucket),
-                    )
+                    picks = np.arange(len(lengths)) << ROW_BITS
+                    buckets = np.full(len(lengths), bucket)
                     yield Stretches(self.format.load(stretches), picks, np.array(lengths), buckets)
 
         return self._run_of_stretches(loaded())

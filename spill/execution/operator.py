@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import pyarrow as pa
 
 from spill.runtime.job import Job
-from spill.runtime.tasks import Task
+from spill.runtime.tasks import Task, abandon
 from spill.sources.request import ValueRange
 
 Tasks: TypeAlias = Iterator[Task[pa.RecordBatch]]
@@ -76,7 +76,7 @@ class Operator:
                 yield first_row, task
                 first_row += task.rows
         finally:
-            getattr(tasks, "close", bool)()
+            abandon(tasks)
 
     def regrouped(self, batches: Iterable[pa.RecordBatch]) -> Tasks:
         """Of batches that have had to pass through the driver."""

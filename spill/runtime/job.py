@@ -17,7 +17,7 @@ from spill.runtime.policy import LIBRARY_BYTES, Policy, job_share, with_margin
 from spill.runtime.runs import RunFormat
 from spill.runtime.scheduler import Scheduler
 from spill.runtime.stats import ProgressReporter, Stats
-from spill.runtime.tasks import Task, drained, result_bytes
+from spill.runtime.tasks import Task, abandon, drained, result_bytes
 from spill_kernels import load_kernels
 from spill_memory import (
     MemoryLimitError,
@@ -181,7 +181,7 @@ class Job:
                 yield task()
         finally:
             self._scheduler.release(sum(sizes))
-            getattr(results, "close", bool)()
+            abandon(results)
 
     def part_bytes(self, is_regrouped: bool = False) -> int:
         """How much one task should give, in the memory that there is now."""

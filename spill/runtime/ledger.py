@@ -50,12 +50,12 @@ class Ledger:
 
     def try_charge(self, tab: Tab, nbytes: int) -> bool:
         """For work that only makes the job faster."""
-        fits = tab.used_bytes + nbytes <= self.room_bytes() and self._memory.try_grow(nbytes)
+        fits = tab.used_bytes + nbytes <= self.room_bytes() and self.try_take(nbytes)
         tab.used_bytes += nbytes * fits
         return fits
 
     def try_take(self, nbytes: int) -> bool:
-        return self._memory.try_grow(nbytes)
+        return self._account.try_grow(self._memory, nbytes)
 
     def insist(self, nbytes: int, purpose: str) -> None:
         """For work that the job cannot do without. Stores spill for it."""

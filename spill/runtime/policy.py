@@ -33,6 +33,10 @@ _FILLING_SHARE, _TWO_TASKS_SHARE = 0.4, 0.55
 _FAIR_TASK_SHARE, _FAIR_STORE_SHARE = 1 / 4, 1 / 8
 # A join's table in memory must leave this much to tasks, and a fair share to the next store.
 _BESIDE_A_TABLE_SHARE = 0.3
+# A side's size is a guess before it is read, and its table adds keys and slots.
+_TABLE_GUESS_MARGIN = 2
+# A table that is built a piece at a time shares its task's room with the piece being gathered.
+_TABLE_PIECE_SHARE = 1 / 2
 
 # A part of the output is in memory as it was read, as it is encoded, and as it waits its turn.
 _COPIES_OF_A_PART = 4.0
@@ -124,6 +128,13 @@ class Policy:
         others = _FAIR_STORE_SHARE * (self._holders > 1)
         return int((1 - _SLACK_SHARE - _BESIDE_A_TABLE_SHARE - others) * self._share())
 
+    def surely_fits_a_table(self, expected_bytes: int) -> bool:
+        return _TABLE_GUESS_MARGIN * expected_bytes < self.table_bytes
+
+    def table_piece_bytes(self, task_bytes: int) -> int:
+        """For rows of one key, too many for one task."""
+        return int(_TABLE_PIECE_SHARE * task_bytes)
+
     @property
     def pages_bytes(self) -> int:
         """For one reader."""
@@ -166,6 +177,11 @@ class Policy:
     def row_room_bytes(self, row_bytes: int) -> int:
         """What a task needs for a row, beyond its batches."""
         return max(_COPIES_OF_A_LARGE_ROW * row_bytes - self.idle_bytes, 0)
+
+    def held_row_room_bytes(self, row_bytes: int) -> int:
+        """The same, where one of the copies is counted already."""
+        copies = _COPIES_OF_A_LARGE_ROW
+        return self.row_room_bytes(row_bytes) * (copies - 1) // copies
 
     @property
     def most_runs(self) -> int:

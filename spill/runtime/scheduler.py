@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from spill.runtime.ledger import Ledger, Tab
 from spill.runtime.parking import Parked
-from spill.runtime.tasks import Task, result_bytes
+from spill.runtime.tasks import Task, abandon, result_bytes
 from spill_memory import MemoryLimitError, SpillFile
 
 T = TypeVar("T")
@@ -72,6 +72,7 @@ class Scheduler:
         self._drivers_own = _Attempt(Task(()), _Stream(False, False))
         self._insisting = threading.Lock()
         self._short_of_memory = 0
+        self._workers_failure: BaseException | None = None
         self.is_closed = False
 
     @property
@@ -90,6 +91,8 @@ class Scheduler:
         try:
             has_more = True
             while has_more or stream.attempts:
+                if self._workers_failure:
+                    raise self._workers_failure
                 if has_more and self._should_draw(stream):
                     has_more = self._draw(stream, undrawn)
                 else:
@@ -101,7 +104,7 @@ class Scheduler:
             raise
         finally:
             self._cancel(stream)
-            getattr(undrawn, "close", bool)()
+            abandon(undrawn)
 
     def make_room(self, nbytes: int, purpose: str) -> bool:
         """The calling task may hold this much more than it said. Returns whether that is new."""
@@ -218,6 +221,17 @@ class Scheduler:
                 self._work_changed.notify()
 
     def _work(self) -> None:
+        try:
+            self._take_tasks()
+        except BaseException as failure:  # Between tasks, so none can report it.
+            with self._changed:
+                self._workers_failure = failure
+                for attempt in self._attempts():
+                    if attempt.thread == threading.get_ident():
+                        attempt.thread = None
+                self._changed.notify_all()
+
+    def _take_tasks(self) -> None:
         while True:
             with self._changed:
                 while not self.is_closed and not (attempt := self._claim(self._streams)):
@@ -323,7 +337,7 @@ class Scheduler:
                 self._ledger.tabs.remove(stream)
         for attempt in attempts:
             if attempt.thread is None:
-                getattr(attempt.results, "close", bool)()
+                abandon(attempt.results)
             with self._changed:
                 self._ledger.release(stream, sum(nbytes for _, nbytes in attempt.ready))
                 attempt.ready.clear()

@@ -51,9 +51,8 @@ class Store(Generic[C, R]):
         self._changed = threading.Condition()
         self._entries: list[Any] = []
         self._failure: BaseException | None = None
-        self._held_bytes = self._claims = self._readers = self._unpaid_bytes = self._live_runs = (
-            self._fullest_bytes
-        ) = 0
+        self._held_bytes = self._fullest_bytes = self._unpaid_bytes = 0
+        self._claims = self._readers = self._live_runs = 0
         self._condensing_bytes = job.policy.least_store_bytes
         self._is_evicting = self.is_finished = self.has_spilled = False
         self._condensed_bytes = 0

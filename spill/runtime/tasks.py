@@ -1,7 +1,7 @@
 """The unit of work: what any thread can do, once its memory is granted."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, cast
 
@@ -68,6 +68,12 @@ def drained(items: list[T]) -> Iterator[T]:
     items.reverse()
     while items:
         yield items.pop()
+
+
+def abandon(items: Iterable[object] | None) -> None:
+    """Have it clean up now, rather than whenever it is collected."""
+    if isinstance(items, Generator):
+        items.close()
 
 
 def result_bytes(result: Any) -> int:

@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 
 import dask
+import distributed
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-import distributed
 import spill
 from spill.distributed import driver
 from spill.distributed.heap import reusing_pages

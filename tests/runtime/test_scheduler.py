@@ -109,6 +109,36 @@ def test_tasks_that_ran_ahead_make_way_for_one_that_needs_more(job_on):
         assert job.stats().spilled_bytes > 0
 
 
+def test_closing_the_manager_fails_the_job_and_no_thread(manager):
+    memory, may_end = manager("100MB"), threading.Event()
+
+    def results(task):
+        if task:
+            may_end.wait()
+        yield batch(task)
+
+    with Job(RunOptions(memory=memory, threads=2), 0) as job:
+        job.admit()
+        batches = job.run(Task(results(task), MB) for task in range(9))
+        next(batches)
+        while not job.running_tasks:
+            time.sleep(0.001)
+        memory.close()
+        may_end.set()
+        with pytest.raises(ValueError, match="manager is closed"):
+            list(batches)
+
+
+def test_a_threads_failure_between_tasks_is_the_jobs(job_on):
+    class Unmeasurable:
+        @property
+        def nbytes(self):
+            raise MemoryError
+
+    with job_on(2) as job, pytest.raises(MemoryError):
+        list(job.run(Task([Unmeasurable()]) for _ in range(9)))
+
+
 def test_a_task_that_cannot_fit_is_refused_by_its_purpose(job_on):
     refusal = r"a huge page needs 95MB.*A limit of 1[2-4]0MB"
     with pytest.raises(spill.MemoryLimitError, match=refusal), job_on(4) as job:

@@ -147,7 +147,7 @@ class HashAggregate(Operator):
         sizes = [int(states.sizes[span].sum()) for span in spans]
         working_bytes = max(map(states.reducing_bytes, spans)) + sum(sizes) - max(sizes)
         working_bytes += self.job.batch_bytes
-        room_bytes = self.job.policy.row_room_bytes(max(sizes)) * 2 // 3
+        room_bytes = self.job.policy.held_row_room_bytes(max(sizes))
         return Task(results(), working_bytes, sum(sizes), 0, self._name, room_bytes=room_bytes)
 
     def _task_of_one_key(self, states: _States, span: range) -> Task[pa.RecordBatch]:

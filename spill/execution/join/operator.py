@@ -52,8 +52,8 @@ class Join(Operator):
         super().prepare(job)
         # Building the right side keeps the left's order, so do that unless only the left may fit.
         left_bytes, right_bytes = self._expected_bytes
-        fitting_bytes = job.policy.table_bytes
-        builds_left = left_bytes is not None and 2 * left_bytes < fitting_bytes < (right_bytes or 0)
+        left_fits = left_bytes is not None and job.policy.surely_fits_a_table(left_bytes)
+        builds_left = left_fits and (right_bytes or 0) > job.policy.table_bytes
         sides = self._sides if builds_left else self._sides[::-1]
         self._built, self._probing = (Held.new(job, side) for side in sides)
         self._table = SharedTable(self._built.store, sides, self._output)
@@ -109,7 +109,7 @@ class Join(Operator):
         return self._probing.side.hash_input(batch, None if self._table.exists else self._keys_seen)
 
     def _probing_task(self, task: Task[pa.RecordBatch]) -> Task[pa.RecordBatch]:
-        room_bytes = self.job.policy.row_room_bytes(self._built.store.largest_chunk_bytes) * 2 // 3
+        room_bytes = self.job.policy.held_row_room_bytes(self._built.store.largest_chunk_bytes)
         stage = functools.partial(self._probed, self._probing.store.new_lane())
         task = task.through(stage, PROBING_BATCHES * self.job.batch_bytes + room_bytes)
         return replace(task, room_bytes=task.room_bytes + room_bytes)

@@ -54,9 +54,9 @@ class Pairs:
                 yield self._task(results, nbytes, span, one, other)
             elif one.store.has_one_key or other.store.has_one_key:
                 built, probing = (built, probing) if built.store.has_one_key else (probing, built)
-                results = self._joined(built, probing, span, most_bytes // 2)
-                nbytes = most_bytes // 2 + self._job.batch_bytes
-                yield self._task(results, nbytes, span, one, other)
+                piece_bytes = self._job.policy.table_piece_bytes(most_bytes)
+                results = self._joined(built, probing, span, piece_bytes)
+                yield self._task(results, piece_bytes + self._job.batch_bytes, span, one, other)
             else:
                 yield from self._divided(one, other, span)
 

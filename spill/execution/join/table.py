@@ -45,6 +45,7 @@ class _Cursor(Record):
 class JoinTable:
     def __init__(self, side: Side, sources: Sequence[BoundBatch], starts: Int64s) -> None:
         """`starts` has a row for each source: where each of its buckets starts."""
+        assert starts.max(initial=0) < 1 << _LINK_ROW_BITS, "a batch has far fewer rows"
         self.side, self._starts, self._bound = side, starts, sources
         self.sources = Sources.of([*sources, side.null_row])
         self.hashed: list[Hashed | None] = [None] * len(sources)
@@ -156,10 +157,8 @@ def _insert(
     """Backwards, so that each key's rows are linked in order."""
     for bucket in range(first, stop):
         for source in range(sources - 1, -1, -1):
-            at, hashes = (
-                source * (index.region_count + 1) + bucket,
-                load64(index.hashes + 8 * source),
-            )
+            at = source * (index.region_count + 1) + bucket
+            hashes = load64(index.hashes + 8 * source)
             for row in range(starts[at + 1] - 1, starts[at] - 1, -1):
                 key, size = key_at(step(known, source), row)
                 value, link = load64(hashes + 8 * row), 1 + (source << _LINK_ROW_BITS | row)

@@ -15,7 +15,8 @@ from spill.runtime.tasks import Task, drained
 
 # Sorting a step, and the slabs or the batch that it is copied into.
 _MERGING_BATCHES = 2
-_TRIES_TO_DIVIDE = 3
+# Splitters come from samples, so a range is cut again only if it is well over its aim.
+_TRIES_TO_DIVIDE, _OVERSIZE = 3, 1.3
 T = TypeVar("T")
 
 
@@ -128,7 +129,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
             else:
                 own, after = rest, Stretches(rest.sources, rest.keys, rest.stops, rest.stops)
             nbytes = int((sizes := own.sizes()).sum())
-            if nbytes > 1.3 * part_bytes and own.row_count > 1 and tries < _TRIES_TO_DIVIDE:
+            if nbytes > _OVERSIZE * part_bytes and own.row_count > 1 and tries < _TRIES_TO_DIVIDE:
                 parts = -(-nbytes // part_bytes)
                 self._splitters += own.keys.splitters(own.starts, own.stops, sizes, parts)[::-1]
                 continue
