@@ -21,48 +21,36 @@ def _command(job: Job, limit_bytes: int, output: Path, inputs: list[Path]) -> li
     return [sys.executable, "-m", "benchmarks.engines", *map(str, arguments)]
 
 
-def _thread_seconds(process: int) -> dict[str, float]:
-    found = {}
-    with contextlib.suppress(OSError):
-        for thread in Path(f"/proc/{process}/task").iterdir():
-            fields = (thread / "stat").read_text().rpartition(")")[2].split()
-            found[thread.name] = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    return found
+def _thread_seconds(process: subprocess.Popen[bytes]) -> list[float]:
+    """The CPU time of each of its threads, watched until it ends."""
+    ticks = {}
+    while process.poll() is None:
+        with contextlib.suppress(OSError):
+            for thread in Path(f"/proc/{process.pid}/task").iterdir():
+                fields = (thread / "stat").read_text().rpartition(")")[2].split()
+                ticks[thread.name] = int(fields[11]) + int(fields[12])
+        time.sleep(0.05)
+    assert process.returncode == 0
+    return [each / os.sysconf("SC_CLK_TCK") for each in ticks.values()]
 
 
 def busiest_threads_share(command: list[str]) -> float:
-    seconds: dict[str, float] = {}
     with subprocess.Popen(command, env=os.environ | {"THREADS": "16"}) as process:
-        while process.poll() is None:
-            seconds |= _thread_seconds(process.pid)
-            time.sleep(0.05)
-    assert process.returncode == 0
-    return max(seconds.values()) / sum(seconds.values())
+        seconds = _thread_seconds(process)
+    return max(seconds) / sum(seconds)
 
 
 def gils_share(command: list[str], profile: Path) -> float:
     """Sampling overstates it when the thread that holds it is preempted."""
-    options = (
-        "--gil",
-        "--nonblocking",
-        "--rate",
-        _SAMPLES_A_SECOND,
-        "--format",
-        "raw",
-        "-o",
-        profile,
-    )
-    seconds: dict[str, float] = {}
+    spy = Path(sys.executable).with_name("py-spy")
+    options = f"record --gil --nonblocking --rate {_SAMPLES_A_SECOND} --format raw".split()
     with subprocess.Popen(command, env=os.environ | {"THREADS": "2"}) as process:
-        spy = [Path(sys.executable).with_name("py-spy"), "record", "--pid", process.pid, *options]
         time.sleep(0.1)  # It can attach only once the interpreter has started.
-        with subprocess.Popen(list(map(str, spy)), stdout=subprocess.DEVNULL):
-            while process.poll() is None:
-                seconds |= _thread_seconds(process.pid)
-                time.sleep(0.05)
-    assert process.returncode == 0
+        spying = [spy, *options, "--pid", str(process.pid), "-o", profile]
+        with subprocess.Popen(spying, stdout=subprocess.DEVNULL):
+            seconds = _thread_seconds(process)
     samples = sum(int(line.rpartition(" ")[2]) for line in profile.read_text().splitlines())
-    return samples / _SAMPLES_A_SECOND / sum(seconds.values())
+    return samples / _SAMPLES_A_SECOND / sum(seconds)
 
 
 def main() -> None:

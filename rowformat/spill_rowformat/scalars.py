@@ -15,9 +15,10 @@ buffer. The decoders rely on that, check the value itself, and append it at `nod
 from spill_kernels import Address, helper, inline
 from spill_kernels.intrinsics import (
     byte_swap,
-    copy_bytes,
     fill_bytes,
+    leading_zeros,
     load8,
+    load64,
     shift_right,
     store8,
     store64,
@@ -27,6 +28,7 @@ from spill_kernels.raw import (
     copy_padded,
     get_bit,
     load_unsigned,
+    peek,
     put_bit,
     sign_extend,
     store_offset,
@@ -136,10 +138,13 @@ def _sign_byte(byte: int) -> int:
 
 
 @inline
-def _decimal_size(source: Address, size: int) -> int:
-    while size > 1 and load8(source + size - 1) == _sign_byte(load8(source + size - 2)):
-        size -= 1
-    return size
+def _decimal_size(source: Address, width: int) -> int:
+    """The fewest bytes that hold it."""
+    top = source + width - 8
+    while top > source and load64(top) == load64(top - 8) >> 63:
+        top -= 8
+    word = load64(top)
+    return top - source + 9 - ((leading_zeros(word ^ word >> 63) + 7) >> 3)
 
 
 @helper
@@ -153,7 +158,7 @@ def _encode_tagged(node: TypeNode, index: int, out: Address, limit: Address) -> 
     if out + size > limit:
         return FULL
     store8(out, size if node.kind == Kind.DECIMAL else 1)
-    copy_bytes(out + 1, source, size)
+    copy_padded(out + 1, source, size, source + node.width)
     return out + 1 + size
 
 
@@ -173,8 +178,20 @@ def _skip_tagged(node: TypeNode, at: Address, end: Address) -> Address:
     return at + 1 + size if at + size < end else TRUNCATED
 
 
+@inline
+def _decode_decimal(target: Address, width: int, at: Address, size: int, end: Address) -> Address:
+    if size > 1 and load8(at + size - 1) == _sign_byte(load8(at + size - 2)):
+        return MALFORMED
+    word = 0
+    for done in range(0, width, 8):
+        left = min(size - done, 8)
+        word = sign_extend(peek(at + done, end), left) if left > 0 else word >> 63
+        store64(target + done, word)
+    return at + size
+
+
 @helper
-def _decode_tagged(node: TypeNode, at: Address) -> Address:
+def _decode_tagged(node: TypeNode, at: Address, end: Address) -> Address:
     tag, index = load8(at), node.length
     if tag == 0:
         append_nulls(node, 1)
@@ -183,14 +200,11 @@ def _decode_tagged(node: TypeNode, at: Address) -> Address:
     if node.kind == Kind.BOOL:
         put_bit(node.values, index, tag - 1)
         return at + 1
-    target, size = node.values + index * node.width, node.width
+    target = node.values + index * node.width
     if node.kind == Kind.DECIMAL:
-        size = tag
-        if _decimal_size(at + 1, size) != size:
-            return MALFORMED
-        fill_bytes(target, _sign_byte(load8(at + size)), node.width)
-    copy_bytes(target, at + 1, size)
-    return at + 1 + size
+        return _decode_decimal(target, node.width, at + 1, tag, end)
+    copy_padded(target, at + 1, node.width, end)
+    return at + 1 + node.width
 
 
 @inline
@@ -224,7 +238,7 @@ def decode_primitive(node: TypeNode, at: Address, end: Address) -> Address:
     if node.kind == Kind.FLOAT:
         return _decode_float(node, at)
     if not is_integer(node):
-        return _decode_tagged(node, at)
+        return _decode_tagged(node, at, end)
     width, index = node.width, node.length
     if load8(at) == 0:
         mark_null(node, index)

@@ -5,6 +5,7 @@ them at once would cost a page fault for every page reused, so it happens only n
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
@@ -13,14 +14,17 @@ from spill_memory import system
 
 # Pages and look-up tables come in megabytes, and many at once, however small the job is.
 _LEAST_LEAP_BYTES = 16_000_000
+# Asking the system holds the GIL, and calls come in bursts. A thread fills about 1 MB in this time.
+_PAUSE_SECONDS = 0.001
 
 
 class HeapWatch:
-    def __init__(self, ceiling: Callable[[], int], margin_bytes: int) -> None:
+    def __init__(self, ceiling: Callable[[], int], margin_bytes: int, threads: int) -> None:
         """`margin_bytes` is the part of the budget that is set aside for freed memory."""
         self._ceiling, self._margin_bytes = ceiling, margin_bytes
         self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES)  # Between two calls of `trim`.
         self._in_use_bytes = self.peak_bytes = 0
+        self._pause_seconds, self._due_at = _PAUSE_SECONDS / max(threads / 4, 1), 0.0
         self._mapping_bytes: list[int] = []
 
     @contextlib.contextmanager
@@ -28,13 +32,18 @@ class HeapWatch:
         """Mapped pages come on top of the heap, however much of that is free."""
         self._mapping_bytes.append(nbytes)
         try:
-            self.trim()
+            self._trim()
             yield
         finally:
             self._mapping_bytes.remove(nbytes)
 
     def trim(self) -> None:
         """Call this between batches."""
+        if time.monotonic() >= self._due_at:
+            self._trim()
+
+    def _trim(self) -> None:
+        self._due_at = time.monotonic() + self._pause_seconds
         resident_bytes = system.resident_bytes()
         self.peak_bytes = max(self.peak_bytes, resident_bytes)
         self._in_use_bytes = min(self._in_use_bytes, resident_bytes)

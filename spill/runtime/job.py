@@ -77,7 +77,9 @@ class Job:
             lambda: int(share * manager.limit_bytes), self.threads, holders, scans, columns
         )
         self.batch_bytes = policy.batch_bytes
-        self.heap = HeapWatch(lambda: outside_bytes + manager.limit_bytes, policy.slack_bytes)
+        self.heap = HeapWatch(
+            lambda: outside_bytes + manager.limit_bytes, policy.slack_bytes, self.threads
+        )
         account.request("spilling", policy.spilling_bytes)
         self._tasks_memory = account.request("tasks", policy.least_task_bytes)
         self._hardest_task = 0, "tasks"

@@ -1,5 +1,7 @@
 """What others can read from pyarrow's writer, they can read from ours."""
 
+from decimal import Decimal
+
 import duckdb
 import fastparquet
 import numpy as np
@@ -20,6 +22,12 @@ def lists(items, nulls=0.1):
     return pa.ListArray.from_arrays(offsets, items, mask=pa.array(RNG.random(ROWS) < nulls))
 
 
+def decimals(digits):
+    most = 10 ** min(digits, 18) - 1
+    units = [most, -most, *RNG.integers(-most, most, ROWS).tolist()]
+    return pa.array([None, *(Decimal(each).scaleb(-2) for each in units)], pa.decimal128(digits, 2))
+
+
 COLUMNS = {
     "floats": lists(RNG.random(400_000, np.float32), 0),
     "few integers": lists(RNG.integers(0, 9, 30_000)),
@@ -29,6 +37,9 @@ COLUMNS = {
     "null items": lists(pa.array(RNG.random(9000), mask=RNG.random(9000) < 0.2)),
     "few words": lists(pa.array(RNG.integers(0, 9, 9000)).cast(pa.string())),
     "many words": lists(pa.array(RNG.integers(0, 2**40, 9000)).cast(pa.string())),
+    **{f"{digits}-digit decimals": decimals(digits) for digits in (4, 9, 12, 18, 19)},
+    "lists of decimals": lists(decimals(12)),
+    "views": pa.array(RNG.integers(0, 2**50, ROWS)).cast(pa.string()).cast(pa.string_view()),
     "no items": pa.array([[], None] * 10, pa.list_(pa.int64())),
     "map": pa.array([[("a", 1), ("b", None)], None, []] * 100, pa.map_(pa.string(), pa.int64())),
 }
@@ -36,7 +47,7 @@ COLUMNS = {
 
 def with_fastparquet(path):
     with open(path, "rb") as file:
-        return fastparquet.ParquetFile(file).to_pandas()["x"].tolist()
+        return fastparquet.ParquetFile(file).to_pandas()["x"].fillna(-1).tolist()
 
 
 READERS = {
@@ -49,7 +60,7 @@ READERS = {
 
 @pytest.mark.parametrize("compression", ["snappy", "zstd", "none"])
 @pytest.mark.parametrize("name", COLUMNS)
-def test_parquet_lists(name, compression, tmp_path):
+def test_parquet_columns(name, compression, tmp_path):
     table = pa.table({"x": COLUMNS[name]})
     pq.write_table(table, theirs := tmp_path / "theirs.parquet", compression=compression)
     spill.scan(table).write(ours := tmp_path / "ours.parquet", compression=compression)

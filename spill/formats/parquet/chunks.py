@@ -1,4 +1,4 @@
-"""Our own column chunks: of integers, of strings, and of lists of numbers and strings.
+"""Our own column chunks: of integers, decimals and strings, and of lists of those and floats.
 
 pyarrow works out, counts and encodes two levels for every item; this does so for every list. And
 integers go as deltas where that is smaller, which takes a fifth of the time of compressing them.
@@ -7,45 +7,50 @@ integers go as deltas where that is smaller, which takes a fifth of the time of 
 import collections
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from spill.batches.slabs import Sources
 from spill.formats.parquet import pages, snappy
 from spill.formats.parquet.delta import encode_deltas
-from spill.formats.parquet.encodings import Dictionary, encode_levels
+from spill.formats.parquet.encodings import Dictionary, encode_levels, most_useful_entries
 from spill.formats.parquet.footer import Chunk
-from spill.formats.parquet.leaf_reader import plain_values
 from spill.formats.parquet.shredding import Shreds, measure_shreds, shred
-from spill.formats.parquet.statistics import statistics_of
+from spill.formats.parquet.statistics import Statistics
 from spill.formats.parquet.thrift import Struct
+from spill_kernels import address_of
 from spill_kernels.raw import POOL, allocate
 from spill_rowformat.errors import SizeLimitError
 from spill_rowformat.plain import Converter
-from spill_rowformat.plain.converter import ExtensionConverter
+from spill_rowformat.plain.converter import ExtensionConverter, running_totals
 from spill_rowformat.plain.nested import NestedConverter
-from spill_rowformat.type_tree import BoundBatch, Kind, TypeTree
+from spill_rowformat.plain.views import BinaryViewConverter
+from spill_rowformat.sizes import bound_bytes
+from spill_rowformat.type_tree import BoundBatch, TypeNode, TypeTree
 
 _PAGE_BYTES, _SAMPLE_BYTES = 1 << 20, 1 << 16
 _LENGTH = struct.Struct("<I")
 _VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "BYTE_ARRAY": 0}
+# Parquet stores these types as it does their plain forms.
+_SAME_IN_PARQUET = NestedConverter, ExtensionConverter, BinaryViewConverter
 
 
 def can_encode(converter: Converter, leaves: Sequence[pq.ColumnSchema]) -> bool:
     """Whether it is such a column, and each leaf is stored with the bits that it has in Arrow."""
+    plain_type = converter.plain_type
+    if pa.types.is_nested(plain_type):
+        is_suited = all(leaf.max_repetition_level for leaf in leaves)
+    else:  # The statistics of floats and of extension types are left to pyarrow.
+        is_suited = not (pa.types.is_floating(plain_type) or converter.children)
     converters = list(converter.walk())
-    is_scalar = (
-        converter.is_plain and not converter.children and not pa.types.is_nested(converter.type)
-    )
-    if is_scalar and not pa.types.is_floating(converter.type):
-        return _keeps_its_bits(converter.type) and leaves[0].physical_type in _VALUE_BYTES
     return (
-        all(
-            each.is_plain or isinstance(each, NestedConverter | ExtensionConverter)
-            for each in converters
-        )
+        is_suited
+        and all(each.is_plain or isinstance(each, _SAME_IN_PARQUET) for each in converters)
         and all(_keeps_its_bits(each.plain_type) for each in converters if not each.children)
-        and all(leaf.max_repetition_level and leaf.physical_type in _VALUE_BYTES for leaf in leaves)
+        and all(leaf.physical_type in _VALUE_BYTES for leaf in leaves)
     )
 
 
@@ -53,102 +58,112 @@ def _keeps_its_bits(data_type: pa.DataType) -> bool:
     types = pa.types
     if types.is_timestamp(data_type) or types.is_time(data_type):
         return bool(data_type.unit != "s")
-    return not (
-        types.is_null(data_type) or types.is_date64(data_type) or types.is_decimal(data_type)
-    )
+    return not (types.is_null(data_type) or types.is_date64(data_type))
 
 
-class ChunkEncoder:
-    """Encodes the leaves of one field. Threads may share it."""
+class Leaf(NamedTuple):
+    """What stays the same from one of its chunks to the next."""
+
+    column: pq.ColumnSchema
+    template: Struct
+    field: int
+    """The number of its node, as is the next."""
+    node: int
+    is_unsigned: bool
+
+    @property
+    def width(self) -> int:
+        return _VALUE_BYTES[self.column.physical_type]
+
+
+def leaves_of(
+    tree: TypeTree, field: int, columns: Sequence[pq.ColumnSchema], templates: Sequence[Struct]
+) -> list[Leaf]:
+    """Of the field that has this node."""
+
+    def nodes_below(node: int) -> list[int]:
+        return [leaf for child in tree.children[node] for leaf in nodes_below(child)] or [node]
+
+    return [
+        Leaf(column, template, field, node, pa.types.is_unsigned_integer(tree.types[node]))
+        for column, template, node in zip(columns, templates, nodes_below(field), strict=True)
+    ]
+
+
+class GroupEncoder:
+    """Encodes the leaves of one row group.
+
+    A page may span batches, since each page costs as much to set about as thousands of values.
+    """
 
     def __init__(
-        self,
-        field: pa.Field,
-        leaves: Sequence[pq.ColumnSchema],
-        templates: Sequence[Struct],
-        compression: str,
+        self, batches: Sequence[BoundBatch], compression: str, trim_heap: Callable[[], None]
     ) -> None:
-        self._table = TypeTree(pa.schema([field]))
-        nodes = [
-            index for index, node in enumerate(self._table.blank()) if node.kind <= Kind.BINARY
-        ]
-        self._leaves = list(zip(nodes, leaves, templates, strict=True))
-        self._compression = {"none": None, "lz4": "lz4_raw"}.get(compression, compression)
+        self._sources, self._like, self._trim_heap = Sources.of(batches), batches[0].root, trim_heap
+        self._first_rows = running_totals(np.array([each.root.length for each in batches]))
+        self._places = address_of(self._sources.roots), address_of(self._first_rows)
+        # The scratch of a page is counted in batches.
+        batch_bytes = max(map(bound_bytes, batches))
+        self._page_bytes = min(max(batch_bytes, _SAMPLE_BYTES), _PAGE_BYTES)
+        name = {"none": None, "lz4": "lz4_raw"}.get(compression, compression)
+        self._codec = pa.Codec(name) if name else None
 
-    def encode(
-        self,
-        batches: Sequence[pa.RecordBatch],
-        dictionary_paths: Sequence[str],
-        trim_heap: Callable[[], None],
-    ) -> Iterator[Chunk]:
-        """The batches hold just this field."""
-        sources = [self._table.bind(batch) for batch in batches]
-        for node, leaf, template in self._leaves:
-            ranges = [
-                each
-                for source in sources
-                for each in _page_ranges(source, node, 0, source.root.length)
-            ]
-            dictionary = None
-            if leaf.path in dictionary_paths:
-                most_values = sum(bounds.level_count for *_, bounds in ranges)
-                dictionary = Dictionary(_VALUE_BYTES[leaf.physical_type], most_values)
-            writer = _ChunkWriter(leaf, self._compression, dictionary)
-            for source, start, stop, page in ranges:
-                if page.value_bytes > _PAGE_BYTES // 4:
-                    trim_heap()
-                writer.add_page(source, start, stop, page)
-            trim_heap()
-            statistics = None
-            if not leaf.max_repetition_level:
-                column = pa.chunked_array([batch.column(0) for batch in batches])
-                statistics = statistics_of(column, writer.distinct_strings(), leaf)
-            yield writer.finish(template, statistics)
+    def encode(self, leaf: Leaf, tries_dictionary: bool) -> Chunk:
+        ranges = list(self._page_ranges(leaf, 0, int(self._first_rows[-1])))
+        most_values = sum(page.level_count for *_, page in ranges)
+        dictionary = Dictionary(leaf.width, most_values) if tries_dictionary else None
+        writer = _ChunkWriter(leaf, self._codec, dictionary)
+        for start, stop, page in ranges:
+            if page.value_bytes > _PAGE_BYTES // 4:
+                self._trim_heap()
+            writer.add_page(self._like, start, stop, page)
+        self._trim_heap()
+        return writer.finish()
 
-
-def _page_ranges(
-    source: BoundBatch, leaf: int, start: int, stop: int
-) -> Iterator[tuple[BoundBatch, int, int, Shreds]]:
-    measure_shreds(source.root, start, stop, bounds := Shreds(leaf))
-    size = max(bounds.value_bytes, bounds.level_count)
-    if size >= 2**31 - 2**28 and stop - start == 1:
-        raise SizeLimitError("one row is too large for a Parquet page: write .arrow instead")
-    if size <= 1.25 * _PAGE_BYTES or stop - start == 1:
-        yield source, start, stop, bounds
-        return
-    step = -(-(stop - start) // -(-size // _PAGE_BYTES))
-    for first in range(start, stop, step):
-        yield from _page_ranges(source, leaf, first, min(first + step, stop))
+    def _page_ranges(self, leaf: Leaf, start: int, stop: int) -> Iterator[tuple[int, int, Shreds]]:
+        bounds = Shreds(*self._places, leaf.field, leaf.node, leaf.width)
+        measure_shreds(self._like, start, stop, bounds)
+        size = max(bounds.value_bytes, bounds.level_count)
+        if size >= 2**31 - 2**28 and stop - start == 1:
+            raise SizeLimitError("one row is too large for a Parquet page: write .arrow instead")
+        if size <= 1.25 * self._page_bytes or stop - start == 1:
+            yield start, stop, bounds
+            return
+        step = -(-(stop - start) // -(-size // self._page_bytes))
+        for first in range(start, stop, step):
+            yield from self._page_ranges(leaf, first, min(first + step, stop))
 
 
 class _ChunkWriter:
-    def __init__(
-        self, leaf: pq.ColumnSchema, compression: str | None, dictionary: Dictionary | None
-    ) -> None:
-        self._leaf, self._dictionary = leaf, dictionary
-        self._codec = pa.Codec(compression) if compression else None
+    def __init__(self, leaf: Leaf, codec: pa.Codec | None, dictionary: Dictionary | None) -> None:
+        self._leaf, self._codec, self._dictionary = leaf, codec, dictionary
+        # No reader skips row groups by the statistics of list items, and they take time.
+        is_flat = not leaf.column.max_repetition_level
+        self._statistics = Statistics(leaf.width, leaf.is_unsigned) if is_flat else None
         self._pages: list[bytes | pa.Buffer] = []
         self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
         self._level_count = self._saved_bytes = 0
         self._encoding = pages.RLE_DICTIONARY
         self._is_incompressible = False
 
-    def add_page(self, source: BoundBatch, start: int, stop: int, page: Shreds) -> None:
+    def add_page(self, like: TypeNode, start: int, stop: int, page: Shreds) -> None:
         repetitions, definitions = allocate(page.level_count), allocate(page.level_count)
-        values = allocate(page.value_bytes)
-        page.repetitions, page.definitions, page.values = (
-            repetitions.address,
-            definitions.address,
-            values.address,
-        )
-        shred(source.root, start, stop, page)
+        values, column = allocate(page.value_bytes), self._leaf.column
+        page.repetitions, page.definitions = repetitions.address, definitions.address
+        page.values = values.address
+        shred(like, start, stop, page)
         if page.has_forbidden_null:
-            raise ValueError(f"column {self._leaf.path!r} has a null where its type allows none")
-        highest = self._leaf.max_repetition_level, self._leaf.max_definition_level
+            raise ValueError(f"column {column.path!r} has a null where its type allows none")
+        highest = column.max_repetition_level, column.max_definition_level
         pairs = zip((repetitions, definitions), highest, strict=True)
         kinds = [encode_levels(each, page.level_count, most) for each, most in pairs if most]
 
-        encoding, values = self._encoded(values.slice(0, page.value_bytes), page)
+        encoding, values = self._encoded(plain := values.slice(0, page.value_bytes), page)
+        if self._statistics:
+            self._statistics.null_count += page.level_count - page.value_count
+            if encoding != pages.RLE_DICTIONARY:
+                self._statistics.add(plain)
+        del plain
         levels = b"".join(part for each in kinds for part in (_LENGTH.pack(each.size), each))
         stored, size = self._stored(levels, values), len(levels) + values.size
         stored_bytes = sum(map(len, stored))
@@ -157,36 +172,29 @@ class _ChunkWriter:
         self._level_count += page.level_count
         self._saved_bytes += size - stored_bytes
 
-    def distinct_strings(self) -> pa.Array | None:
-        """If its dictionary has all its values."""
-        if (
-            self._dictionary
-            and self._encoding == pages.RLE_DICTIONARY
-            and self._leaf.physical_type == "BYTE_ARRAY"
-        ):
-            return plain_values(pa.binary(), self._dictionary.entries, self._dictionary.entry_count)
-        return None
-
-    def finish(self, template: Struct, statistics: Struct | None) -> Chunk:
+    def finish(self) -> Chunk:
         first: list[bytes | pa.Buffer] = []
+        gains_by_dictionary = False
         if self._dictionary and self._counts[pages.DATA_PAGE_V1, pages.RLE_DICTIONARY]:
-            stored = self._compressed(entries := self._dictionary.entries)
-            first = [
-                pages.dictionary_header(self._dictionary.entry_count, entries.size, stored.size),
-                stored,
-            ]
+            entries, count = self._dictionary.entries, self._dictionary.entry_count
+            stored = self._compressed(entries)
+            first = [pages.dictionary_header(count, entries.size, stored.size), stored]
             self._counts[pages.DICTIONARY_PAGE, pages.PLAIN] = 1
             self._saved_bytes += entries.size - stored.size
+            if self._statistics:
+                self._statistics.add(entries)
+            is_whole = self._encoding == pages.RLE_DICTIONARY
+            gains_by_dictionary = is_whole and count <= most_useful_entries(self._level_count)
         whole = first + self._pages
-        uncompressed_bytes = sum(map(len, whole)) + self._saved_bytes
         return Chunk.like(
-            template,
+            self._leaf.template,
             whole,
             +self._counts,
             self._level_count,
-            uncompressed_bytes,
+            sum(map(len, whole)) + self._saved_bytes,
             sum(map(len, first)),
-            statistics,
+            self._statistics.to_thrift() if self._statistics else None,
+            gains_by_dictionary,
         )
 
     def _encoded(self, values: pa.Buffer, page: Shreds) -> tuple[int, pa.Buffer]:
@@ -194,7 +202,7 @@ class _ChunkWriter:
         dictionary = self._dictionary if self._encoding == pages.RLE_DICTIONARY else None
         if dictionary and (indices := dictionary.encode(page)) is not None:
             return pages.RLE_DICTIONARY, indices
-        width = pages.INTEGER_BYTES.get(self._leaf.physical_type, 0)
+        width = pages.INTEGER_BYTES.get(self._leaf.column.physical_type, 0)
         if self._encoding == pages.RLE_DICTIONARY:
             suits_deltas = width and self._is_smaller_as_deltas(values[:_SAMPLE_BYTES], width)
             self._encoding = pages.DELTA_BINARY_PACKED if suits_deltas else pages.PLAIN

@@ -71,6 +71,7 @@ class Chunk(NamedTuple):
         uncompressed_bytes: int,
         dictionary_bytes: int,
         statistics: Struct | None,
+        gains_by_dictionary: bool,
     ) -> "Chunk":
         """A chunk of the same column as `template`. Pages are counted by type and encoding."""
         counts = [
@@ -79,21 +80,25 @@ class Chunk(NamedTuple):
             )
             for (kind, encoding), n in page_counts.items()
         ]
-        metadata = Struct.of(
+        stored_bytes = sum(map(len, pages))
+        before = Struct.of(
             (_TYPE, I32, template[_TYPE]),
             (_ENCODINGS, LIST, (I32, sorted({RLE, *(encoding for _, encoding in page_counts)}))),
             (_PATH, LIST, template[_PATH]),
             (_CODEC, I32, template[_CODEC]),
             (_VALUES, I64, values),
             (_UNCOMPRESSED, I64, uncompressed_bytes),
-            (_COMPRESSED, I64, sum(map(len, pages))),
-            (_DATA_OFFSET, I64, dictionary_bytes),
-            (_DICTIONARY_OFFSET, I64, 0 if dictionary_bytes else None),
+            (_COMPRESSED, I64, stored_bytes),
+        )
+        # A field's number is written as a step from the last, so two bytes stand in for that one.
+        after = Struct.of(
+            (_DICTIONARY_OFFSET if dictionary_bytes else _DATA_OFFSET, I64, 0),
             (_STATISTICS, STRUCT, statistics),
             (_PAGE_COUNTS, LIST, (STRUCT, counts)),
         )
-        data = _CHUNK_START + metadata.to_bytes() + b"\0"
-        return cls.of(pages, data, len(data), _CHUNK.of(data, np.zeros(1, np.int64)).item())
+        parts = before.to_bytes()[:-1], after.to_bytes()[2:] + b"\0"
+        sizes = dictionary_bytes, stored_bytes, uncompressed_bytes
+        return cls(pages, *parts, *sizes, gains_by_dictionary)
 
     @classmethod
     def of(

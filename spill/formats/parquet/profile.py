@@ -191,7 +191,8 @@ class Profiler:
         if not page.uses_dictionary:
             size = page.uncompressed_bytes
             size *= page.values if page.encoding == encodings.DELTA_BYTE_ARRAY else 1
-            return size if size <= small_bytes else None
+            # Text often comes in pages of 1,024 values, and looking would decompress it twice.
+            return size if size <= 2 * small_bytes else None
         size = page.values * self._longest_entry
         return size if self._has_even_entries or size <= small_bytes else None
 

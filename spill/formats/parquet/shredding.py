@@ -10,6 +10,8 @@ Levels are written a byte each and a whole list at a time, so a long list costs 
 from spill_kernels import Address, Record, helper, inline, kernel
 from spill_kernels.intrinsics import (
     fill_bytes,
+    load64,
+    record_at,
     step,
     store8,
     store32,
@@ -20,7 +22,11 @@ from spill_rowformat.type_tree import Kind, TypeNode, first_child, is_null, item
 
 
 class Shreds(Record):
-    leaf: int  # The number of its node.
+    roots: Address  # Of each batch's nodes.
+    first_rows: Address  # Of each batch, and then the end.
+    field: int  # The number of its node, as is the next.
+    leaf: int
+    width: int  # Of a value as it is stored, or 0 for byte arrays.
     repetitions: Address
     definitions: Address
     values: Address  # In PLAIN encoding.
@@ -39,20 +45,41 @@ def _towards(node: TypeNode, nodes_to_leaf: int) -> int:
     return distance
 
 
-@kernel
-def measure_shreds(root: TypeNode, start: int, stop: int, out: Shreds) -> None:
-    """Set the counts to bounds on what `shred` will write for these rows."""
-    node, nodes_to_leaf, out.level_count = root, out.leaf, 0
+@inline
+def _field_of(like: TypeNode, page: Shreds, batch: int) -> TypeNode:
+    return step(record_at(like, load64(page.roots + 8 * batch)), page.field)
+
+
+@inline
+def _rows_of(page: Shreds, batch: int, start: int, stop: int) -> tuple[int, int]:
+    """Those of one batch that are among these."""
+    first, end = load64(page.first_rows + 8 * batch), load64(page.first_rows + 8 * batch + 8)
+    return min(max(start, first), end) - first, min(stop, end) - first
+
+
+@inline
+def _measure(node: TypeNode, start: int, stop: int, out: Shreds) -> None:
+    nodes_to_leaf = out.leaf - out.field
     while nodes_to_leaf > 0:
         out.level_count += stop - start if node.kind != Kind.STRUCT else 0
         start, stop = item_range(node, start, stop) if start < stop else (0, 0)
         distance = _towards(node, nodes_to_leaf)
         node, nodes_to_leaf = step(node, distance), nodes_to_leaf - distance
     out.level_count += stop - start
-    out.value_bytes = (stop - start) * max(node.width, 4)
+    out.value_bytes += (stop - start) * max(out.width, 4)
     if node.kind == Kind.BINARY and start < stop:
         start, stop = item_range(node, start, stop)
         out.value_bytes += stop - start
+
+
+@kernel
+def measure_shreds(like: TypeNode, start: int, stop: int, out: Shreds) -> None:
+    """Set the counts to bounds on what `shred` will write for these rows."""
+    batch, out.level_count, out.value_bytes = 0, 0, 0
+    while load64(out.first_rows + 8 * batch) < stop:
+        first, last = _rows_of(out, batch, start, stop)
+        _measure(_field_of(like, out, batch), first, last, out)
+        batch += 1
 
 
 @inline
@@ -80,6 +107,10 @@ def _add_values(node: TypeNode, start: int, stop: int, out: Shreds) -> None:
             value = load_unsigned(node.values + index * width, width)
             store32(at, sign_extend(value, width) if node.kind == Kind.SIGNED else value)
             at += 4
+    elif width > out.width:  # A decimal, whose precision leaves only sign above its low bytes.
+        for index in range(start, stop):
+            store64(at, load64(node.values + index * width))
+            at += out.width
     else:
         size = (stop - start) * width
         copy_padded(at, node.values + start * width, size, node.values + node.length * width)
@@ -129,7 +160,9 @@ def _shred(
 
 
 @kernel
-def shred(root: TypeNode, start: int, stop: int, out: Shreds) -> None:
-    out.level_count, out.value_count, out.value_bytes = 0, 0, 0
-    distance = _towards(root, out.leaf)
-    _shred(step(root, distance), out.leaf - distance, start, stop, 0, 0, out)
+def shred(like: TypeNode, start: int, stop: int, out: Shreds) -> None:
+    batch, out.level_count, out.value_count, out.value_bytes = 0, 0, 0, 0
+    while load64(out.first_rows + 8 * batch) < stop:
+        first, last = _rows_of(out, batch, start, stop)
+        _shred(_field_of(like, out, batch), out.leaf - out.field, first, last, 0, 0, out)
+        batch += 1

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from spill.errors import check_choice
 from spill.formats.parquet import annotations, footer
-from spill.formats.parquet.chunks import ChunkEncoder, can_encode
+from spill.formats.parquet.chunks import GroupEncoder, can_encode, leaves_of
 from spill.formats.parquet.footer import Chunk
 from spill.formats.parquet.leaves import leaf_types, leaves_by_field
 from spill.formats.parquet.thrift import STRUCT, Struct, read_struct
@@ -71,21 +71,18 @@ class ParquetEncoder(Encoder):
         self._template = self._template.changed({footer.FILE_ROW_GROUPS: (STRUCT, [])})
         self._template_bytes = len(self._template.to_bytes()) + 64
         self._leaves = leaves_by_field(schema.original)
-        self._encoders = {}
-        for index, span in enumerate(self._leaves):
-            own = leaves[span.start : span.stop], templates[span.start : span.stop]
-            pays = own[0][0].max_repetition_level or len(leaves) <= _MAX_OWN_SCALARS
-            if (
-                pays
-                and span.start not in unordered
-                and can_encode(schema.converters[index], own[0])
-            ):
-                self._encoders[index] = ChunkEncoder(
-                    schema.plain.field(index), *own, self._compression
-                )
-        self._others = [
-            index for index in range(len(schema.converters)) if index not in self._encoders
+        self._ours = [
+            index
+            for index, span in enumerate(self._leaves)
+            if leaves[span.start].max_repetition_level or len(leaves) <= _MAX_OWN_SCALARS
+            if span.start not in unordered
+            and can_encode(schema.converters[index], leaves[span.start : span.stop])
         ]
+        self._our_tree, self._our_leaves = schema.select(self._ours).tree, {}
+        for index, node in zip(self._ours, self._our_tree.children[0], strict=True):
+            own = slice(self._leaves[index].start, self._leaves[index].stop)
+            self._our_leaves[index] = leaves_of(self._our_tree, node, leaves[own], templates[own])
+        self._others = [i for i in range(len(schema.converters)) if i not in self._our_leaves]
         self._other_schema = schema.select(self._others)
         self._other_lists = [i for i in self._others if schema.plain.field(i).type.num_fields]
         self._lists_tree = schema.select(self._other_lists).tree
@@ -119,12 +116,12 @@ class ParquetEncoder(Encoder):
         by_pyarrow = self._encode_with_pyarrow(
             others, dictionary_paths, self._page_rows(batches), trim_heap
         )
+        ours = [self._our_tree.bind(batch.select(self._ours)) for batch in batches]
+        encoder, tried_paths = GroupEncoder(ours, self._compression, trim_heap), {*dictionary_paths}
         chunks: list[Chunk] = []
         for index, leaves in enumerate(self._leaves):
-            if encoder := self._encoders.get(index):
-                chunks += encoder.encode(
-                    [batch.select([index]) for batch in batches], dictionary_paths, trim_heap
-                )
+            if own := self._our_leaves.get(index):
+                chunks += (encoder.encode(leaf, leaf.column.path in tried_paths) for leaf in own)
             else:
                 chunks += itertools.islice(by_pyarrow, len(leaves))
         outcomes = zip(self._paths, self._is_dictionary, chunks, strict=True)
@@ -157,6 +154,7 @@ class ParquetEncoder(Encoder):
             dictionary_pagesize_limit=_MAX_DICTIONARY_BYTES,
             write_statistics=self._statistics_paths,
             store_schema=False,
+            store_decimal_as_integer=True,
             max_rows_per_page=page_rows,
             memory_pool=POOL,
         ) as writer:
@@ -218,5 +216,7 @@ def _reads_back(field: pa.Field) -> bool:
 def _empty_file(schema: pa.Schema, compression: str) -> bytes:
     """A file with one row group of no rows, whose metadata is the model for ours."""
     table, sink = pa.Table.from_batches([empty_batch(schema)]), pa.BufferOutputStream()
-    pq.write_table(table, sink, compression=compression, memory_pool=POOL)
+    pq.write_table(
+        table, sink, compression=compression, store_decimal_as_integer=True, memory_pool=POOL
+    )
     return bytes(sink.getvalue())

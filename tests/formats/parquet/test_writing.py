@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+from decimal import Decimal
 
 import duckdb
 import numpy as np
@@ -98,6 +99,66 @@ def test_flat_columns_have_statistics_and_the_size_is_near_pyarrows(path, tmp_pa
     assert stats.output_bytes < 1.1 * (tmp_path / "default.parquet").stat().st_size
     statistics = pq.read_metadata(path).row_group(0).column(0).statistics
     assert (statistics.min, statistics.max) == (0, statistics.num_values - 1)
+
+
+@pytest.mark.parametrize("distinct", [1, 300, 10**9])
+@pytest.mark.parametrize(
+    "data_type", ["int8", "uint16", "int32", "uint32", "int64", "uint64", "string", "string_view"]
+)
+def test_statistics_are_pyarrows_across_batches_and_pages(data_type, distinct, path, tmp_path):
+    rng, rows = np.random.default_rng(distinct), 300_000
+    numbers = rng.integers(0, distinct, rows) * 0x2545F4914F6CDD1D
+    numbers[: rows // 2] = numbers[0]  # It leaves its dictionary midway.
+    column = pa.array(numbers, mask=rng.random(rows) < 0.1).cast(data_type, safe=False)
+    spill.scan(pa.table({"x": column}).to_reader(7001)).write(path, memory="1GB", threads=1)
+    file = pq.ParquetFile(path)
+    assert file.read()["x"].combine_chunks() == column
+    for group in range(file.num_row_groups):
+        pq.write_table(file.read_row_group(group), model := tmp_path / "model.parquet")
+        expected = pq.read_metadata(model).row_group(0).column(0).statistics
+        assert file.metadata.row_group(group).column(0).statistics.to_dict() == expected.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("values", "bounds"),
+    [
+        ([b"a\0", b"a", b"a\0\0"], (b"a", b"a\0\0")),
+        ([b"\xff", b"", b"0123456789"], (b"", b"\xff")),
+        ([b"a", b"m" * 5000, b"z"], (b"a", b"z")),
+        ([b"a", b"z" * 5000], (None, None)),
+        ([None], (None, None)),
+    ],
+)
+def test_the_bounds_of_bytes(values, bounds, path):
+    spill.scan(pa.table({"x": pa.array(values, pa.binary())})).write(path)
+    statistics = pq.read_metadata(path).row_group(0).column(0).statistics
+    assert (statistics.min, statistics.max) == bounds
+
+
+@pytest.mark.parametrize(
+    "data_type",
+    [
+        pa.decimal32(9, 2),
+        pa.decimal64(9, 2),
+        pa.decimal64(18, 2),
+        pa.decimal128(9, 2),
+        pa.decimal128(18, 2),
+        pa.decimal256(18, 2),
+        pa.decimal128(38, 2),
+    ],
+)
+def test_decimals_keep_their_values_and_bounds(data_type, path):
+    most = Decimal(f"{'9' * (data_type.precision - 2)}.99")
+    values = [Decimal("0.01"), most, None, most.copy_negate(), Decimal("-0.01")]
+    table = pa.table(
+        {"x": pa.array(values, data_type), "tags": pa.array([values] * 5, pa.list_(data_type))}
+    )
+    spill.scan(table).write(path)
+    assert pq.read_table(path).to_pydict() == table.to_pydict()
+    assert pq.read_schema(path).field("x").type == data_type
+    assert duckdb.sql(f"SELECT x FROM '{path}' WHERE x < -1").fetchall() == [(values[3],)]
+    statistics = pq.read_metadata(path).row_group(0).column(0).statistics
+    assert (statistics.min, statistics.max, statistics.null_count) == (values[3], most, 1)
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".arrows"])
