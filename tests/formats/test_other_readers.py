@@ -39,6 +39,9 @@ COLUMNS = {
     "many words": lists(pa.array(RNG.integers(0, 2**40, 9000)).cast(pa.string())),
     **{f"{digits}-digit decimals": decimals(digits) for digits in (4, 9, 12, 18, 19)},
     "lists of decimals": lists(decimals(12)),
+    "lists of times": lists(pa.array(RNG.integers(0, 2**50, 9000), pa.timestamp("us"))),
+    "lists of unsigned": lists(RNG.integers(0, 2**64, 9000, np.uint64)),
+    "times": pa.array(RNG.integers(0, 2**20, 9000), pa.timestamp("us")),
     "views": pa.array(RNG.integers(0, 2**50, ROWS)).cast(pa.string()).cast(pa.string_view()),
     "no items": pa.array([[], None] * 10, pa.list_(pa.int64())),
     "map": pa.array([[("a", 1), ("b", None)], None, []] * 100, pa.map_(pa.string(), pa.int64())),
@@ -54,7 +57,7 @@ READERS = {
     "fastparquet": with_fastparquet,
     "polars": lambda path: pl.read_parquet(path)["x"].to_list(),
     "duckdb": lambda path: duckdb.read_parquet(str(path)).fetchall(),
-    "pandas": lambda path: pd.read_parquet(path).to_json(),
+    "pandas": lambda path: pd.read_parquet(path).to_json(date_format="iso", date_unit="us"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Our own column chunks: of integers, decimals and strings, and of lists of those and floats.
+"""Our own column chunks: of integers, decimals and strings, and of lists of numbers and strings.
 
 pyarrow works out, counts and encodes two levels for every item; this does so for every list. And
 integers go as deltas where that is smaller, which takes a fifth of the time of compressing them.
@@ -7,7 +7,7 @@ integers go as deltas where that is smaller, which takes a fifth of the time of 
 import collections
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,8 @@ from spill_rowformat.sizes import bound_bytes
 from spill_rowformat.type_tree import BoundBatch, TypeNode, TypeTree
 
 _PAGE_BYTES, _SAMPLE_BYTES = 1 << 20, 1 << 16
+# With its indices. After this much, pyarrow's writer has given up its dictionary too.
+_PYARROW_DICTIONARY_BYTES = 1_400_000
 _LENGTH = struct.Struct("<I")
 _VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "BYTE_ARRAY": 0}
 # Parquet stores these types as it does their plain forms.
@@ -61,15 +63,28 @@ def _keeps_its_bits(data_type: pa.DataType) -> bool:
     return not (types.is_null(data_type) or types.is_date64(data_type))
 
 
-class Leaf(NamedTuple):
-    """What stays the same from one of its chunks to the next."""
+@dataclass
+class Leaf:
+    """What is kept from one of its chunks to the next."""
 
     column: pq.ColumnSchema
     template: Struct
     field: int
     """The number of its node, as is the next."""
     node: int
-    is_unsigned: bool
+    plain_type: pa.DataType
+    written_bytes: int = 0
+
+    @property
+    def needs_dictionary(self) -> bool:
+        """fastparquet gives the items of a list their type only if they come from a dictionary."""
+        is_typed = pa.types.is_temporal(self.plain_type) or self.is_unsigned
+        is_early = self.written_bytes < _PYARROW_DICTIONARY_BYTES
+        return bool(self.column.max_repetition_level and is_typed and is_early)
+
+    @property
+    def is_unsigned(self) -> bool:
+        return bool(pa.types.is_unsigned_integer(self.plain_type))
 
     @property
     def width(self) -> int:
@@ -85,7 +100,7 @@ def leaves_of(
         return [leaf for child in tree.children[node] for leaf in nodes_below(child)] or [node]
 
     return [
-        Leaf(column, template, field, node, pa.types.is_unsigned_integer(tree.types[node]))
+        Leaf(column, template, field, node, tree.types[node])
         for column, template, node in zip(columns, templates, nodes_below(field), strict=True)
     ]
 
@@ -111,14 +126,18 @@ class GroupEncoder:
     def encode(self, leaf: Leaf, tries_dictionary: bool) -> Chunk:
         ranges = list(self._page_ranges(leaf, 0, int(self._first_rows[-1])))
         most_values = sum(page.level_count for *_, page in ranges)
-        dictionary = Dictionary(leaf.width, most_values) if tries_dictionary else None
+        dictionary, insists = None, leaf.needs_dictionary
+        if tries_dictionary or insists:
+            dictionary = Dictionary(leaf.width, most_values, insists)
         writer = _ChunkWriter(leaf, self._codec, dictionary)
         for start, stop, page in ranges:
             if page.value_bytes > _PAGE_BYTES // 4:
                 self._trim_heap()
             writer.add_page(self._like, start, stop, page)
         self._trim_heap()
-        return writer.finish()
+        chunk = writer.finish()
+        leaf.written_bytes += chunk.uncompressed_bytes
+        return chunk
 
     def _page_ranges(self, leaf: Leaf, start: int, stop: int) -> Iterator[tuple[int, int, Shreds]]:
         bounds = Shreds(*self._places, leaf.field, leaf.node, leaf.width)

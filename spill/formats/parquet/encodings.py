@@ -92,7 +92,9 @@ def most_useful_entries(values: int) -> int:
 class Dictionary:
     """The distinct values of a column chunk, in PLAIN encoding."""
 
-    def __init__(self, width: int, expected_values: int) -> None:
+    def __init__(self, width: int, expected_values: int, insists: bool) -> None:
+        """If it `insists`, it goes on until it is full, however little the values repeat."""
+        self._insists = insists
         most_entries = min(expected_values, _MAX_DICTIONARY_ENTRIES) + 1
         slot_bits = (2 * most_entries - 3).bit_length() + (most_entries < 4) * 3
         self._buffers = [
@@ -110,7 +112,8 @@ class Dictionary:
         """The page's values as indices; or None if they repeat too little, after which stop."""
         count, table = page.value_count, self._table
         indices = allocate(4 * count)
-        most_entries = min(table.entry_count + most_useful_entries(count), _MAX_DICTIONARY_ENTRIES)
+        new_entries = count if self._insists else most_useful_entries(count)
+        most_entries = min(table.entry_count + new_entries, _MAX_DICTIONARY_ENTRIES)
         if not _find_indices(table, page.values, count, most_entries, indices.address):
             return None
         self.entry_count, self._entry_bytes = table.entry_count, table.entry_bytes

@@ -50,7 +50,12 @@ class ParquetEncoder(Encoder):
         if not schema.converters:
             raise UnsupportedTypeError("a Parquet file needs at least one column")
         self._check_storable("Parquet", _reads_back)
-        empty = _empty_file(schema.original, self._compression)
+        # fastparquet would leave those in a list unscaled, and the choice is for a whole file.
+        nested = (field.type for field in schema.plain if pa.types.is_nested(field.type))
+        self._has_integer_decimals = not any(
+            pa.types.is_decimal(leaf) for each in nested for leaf in leaf_types(each)
+        )
+        empty = _empty_file(schema.original, self._compression, self._has_integer_decimals)
         self._template = read_struct(footer.footer_of([empty]))[0]
         unordered = annotations.restore(schema.original, self._template)
 
@@ -154,7 +159,7 @@ class ParquetEncoder(Encoder):
             dictionary_pagesize_limit=_MAX_DICTIONARY_BYTES,
             write_statistics=self._statistics_paths,
             store_schema=False,
-            store_decimal_as_integer=True,
+            store_decimal_as_integer=self._has_integer_decimals,
             max_rows_per_page=page_rows,
             memory_pool=POOL,
         ) as writer:
@@ -213,10 +218,14 @@ def _reads_back(field: pa.Field) -> bool:
     return bool(pq.read_schema(pa.BufferReader(_empty_file(pa.schema([field]), "none"))))
 
 
-def _empty_file(schema: pa.Schema, compression: str) -> bytes:
+def _empty_file(schema: pa.Schema, compression: str, has_integer_decimals: bool = False) -> bytes:
     """A file with one row group of no rows, whose metadata is the model for ours."""
     table, sink = pa.Table.from_batches([empty_batch(schema)]), pa.BufferOutputStream()
     pq.write_table(
-        table, sink, compression=compression, store_decimal_as_integer=True, memory_pool=POOL
+        table,
+        sink,
+        compression=compression,
+        store_decimal_as_integer=has_integer_decimals,
+        memory_pool=POOL,
     )
     return bytes(sink.getvalue())

@@ -147,12 +147,13 @@ def test_the_bounds_of_bytes(values, bounds, path):
         pa.decimal128(38, 2),
     ],
 )
-def test_decimals_keep_their_values_and_bounds(data_type, path):
+@pytest.mark.parametrize("has_lists", [False, True])
+def test_decimals_keep_their_values_and_bounds(has_lists, data_type, path):
     most = Decimal(f"{'9' * (data_type.precision - 2)}.99")
     values = [Decimal("0.01"), most, None, most.copy_negate(), Decimal("-0.01")]
-    table = pa.table(
-        {"x": pa.array(values, data_type), "tags": pa.array([values] * 5, pa.list_(data_type))}
-    )
+    table = pa.table({"x": pa.array(values, data_type)})
+    if has_lists:
+        table = table.append_column("tags", pa.array([values] * 5, pa.list_(data_type)))
     spill.scan(table).write(path)
     assert pq.read_table(path).to_pydict() == table.to_pydict()
     assert pq.read_schema(path).field("x").type == data_type
