@@ -33,6 +33,10 @@ class Account:
         return max(self._budget.limit_bytes - self._budget.reserved_bytes, 0)
 
     @property
+    def requested_bytes(self) -> int:
+        return sum(self._requested.values())
+
+    @property
     def file_count(self) -> int:
         return len(self._files)
 

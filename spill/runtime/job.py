@@ -56,6 +56,8 @@ class Job:
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
         self._input_checks: set[Callable[[], None]] = set()
         self._is_admitted = False
+        self._minimum_bytes = 0
+        self._foreseen: list[Callable[[], int]] = []
 
         load_kernels()
         self._start_up_bytes = 0
@@ -133,13 +135,21 @@ class Job:
         """Before `admit`, so that a limit that is too small for it is refused at once."""
         self._hardest_task = max(self._hardest_task, (working_bytes, purpose))
 
+    def foresee(self, nbytes: Callable[[], int]) -> None:
+        """What will be needed beyond the minimums, as far as is known. Any advice covers it."""
+        self._foreseen.append(nbytes)
+
     def admit(self) -> None:
         nbytes, purpose = self._hardest_task
         least_bytes = self.policy.least_task_bytes
         name = purpose if nbytes > least_bytes else "tasks"
-        self._account.revise(self._tasks_memory, name, max(least_bytes, nbytes + least_bytes // 2))
+        minimum_bytes = max(least_bytes, nbytes + least_bytes // 2)
+        self._account.revise(self._tasks_memory, name, minimum_bytes)
+        # The hardest task may have to run beside one of each other step.
+        self.foresee(lambda: nbytes + least_bytes - minimum_bytes)
         # Runs can be joined, but their indexes cannot be spilled, so something must be left over.
         leeway = self.reserve("indexes", self.policy.index_bytes)
+        self._minimum_bytes = self._account.requested_bytes + self.policy.slack_bytes
         self._account.admit(self.policy.slack_bytes)
         leeway.close()
         self._is_admitted, self._tasks_memory.name = True, "tasks"
@@ -206,7 +216,7 @@ class Job:
         try:
             self.make_room(self.policy.row_room_bytes(row_bytes), purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.
-            error.missing_bytes += self.policy.dictionary_bytes
+            error.missing_bytes += self.policy.dictionary_bytes()
             raise
 
     def obtain(self, store: Reservation, nbytes: int, spare_bytes: int = 0) -> bool:
@@ -222,7 +232,7 @@ class Job:
     def grow(self, reservation: Reservation, nbytes: int, purpose: str) -> None:
         """For what cannot be spilled. Tasks that only add speed make way for it."""
         if not reservation.try_grow(nbytes):
-            self._scheduler.persist(lambda: self._account.grow(reservation, nbytes, purpose))
+            self._scheduler.persist(lambda: self._ledger.insist(nbytes, purpose, reservation))
 
     def spilling(self, store: Reservation, nbytes: int) -> contextlib.AbstractContextManager[None]:
         """Tells the log and the timeline of a spill that a store makes by itself."""
@@ -289,14 +299,21 @@ class Job:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        refusal = None
+        if isinstance(error, MemoryLimitError) and error.missing_bytes:
+            refusal = self._with_advice(error)
         self._cleanup.close()
         seconds, spilled = time.perf_counter() - self._started, self._account.spilled_bytes
         logger.debug("ended after %.2f s, having spilled %s", seconds, format_size(spilled))
-        if isinstance(error, MemoryLimitError) and error.missing_bytes:
-            raise self._with_advice(error) from None
+        if refusal:
+            raise refusal from None
 
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
-        missing_bytes = self.policy.limit_that_adds(error.missing_bytes)
+        foreseen_bytes = self._minimum_bytes + sum(nbytes() for nbytes in self._foreseen)
+        missing_bytes = max(
+            self.policy.limit_that_adds(error.missing_bytes, self._ledger.sized_bytes_at_refusal),
+            self.policy.limit_that_adds(foreseen_bytes - self.policy.share_bytes),
+        )
         budget_bytes = max(self._budget_bytes, 0) + missing_bytes
         enough_bytes = max(
             self._outside_bytes + with_margin(budget_bytes),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from spill.runtime.policy import Policy
-from spill_memory import Reservation
+from spill_memory import MemoryLimitError, Reservation
 from spill_memory.account import Account
 
 
@@ -30,6 +30,8 @@ class Ledger:
         self.tabs: list[Tab] = []
         self.idle_bytes, self.largest_room_bytes = policy.idle_bytes, 0
         """Where one task has needed more than it said, the next may too."""
+        self.sized_bytes_at_refusal = 0
+        """What tasks held then, but for large rows: under a higher limit they would hold more."""
 
     @property
     def lacking_bytes(self) -> int:
@@ -57,9 +59,13 @@ class Ledger:
     def try_take(self, nbytes: int) -> bool:
         return self._account.try_grow(self._memory, nbytes)
 
-    def insist(self, nbytes: int, purpose: str) -> None:
-        """For work that the job cannot do without. Stores spill for it."""
-        self._account.grow(self._memory, nbytes, purpose)
+    def insist(self, nbytes: int, purpose: str, reservation: Reservation | None = None) -> None:
+        """For what the job cannot do without, by default for a task. Stores spill for it."""
+        try:
+            self._account.grow(reservation or self._memory, nbytes, purpose)
+        except MemoryLimitError:
+            self.sized_bytes_at_refusal = max(self._memory.held_bytes - self.largest_room_bytes, 0)
+            raise
 
     def release(self, tab: Tab, nbytes: int) -> None:
         tab.used_bytes -= nbytes

@@ -59,7 +59,7 @@ _LEAST_SLAB_BYTES, _RUNS_TO_COME, _MAX_OVERLAP_SHARE = 16_000, 16, 1 / 4
 _PAGES_SHARES, _USEFUL_PAGES_BYTES = (0.28, 0.45), 24_000_000
 
 # A later step may need a little more for the same rows, and a process's size varies.
-_ADVICE_MARGIN = 1.15
+_ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.15, 500_000
 
 
 def job_share(limit_bytes: int, obtainable_bytes: int) -> float:
@@ -68,7 +68,7 @@ def job_share(limit_bytes: int, obtainable_bytes: int) -> float:
 
 def with_margin(budget_bytes: int) -> int:
     """What to advise, given what would just have done for the step that was refused."""
-    return int(_ADVICE_MARGIN * budget_bytes)
+    return max(int(_ADVICE_MARGIN * budget_bytes), budget_bytes + _LEAST_ADVICE_MARGIN_BYTES)
 
 
 def buffer_batch_bytes(limit_bytes: int) -> int:
@@ -96,7 +96,7 @@ class Policy:
         self.least_store_bytes = _LEAST_STORE_BATCHES * batch_bytes
         self.spilling_bytes = _SPILLING_BATCHES * batch_bytes * bool(holders)
         self._scratch_bytes = self._column_bytes = 0
-        self.dictionary_bytes = 0
+        self.dictionary_bytes: Callable[[], int] = lambda: 0
         """What a task of the output takes for ordered dictionaries, as far as is known."""
         self.index_bytes = _RUNS_TO_COME * _RUN_BYTES * holders
         self.idle_bytes = _IDLE_BATCHES * batch_bytes
@@ -146,15 +146,19 @@ class Policy:
         usual, most = (int(each * self._share()) for each in (_FILLING_SHARE, _TWO_TASKS_SHARE))
         return max(usual, 2 * one_task_bytes) if 2 * one_task_bytes <= most else usual
 
-    def expect_output(self, scratch_bytes: int, column_bytes: int) -> None:
+    def expect_output(
+        self, scratch_bytes: int, column_bytes: int, dictionary_bytes: Callable[[], int]
+    ) -> None:
         """What it takes to encode a part of any size, and how much of that is for its columns."""
         self._scratch_bytes, self._column_bytes = scratch_bytes, column_bytes
+        self.dictionary_bytes = dictionary_bytes
 
     def part_bytes(self, room_bytes: int) -> int:
         """How much of the output one task should make, for every thread to have one."""
         least_bytes, most_bytes = (n * self.batch_bytes for n in _PART_BATCHES_RANGE)
+        fixed_bytes = self._scratch_bytes + self.dictionary_bytes()
         shared_bytes, alone_bytes = (
-            int((room_bytes / threads - self._scratch_bytes) / _COPIES_OF_A_PART)
+            int((room_bytes / threads - fixed_bytes) / _COPIES_OF_A_PART)
             for threads in (self._threads, 1)
         )
         # A part that is smaller than its columns' overhead costs more than another thread gains.
@@ -194,13 +198,21 @@ class Policy:
         wanted_bytes = max(overlap_bytes / (runs + _RUNS_TO_COME), _LEAST_SLAB_BYTES)
         return int(min(max(min(wanted_bytes, self.batch_bytes / 4), for_index), self.batch_bytes))
 
-    def limit_that_adds(self, missing_bytes: int) -> int:
-        """How much more a budget must be for this much more to be free. Minimums grow with it."""
-        fixed = self._task_batches + _LEAST_STORE_BATCHES * self._holders + _SPILLING_BATCHES
+    def limit_that_adds(self, missing_bytes: int, tasks_bytes: int = 0) -> int:
+        """How much more a budget must be for this much more to be free.
+
+        Minimums grow with it, and so do the `tasks_bytes` of tasks that were sized to this one.
+        """
+        store_batches = _LEAST_STORE_BATCHES * self._holders + _SPILLING_BATCHES
+        tasks_share = min(tasks_bytes / max(self._share(), 1), _TWO_TASKS_SHARE)
         added_bytes = 0
-        for _ in range(8):
+        for _ in range(16):
             batch_bytes = self._batch_bytes_of(self._share() + added_bytes)
-            grown_bytes = fixed * max(batch_bytes - self.batch_bytes, 0)
+            growth_bytes = max(batch_bytes - self.batch_bytes, 0)
+            grown_bytes = store_batches * growth_bytes + max(
+                self._task_batches * growth_bytes,
+                min(tasks_share * added_bytes, _TASK_BATCHES_RANGE[1] * growth_bytes),
+            )
             added_bytes = int((missing_bytes + grown_bytes) / (1 - _SLACK_SHARE))
         return added_bytes
 

@@ -70,9 +70,9 @@ def _write_parquet(table: pa.Table, layout: Layout, path: Path) -> None:
 
 
 def _is_portable(table: pa.Table) -> bool:
-    kinds = str(table.schema.types)
+    kinds = str(table.schema.types)  # A map's keys may repeat, which DuckDB refuses.
     return not any(
-        kind in kinds for kind in ("null)", ": null", "Tensor", "fixed_size", "dictionary")
+        kind in kinds for kind in ("null)", ": null", "Tensor", "fixed_size", "dictionary", "map<")
     )
 
 

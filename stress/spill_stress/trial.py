@@ -42,7 +42,9 @@ _ALLOWED_ERRORS = {
 }
 _MEMORY_FAULTS = "limit-shrinks", "reclaim-raises"
 _REFUSAL = "MemoryLimitError"
-_MAX_DOUBLINGS, _ADVICE_MARGIN = 5, 1.5
+_MAX_DOUBLINGS = 5
+# In a budget of a megabyte or two, one page or batch more or less is a large part.
+_ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.5, 2_000_000
 # What a process pages in of libraries' code, which a shared manager does not cover.
 _LIBRARY_BYTES = 24_000_000
 _CHILD_SECONDS = 120
@@ -62,25 +64,29 @@ class _Advice(NamedTuple):
     needed_bytes: int
     footer_bytes: int
     """Held when a `.spill` file's footer could grow no further."""
-    is_for_a_value: bool
+    dictionary_bytes: int
+    is_for_a_row: bool
 
     @classmethod
     def of(cls, message: str) -> "_Advice":
-        patterns = "A limit of", "needs", "footer needs.* footer"
-        sizes = (re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in patterns)
-        limit_bytes, needed_bytes, footer_bytes = (parse_size(s[1]) if s else 0 for s in sizes)
-        is_for_a_value = re.search("a row|an ordered dictionary needs", message) is not None
-        return cls(limit_bytes, needed_bytes, footer_bytes, is_for_a_value)
+        patterns = "A limit of", "needs", "footer needs.* footer", "dictionary of"
+        found = (re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in patterns)
+        limit, needed, footer, dictionary = (parse_size(size[1]) if size else 0 for size in found)
+        return cls(limit, needed, footer, dictionary, "a row" in message)
 
     def is_for_more_than(self, other: "_Advice") -> bool:
         return (
-            self.is_for_a_value > other.is_for_a_value
+            self.is_for_a_row > other.is_for_a_row
             or self.footer_bytes > other.footer_bytes
+            or self.dictionary_bytes > 1.25 * other.dictionary_bytes
             or self.needed_bytes > 1.25 * other.needed_bytes
         )
 
 
 class Trial:
+    _is_warm = False
+    """Whether this process has paged in the code of a large job, which no manager counts."""
+
     def __init__(self, case: Case, folder: Path, seed: int = 0) -> None:
         self.job, self._folder, self.verdict = case.job, folder, Verdict()
         pairs = zip(case.inputs, case.job.layouts, strict=True)
@@ -105,6 +111,9 @@ class Trial:
 
     def run_clean(self) -> Outcome:
         """After a refusal, the job has the limit that was advised."""
+        if self.job.is_measured and not Trial._is_warm:
+            self._is_refused(is_measured=False)
+            Trial._is_warm = True
         outcome = self.run(None)
         if outcome.error == _REFUSAL:
             outcome = self._after_doubling() if self.job.operator else self._after_advice(outcome)
@@ -129,6 +138,7 @@ class Trial:
             problems.append(f"a refusal has no advice: {refused.message}")
             return refused
         less_bytes = int(advice.limit_bytes / _ADVICE_MARGIN)
+        less_bytes = min(less_bytes, advice.limit_bytes - _LEAST_ADVICE_MARGIN_BYTES)
         if less_bytes > job.limit_bytes and not self._is_refused(limit_bytes=less_bytes):
             problems.append(f"far less than was advised would do: {refused.message}")
         self.job = replace(job, limit_bytes=advice.limit_bytes)

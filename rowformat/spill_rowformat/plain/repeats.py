@@ -127,7 +127,8 @@ class OrderedDictionaryConverter(DictionaryConverter):
                 values = RowDecoder(self._schema).decode(order := self.order, max_bytes=sys.maxsize)
                 self._restored = RowIndex(order), self._values.from_plain(values.column(0))
             index, dictionary = self._restored
-        places = pa.array(index.find(self._rows(array)), mask=~is_valid(array))
+        valid = is_valid(array)  # Polars checks the indices under nulls too.
+        places = pa.array(index.find(self._rows(array)) * valid, mask=~valid)
         if pc.any(pc.less(places, 0)).as_py() or not len(dictionary):
             return super().from_plain(array)
         _check_fits(len(dictionary) - 1, self.type.index_type, self.type)

@@ -2,8 +2,8 @@
 
 from spill.formats.writing import Encoder
 from spill.runtime.job import Job
+from spill_memory import format_size
 
-_PURPOSE = "an ordered dictionary"
 # One is kept as lazy rows, and then also as an array with an index.
 _LAZY_GROWTH, _RESTORED_COPIES = 1.2, 1.25
 # A reader that has its own copy, or is learning its order, may be waiting meanwhile.
@@ -11,26 +11,43 @@ _READERS_COPIES = 2
 
 
 class OrderedDictionaries:
+    """They are learnt as the input is read, so every figure is that of the moment."""
+
     def __init__(self, job: Job, output: Encoder, stored_bytes: int) -> None:
         """`stored_bytes` is their size in the inputs, as far as that is known beforehand."""
         self._job, self._converters = job, output.schema.ordered_dictionaries
         self._copies = output.dictionary_copies
         self._expected_bytes = nbytes = int(_LAZY_GROWTH * stored_bytes)
-        self._memory = job.reserve(_PURPOSE, int((1 + _RESTORED_COPIES) * nbytes))
-        job.expect_task((self._copies + _READERS_COPIES) * nbytes, _PURPOSE)
-        job.policy.dictionary_bytes = self._copies * nbytes
+        self._memory = job.reserve("an ordered dictionary", int((1 + _RESTORED_COPIES) * nbytes))
+        self._expected_task_bytes = (self._copies + _READERS_COPIES) * nbytes
+        job.expect_task(self._expected_task_bytes, self.purpose)
+        job.foresee(self._unexpected_bytes)
+
+    @property
+    def purpose(self) -> str:
+        return f"an ordered dictionary of {format_size(max(self._nbytes, self._expected_bytes))}"
 
     def task_bytes(self) -> int:
-        """What encoding a piece takes for them. It also counts what has been learnt by now."""
-        nbytes = sum(each.order.get_total_buffer_size() for each in self._converters)
-        kept_bytes = sum(each.remembered_bytes for each in self._converters)
-        kept_bytes += int(_RESTORED_COPIES * nbytes)
-        if kept_bytes > max(self._memory.held_bytes, self._memory.minimum_bytes):
-            # With what the tasks will need, so that a refusal's advice covers that too.
-            more_bytes = (self._copies + _READERS_COPIES) * max(nbytes - self._expected_bytes, 0)
-            self._job.grow(
-                self._memory, kept_bytes - self._memory.held_bytes + more_bytes, _PURPOSE
-            )
-            self._memory.shrink(more_bytes)
-        self._job.policy.dictionary_bytes = task_bytes = self._copies * int(nbytes)
-        return task_bytes
+        """What encoding a piece takes for them. It also reserves what has been learnt by now."""
+        if self._kept_bytes > max(self._memory.held_bytes, self._memory.minimum_bytes):
+            self._job.grow(self._memory, self._kept_bytes - self._memory.held_bytes, self.purpose)
+        return self._copies * self._nbytes
+
+    def wanted_bytes(self) -> int:
+        """What `task_bytes` would ask for."""
+        reserved_bytes = max(self._memory.held_bytes, self._memory.minimum_bytes)
+        unreserved_bytes = max(self._kept_bytes - reserved_bytes, 0)
+        return unreserved_bytes + self._copies * max(self._nbytes, self._expected_bytes)
+
+    @property
+    def _nbytes(self) -> int:
+        return sum(each.order.get_total_buffer_size() for each in self._converters)
+
+    @property
+    def _kept_bytes(self) -> int:
+        remembered_bytes = sum(each.remembered_bytes for each in self._converters)
+        return remembered_bytes + int(_RESTORED_COPIES * self._nbytes)
+
+    def _unexpected_bytes(self) -> int:
+        in_tasks = self._copies * self._nbytes - self._expected_task_bytes
+        return max(self._kept_bytes - self._memory.minimum_bytes, 0) + max(in_tasks, 0)

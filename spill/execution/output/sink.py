@@ -47,11 +47,11 @@ class Sink:
         self._scratch_bytes = _SCRATCH_BATCHES * job.batch_bytes
         self._scratch_bytes += min(output.table_bytes, _MAX_TABLE_BATCHES * job.batch_bytes)
         self._scratch_bytes += column_bytes
-        job.policy.expect_output(self._scratch_bytes, column_bytes)
         job.expect_task(self._scratch_bytes, f"writing {len(schema):,} columns")
         self._footer = job.reserve("footer", job.batch_bytes // 2)
         output.new_tail = functools.partial(Tail, job.scratch_file, job.batch_bytes // 2)
         self._dictionaries = OrderedDictionaries(job, output, dictionary_bytes)
+        job.policy.expect_output(self._scratch_bytes, column_bytes, self._dictionaries.wanted_bytes)
         # Decoded bytes for each byte that arrives, as last seen.
         self._expansion = 1.0
 
@@ -91,7 +91,10 @@ class Sink:
             nbytes -= min(piece_bytes, task.input_bytes)
         elif self._format.is_file and not task.input_bytes:
             nbytes = max(nbytes + task.nbytes * bool(self._steps) - task.working_bytes, 0)
-        nbytes += self._dictionaries.task_bytes()
+        if dictionary_bytes := self._dictionaries.task_bytes():
+            is_to_blame = 2 * dictionary_bytes > task.working_bytes + nbytes
+            task = replace(task, purpose=self._dictionaries.purpose) if is_to_blame else task
+            nbytes += dictionary_bytes
         return task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)
 
     def _encode(

@@ -109,6 +109,29 @@ class Batch:
         return int(size)
 
 
+class Outline(NamedTuple):
+    """Of a message that pyarrow has just written."""
+
+    body_bytes: int
+    dictionary_id: int | None = None
+    is_delta: bool = False
+    rows: int = 0
+    """Of a dictionary."""
+
+    @classmethod
+    def of(cls, metadata: bytes) -> "Outline":
+        body_bytes = (message := Table(metadata)).number(_BODY_LENGTH, "<q")
+        if message.number(_KIND, "<B") != _DICTIONARY_KIND:
+            return cls(body_bytes)
+        dictionary = message.table(_HEADER)
+        return cls(
+            body_bytes,
+            dictionary.number(_DICTIONARY_ID, "<q"),
+            bool(dictionary.number(_DICTIONARY_IS_DELTA, "<B")),
+            dictionary.table(_DICTIONARY_DATA).number(_ROWS, "<q"),
+        )
+
+
 class Message(NamedTuple):
     """What is kept of each, of which there may be very many."""
 

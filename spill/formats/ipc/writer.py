@@ -11,10 +11,9 @@ import pyarrow as pa
 
 from spill.errors import check_choice
 from spill.flatbuffers import Table
-from spill.formats.ipc.layout import BLOCK, FOOTER_BATCHES, FOOTER_DICTIONARIES
+from spill.formats.ipc.layout import BLOCK, FOOTER_BATCHES, FOOTER_DICTIONARIES, Outline
 from spill.formats.writing import Encoder, FileWriter, Piece
 from spill.io.staging import OutputFile
-from spill_kernels.raw import POOL
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
 
@@ -25,7 +24,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 class IpcStreamEncoder(Encoder):
     working_factor, dictionary_copies = 2, 3
-    _emits_deltas = False
+    has_footer = False
 
     def __init__(self, schema: PlainSchema, compression: str | None) -> None:
         super().__init__(schema)
@@ -34,7 +33,7 @@ class IpcStreamEncoder(Encoder):
         self.options = pa.ipc.IpcWriteOptions(
             compression=None if compression == "none" else compression,
             use_threads=False,
-            emit_dictionary_deltas=self._emits_deltas,
+            emit_dictionary_deltas=self.has_footer,  # A file cannot replace a dictionary.
         )
 
     def encode(
@@ -49,26 +48,17 @@ class IpcStreamEncoder(Encoder):
             yield Piece(batch.num_rows, size + _FOOTER_BYTES_PER_BATCH, batch)
 
     def open(self, file: OutputFile) -> FileWriter:
-        if not self.schema.dictionaries:
-            return _MessageWriter(pa.ipc.new_stream, file, self)
-        return _IpcWriter(pa.ipc.new_stream, file, self.schema, self.options)
+        return (_DictionaryWriter if self.schema.dictionaries else _MessageWriter)(file, self)
 
     def _message(self, batch: pa.RecordBatch) -> Piece:
         writer = pa.ipc.new_stream(written := _Appender(), batch.schema, options=self.options)
         writer.write_batch(batch)
-        message = _after_first_message(written.take())
+        _, (_, message) = written.take_messages()
         return Piece(batch.num_rows, sum(map(len, message)) + _FOOTER_BYTES_PER_BATCH, message)
 
 
 class IpcFileEncoder(IpcStreamEncoder):
-    _emits_deltas = True  # A file cannot replace a dictionary, only add to it.
-
-    def open(self, file: OutputFile) -> FileWriter:
-        if not self.schema.dictionaries:
-            return _MessageWriter(pa.ipc.new_file, file, self)
-        return _IpcWriter(
-            pa.ipc.new_file, file, self.schema.with_growing_dictionaries(), self.options
-        )
+    has_footer = True
 
 
 def survives_ipc(field: pa.Field) -> bool:
@@ -86,12 +76,20 @@ class _Appender(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        self._pending.append(data)
+        self._pending += [data] if len(data) else []
         return len(data)
 
     def take(self) -> list[Any]:
         pending, self._pending = self._pending, []
         return pending
+
+    def take_messages(self) -> Iterator[tuple[Outline, list[Any]]]:
+        writes = self.take()
+        while writes:
+            header = b"".join(_leading(writes, _header_bytes(writes)))
+            outline = Outline.of(header[8:])
+            yield outline, (message := _leading(writes, len(header) + outline.body_bytes))
+            del writes[: len(message)]
 
 
 def _header_bytes(writes: list[Any]) -> int:
@@ -99,20 +97,19 @@ def _header_bytes(writes: list[Any]) -> int:
     return 8 + int.from_bytes(writes[1], "little")
 
 
-def _after_first_message(writes: list[Any]) -> list[Any]:
-    """Which must have no body."""
-    ends = itertools.accumulate(map(len, writes))
-    return writes[operator.indexOf(ends, _header_bytes(writes)) + 1 :]
+def _leading(writes: list[Any], nbytes: int) -> list[Any]:
+    return writes[: operator.indexOf(itertools.accumulate(map(len, writes)), nbytes) + 1]
 
 
 class _MessageWriter:
     """For batches that are encoded already. They go between the two ends of an empty file."""
 
-    def __init__(self, new_writer: Any, file: OutputFile, encoder: IpcStreamEncoder) -> None:
+    def __init__(self, file: OutputFile, encoder: IpcStreamEncoder) -> None:
+        new_writer = pa.ipc.new_file if encoder.has_footer else pa.ipc.new_stream
         new_writer(written := _Appender(), encoder.schema.original, options=encoder.options).close()
         empty, self._file, self._blocks = b"".join(written.take()), file, encoder.new_tail()
         self._footer, self._count = bytearray(), 0
-        if new_writer is pa.ipc.new_file:
+        if encoder.has_footer:
             (length,) = struct.unpack_from("<i", empty, len(empty) - _TRAILER_BYTES)
             start = len(empty) - _TRAILER_BYTES - length
             empty, self._footer = empty[:start], bytearray(empty[start : start + length])
@@ -120,87 +117,104 @@ class _MessageWriter:
 
     @property
     def footer_bytes(self) -> int:
-        return len(self._footer) + BLOCK.size * self._count + 32
+        return len(self._footer) + BLOCK.size * self._count + 48
 
     @property
     def held_bytes(self) -> int:
         return len(self._footer) + self._blocks.held_bytes
 
     def add(self, piece: Piece) -> None:
-        start, header_bytes = self._file.size, _header_bytes(piece.contents)
-        self._file.append(piece.contents)
-        if self._footer:
-            body_bytes = self._file.size - start - header_bytes
-            self._blocks.append(BLOCK.pack(start, header_bytes, body_bytes))
-            self._count += 1
+        self._add_batch(piece.contents)
 
     def finish(self) -> None:
         self._file.append([_END_OF_STREAM])
-        if footer := self._footer:  # Its list of batches is now one at its end.
-            footer += bytes((4 - len(footer)) % 8)
-            field = Table(bytes(footer)).position(FOOTER_BATCHES)
-            struct.pack_into("<I", footer, field, len(footer) - field)
-            footer += struct.pack("<I", self._count)
-            trailer = struct.pack("<i6s", len(footer) + BLOCK.size * self._count, b"ARROW1")
-            for part in itertools.chain([footer], self._blocks.drained(), [trailer]):
-                self._file.append([part])
+        if self._footer:
+            self._finish_footer()
+
+    def _add_batch(self, message: list[Any]) -> None:
+        block = self._append(message)
+        if self._footer:
+            self._blocks.append(block)
+            self._count += 1
+
+    def _append(self, message: list[Any]) -> bytes:
+        """Returns its entry for the footer."""
+        start, header_bytes = self._file.size, _header_bytes(message)
+        self._file.append(message)
+        return BLOCK.pack(start, header_bytes, self._file.size - start - header_bytes)
+
+    def _begin_list(self, field: int, count: int) -> None:
+        """In place of the footer's empty one. Its entries must come next."""
+        self._footer += bytes((4 - len(self._footer)) % 8)
+        position = Table(bytes(self._footer)).position(field)
+        struct.pack_into("<I", self._footer, position, len(self._footer) - position)
+        self._footer += struct.pack("<I", count)
+
+    def _finish_footer(self) -> None:
+        self._begin_list(FOOTER_BATCHES, self._count)
+        trailer = struct.pack("<i6s", len(self._footer) + BLOCK.size * self._count, b"ARROW1")
+        for part in itertools.chain([self._footer], self._blocks.drained(), [trailer]):
+            self._file.append([part])
 
 
-class _IpcWriter:
-    def __init__(
-        self, new_writer: Any, file: OutputFile, schema: PlainSchema, options: Any
-    ) -> None:
-        self._schema, self._file, self._options = schema, file, options
-        self._appender, self._latest = _Appender(), None
-        self._writer = new_writer(self._appender, schema.original, options=options)
-        self._footer_bytes = 2 * len(schema.original.serialize()) + 256
-        self._has_footer = new_writer is pa.ipc.new_file
+class _DictionaryWriter(_MessageWriter):
+    """Encodes a file's batches as one stream, which says only what changes in a dictionary."""
+
+    def __init__(self, file: OutputFile, encoder: IpcStreamEncoder) -> None:
+        super().__init__(file, encoder)
+        schema, self._options = encoder.schema, encoder.options
+        self._schema = schema.with_growing_dictionaries() if encoder.has_footer else schema
+        self._written, self._latest = _Appender(), None
+        self._stream = pa.ipc.new_stream(self._written, schema.original, options=self._options)
+        self._dictionaries: list[bytes] = []  # Entries for the footer, while none has changed.
+        self._sent_bytes = 0
+        self._filled: set[int | None] = set()
 
     @property
     def footer_bytes(self) -> int:
-        return self._footer_bytes
+        entries_bytes = BLOCK.size * len(self._schema.dictionaries)
+        return super().footer_bytes + entries_bytes + self._sent_bytes * (not self._dictionaries)
 
     @property
     def held_bytes(self) -> int:
         # We keep each dictionary as rows, and pyarrow as an array; adding to it copies both.
-        return self._footer_bytes + 4 * self._schema.dictionary_bytes
+        return super().held_bytes + 4 * self._schema.dictionary_bytes
 
     def add(self, piece: Piece) -> None:
         for batch in self._schema.from_plain_in_parts(piece.contents):
-            try:
-                self._writer.write_batch(batch)
-            except pa.ArrowInvalid as error:
-                raise UnsupportedTypeError(
-                    f"an Arrow file cannot hold these dictionaries, "
-                    f"but a stream (.arrows) can: {error}"
-                ) from None
-            self._file.append(self._appender.take())
-            if self._has_footer:
-                self._latest = batch[:0] if self._schema.dictionaries else None
-                self._footer_bytes += _FOOTER_BYTES_PER_BATCH * (1 + len(self._schema.dictionaries))
+            self._stream.write_batch(batch)
+            *others, (_, message) = self._written.take_messages()
+            for outline, dictionary in others:
+                if outline.dictionary_id is not None:
+                    self._add_dictionary(outline, dictionary)
+            self._add_batch(message)
+            self._latest = batch[:0] if self._footer else None
 
-    def finish(self) -> None:
-        has_deltas = self._has_footer and self._writer.stats.num_dictionary_deltas
-        self._writer.close()
-        ending = self._appender.take()
-        self._file.append(self._with_whole_dictionaries(b"".join(ending)) if has_deltas else ending)
+    def _add_dictionary(self, outline: Outline, message: list[Any]) -> None:
+        block = self._append(message)
+        if not self._footer:
+            return
+        # One that was empty, as its column began with nulls, is replaced without harm.
+        if not outline.is_delta and outline.dictionary_id in self._filled:
+            raise UnsupportedTypeError(
+                "an Arrow file cannot hold these dictionaries, but a stream (.arrows) can: "
+                "one of them changes in another way than by growing at its end"
+            )
+        self._filled |= {outline.dictionary_id} if outline.rows else set()
+        if self._latest is None:
+            self._dictionaries.append(block)
+        else:
+            self._dictionaries.clear()
+        self._sent_bytes += sum(map(len, message))
 
-    def _with_whole_dictionaries(self, ending: bytes) -> list[Any]:
-        """Polars reads no deltas. They stay for those who read the file as a stream."""
-        (length,) = struct.unpack_from("<i", ending, len(ending) - _TRAILER_BYTES)
-        stream_end = len(ending) - _TRAILER_BYTES - length
-        footer, written = bytearray(ending[stream_end:]), [ending[:stream_end]]
-        offset, blocks = self._file.size + stream_end, []
-        with pa.ipc.new_stream(
-            self._appender, self._schema.original, options=self._options
-        ) as writer:
-            writer.write_batch(self._latest)
-        for message in pa.ipc.MessageReader.open_stream(b"".join(self._appender.take())):
-            if message.type == "dictionary":
-                written.append(whole := message.serialize(memory_pool=POOL))
-                blocks.append(BLOCK.pack(offset, whole.size - message.body.size, message.body.size))
-                offset += whole.size
-        listed = struct.pack("<I", len(blocks)) + b"".join(blocks)
-        start = Table(bytes(footer)).vector(FOOTER_DICTIONARIES)[0] - 4
-        footer[start : start + len(listed)] = listed
-        return [*written, footer]
+    def _finish_footer(self) -> None:
+        """Polars reads no deltas, so if there were any, the footer lists whole copies instead."""
+        if self._latest is not None and not self._dictionaries:
+            whole = pa.ipc.new_stream(self._written, self._schema.original, options=self._options)
+            whole.write_batch(self._latest)
+            for outline, message in self._written.take_messages():
+                if outline.dictionary_id is not None:
+                    self._dictionaries.append(self._append(message))
+        self._begin_list(FOOTER_DICTIONARIES, len(self._dictionaries))
+        self._footer += b"".join(self._dictionaries)
+        super()._finish_footer()

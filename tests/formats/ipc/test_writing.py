@@ -69,6 +69,28 @@ def test_a_file_gets_one_growing_dictionary(tmp_path, manager):
     assert_same(read_ipc(tmp_path / "out.arrow"), table)
 
 
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_a_dictionary_column_may_begin_with_batches_of_nulls(is_ordered, tmp_path, manager):
+    polars, path = pytest.importorskip("polars"), tmp_path / "out.arrow"
+    kind = pa.dictionary(pa.int32(), pa.string(), is_ordered)
+    parts = [pa.nulls(100_000, kind)] * 3 + [pa.array(["a", "b", None]).cast(kind)]
+    table = pa.table({"word": pa.chunked_array(parts)})
+    spill.scan(table.to_reader()).write(path, memory=manager("8MB"))
+    assert_same(read_ipc(path), table)
+    assert_same(pa.ipc.open_stream(path.read_bytes()[8:]).read_all(), table)
+    assert_same(collect(spill.scan(path)), table)
+    assert polars.read_ipc(path)["word"].to_list() == table["word"].to_pylist()
+
+
+def test_a_file_refuses_an_order_that_gains_a_value_in_its_middle(tmp_path, manager):
+    indices = pa.array(np.arange(300_000) % 2, pa.int32())
+    orders = pa.array(["low", "high"]), pa.array(["low", "middle", "high"])
+    parts = [pa.DictionaryArray.from_arrays(indices, order, ordered=True) for order in orders]
+    plan = spill.scan(pa.table({"level": pa.chunked_array(parts)}).to_reader())
+    with pytest.raises(spill.UnsupportedTypeError, match=r"a stream \(.arrows\) can"):
+        plan.write(tmp_path / "out.arrow", memory=manager("8MB"), threads=1)
+
+
 @pytest.mark.parametrize("suffix", [".arrow", ".arrows"])
 def test_damage_is_an_error_that_names_the_file(suffix, tmp_path):
     path = write_file(tmp_path / f"in{suffix}", pa.table({"x": [["a"], ["b"], ["c"], ["d"]]}))
