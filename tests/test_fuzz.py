@@ -17,7 +17,7 @@ def test_a_seeded_sample(fuzzer, inputs):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert f"{inputs:,} inputs, no crash" in result.stdout
+    assert f"{inputs:,} inputs, 0 failures" in result.stdout
 
 
 @pytest.mark.parametrize("seed", [800361, 800854, 801489, 802258, 802667])

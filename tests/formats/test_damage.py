@@ -112,6 +112,22 @@ def test_a_page_of_impossible_size_is_no_call_for_more_memory(tmp_path):
     assert_refused(path, "impossible size")
 
 
+def test_a_row_too_many_in_one_of_many_tiny_groups(tmp_path):
+    path, plain = tmp_path / "in.parquet", {"compression": "none", "use_dictionary": False}
+    lists = [[1]] * 80 + [[1, 2, 3, 4], [5, 6, 7, 8]]
+    pq.write_table(pa.table({"x": lists}), path, 2, data_page_version="1.0", **plain)
+    replace_once(path, bytes([2, 0, 0, 0, 3, 0b11101110]), bytes([2, 0, 0, 0, 3, 0b11101010]))
+    assert_refused(path, "does not have the rows")
+
+
+def test_a_number_of_more_than_64_bits(tmp_path):
+    path, deltas = tmp_path / "in.parquet", {"x.list.element": "DELTA_BINARY_PACKED"}
+    options = {"compression": "none", "use_dictionary": False, "column_encoding": deltas}
+    pq.write_table(pa.table({"x": [[-(2**63)]]}), path, **options)
+    replace_once(path, b"\xff" * 9 + b"\x01", b"\xff" * 9 + b"\x22")
+    assert_refused(path)
+
+
 def numbers(first):
     return pa.table({"x": np.arange(first, first + 400_000), "y": np.zeros(400_000)})
 

@@ -8,6 +8,8 @@ import collections
 import faulthandler
 import itertools
 import random
+import sys
+import traceback
 
 from fuzz import files, pages, rows
 
@@ -23,7 +25,7 @@ def main():
     options = parser.parse_args()
     faulthandler.enable()
 
-    counts = collections.Counter()
+    counts, failed_seeds = collections.Counter(), []
     for seed in itertools.count(options.seed):
         if counts.total() >= options.inputs:
             break
@@ -31,10 +33,16 @@ def main():
             f"\r{counts.total():,} inputs; to replay from here, --seed {seed}", end="", flush=True
         )
         faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
-        counts.update(_FUZZERS[options.fuzzer].outcomes(seed))
-    print(f"\n{counts.total():,} inputs, no crash")
+        try:
+            counts.update(_FUZZERS[options.fuzzer].outcomes(seed))
+        except Exception:  # Faults are rare and runs long, so one run should show them all.
+            traceback.print_exc()
+            failed_seeds.append(seed)
+    print(f"\n{counts.total():,} inputs, {len(failed_seeds)} failures")
     for (kind, outcome), count in sorted(counts.items()):
         print(f"  {kind:<8} {outcome:<22} {count:,}")
+    if failed_seeds:
+        sys.exit(f"these seeds failed: {failed_seeds}")
 
 
 main()

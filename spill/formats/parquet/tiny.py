@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from spill.batches.gather import cuts
 from spill.batches.sizing import least_row_bytes
@@ -17,6 +18,7 @@ from spill.formats.reading import (
     converters_of,
 )
 from spill.formats.windows import StreamCursor
+from spill.runtime.tasks import drained
 from spill_kernels.raw import POOL
 from spill_rowformat.parts import batch_of
 from spill_rowformat.validation import validate_leaves
@@ -54,16 +56,24 @@ class TinyGroupsCursor(StreamCursor):
         most_bytes += rows * least_row_bytes(pa.struct(self._plain_rows.schema))
         sizes = most_bytes.clip(0, 2 * context.batch_bytes).astype(np.int64)
         for start, stop in itertools.pairwise(cuts(sizes, context.batch_bytes).tolist()):
+            groups = self._groups[start:stop]
             if sizes[start] > context.batch_bytes:
-                yield from self._carefully(self._groups[start])
-            else:
-                yield from self._together(self._groups[start:stop], int(rows[start:stop].sum()))
+                yield from self._carefully(groups[0])
+                continue
+            batches = self._together(groups, int(rows[start:stop].sum()))
+            # pyarrow stops at a group's last row, and ignores any levels that are left over.
+            if is_flat.all() or chunks["values"][start:stop].sum() == sum(
+                _level_count(column, len(batch)) for batch in batches for column in batch.columns
+            ):
+                yield from drained(batches)
                 context.count(
                     stored_bytes=chunks["stored_bytes"][start:stop].sum(),
                     rows=rows[start:stop].sum(),
                 )
+            else:
+                yield from itertools.chain.from_iterable(map(self._carefully, groups))
 
-    def _together(self, groups: range, rows: int) -> Iterator[pa.RecordBatch]:
+    def _together(self, groups: range, rows: int) -> list[pa.RecordBatch]:
         file, footer = self._file, self._file.footer
         with self._context.open(file.file) as opened:
             metadata = footer.for_pyarrow(list(map(footer.group_bytes, groups)))
@@ -77,10 +87,11 @@ class TinyGroupsCursor(StreamCursor):
         table.validate()
         if table.num_rows != rows:
             raise ValueError("a row group does not have the rows that its footer says")
-        converters = converters_of(self._wanted)
+        converters, batches = converters_of(self._wanted), []
         for batch in table.to_batches():
             validate_leaves(columns := converters.to_plain(batch).columns)
-            yield batch_of(self._plain_rows.schema, columns, batch.num_rows)
+            batches.append(batch_of(self._plain_rows.schema, columns, batch.num_rows))
+        return batches
 
     def _carefully(self, group: int) -> Iterator[pa.RecordBatch]:
         """It is small in the file, but might not be in memory."""
@@ -88,3 +99,15 @@ class TinyGroupsCursor(StreamCursor):
         self._context.job.make_room(cursor.working_bytes - self.working_bytes, cursor.purpose)
         with contextlib.closing(cursor):
             yield from cursor.take(range(self._file.group_rows(group)))
+
+
+def _level_count(array: pa.Array, entries: int) -> int:
+    """Of all its leaves. `entries` counts its own slots, and the empty or null lists above it."""
+    if pa.types.is_struct(array.type):
+        return sum(_level_count(child, entries) for child in array.flatten())
+    if not array.type.num_fields:
+        return entries
+    if pa.types.is_map(array.type):
+        array = array.view(pa.list_(array.type.field(0)))
+    items, lengths = pc.list_flatten(array), pc.list_value_length(array).fill_null(0)
+    return _level_count(items, entries + len(items) - int(np.count_nonzero(lengths)))

@@ -14,9 +14,9 @@ def read_number(data: bytes, at: int) -> tuple[int, int]:
     for shift in range(0, 70, 7):
         byte, at = data[at], at + 1
         value |= (byte & 0x7F) << shift
-        if byte < 0x80:
+        if byte < 0x80 and not value >> 64:
             return value, at
-    raise ValueError("its metadata has an endless number")
+    raise ValueError("its metadata has a number of more than 64 bits")
 
 
 def write_number(out: bytearray, value: int) -> None:
@@ -28,11 +28,11 @@ def write_number(out: bytearray, value: int) -> None:
 
 @inline
 def read_varint(at: Address, end: Address) -> tuple[int, Address]:
-    """Its value and its end, which is past `end` if it is cut short or too long."""
+    """Its value and its end, which is past `end` if it is cut short or exceeds 64 bits."""
     value = 0
     for index in range(min(end - at, MAX_VARINT_BYTES)):
         value |= (load8(at + index) & 0x7F) << 7 * index
-        if load8(at + index) < 0x80:
+        if load8(at + index) < (0x80 if index < MAX_VARINT_BYTES - 1 else 2):
             return value, at + index + 1
     return 0, end + 1
 
