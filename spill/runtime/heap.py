@@ -14,15 +14,20 @@ from spill_memory import system
 
 # Pages and look-up tables come in megabytes, and many at once, however small the job is.
 _LEAST_LEAP_BYTES = 16_000_000
+# One call of pyarrow sets about every column.
+_COLUMN_LEAP_BYTES = 6000
 # Asking the system holds the GIL, and calls come in bursts. A thread fills about 1 MB in this time.
 _PAUSE_SECONDS = 0.001
 
 
 class HeapWatch:
-    def __init__(self, ceiling: Callable[[], int], margin_bytes: int, threads: int) -> None:
+    def __init__(
+        self, ceiling: Callable[[], int], margin_bytes: int, threads: int, columns: int
+    ) -> None:
         """`margin_bytes` is the part of the budget that is set aside for freed memory."""
         self._ceiling, self._margin_bytes = ceiling, margin_bytes
-        self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES)  # Between two calls of `trim`.
+        self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES + _COLUMN_LEAP_BYTES * columns)
+        """What may be added between two calls of `trim`."""
         self._in_use_bytes = self.peak_bytes = 0
         self._pause_seconds, self._due_at = _PAUSE_SECONDS / max(threads / 4, 1), 0.0
         self._mapping_bytes: list[int] = []

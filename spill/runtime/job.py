@@ -80,7 +80,7 @@ class Job:
         )
         self.batch_bytes = policy.batch_bytes
         self.heap = HeapWatch(
-            lambda: outside_bytes + manager.limit_bytes, policy.slack_bytes, self.threads
+            lambda: outside_bytes + manager.limit_bytes, policy.slack_bytes, self.threads, columns
         )
         account.request("spilling", policy.spilling_bytes)
         self._tasks_memory = account.request("tasks", policy.least_task_bytes)

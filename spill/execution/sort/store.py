@@ -61,7 +61,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
         while len(self.runs) > 1 and self._merge_some_runs():
             pass
         for wanted in self._ranges(self.runs):
-            yield self._task(self._batches_from_disk(wanted), wanted)
+            yield self._task_for(self._batches_from_disk(wanted), wanted)
 
     def _write(self, chunks: list[SortedChunk]) -> SortedRun:
         return self._run_from(self._undrawn or Stretches.of(chunks))
@@ -118,9 +118,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
             self._parts.add(part := _Part(own))
             sizes, rows = own.sizes(), own.row_count
         nbytes, largest_bytes = int(sizes.sum()), int(sizes.max())
-        return self._task(
-            self._batches_of(part), Range([], 0, None, nbytes, 0, largest_bytes), rows
-        )
+        return self._task(self._batches_of(part), nbytes, nbytes, largest_bytes, rows)
 
     def _cut_part(self, rest: Stretches, part_bytes: int) -> tuple[Stretches, Stretches]:
         for tries in itertools.count():
@@ -162,11 +160,17 @@ class SortStore(Store[SortedChunk, SortedRun]):
         runs = [run for run in runs if len(run)]
         return ranges_of(runs, self._ordering.first_key, size) if runs else iter(())
 
-    def _task(self, results: Iterator[T], wanted: Range, rows: int = 0) -> Task[T]:
-        nbytes, purpose = self._bytes_for(wanted), f"merging the rows of {self.name}"
-        room_bytes = min(self.job.policy.row_room_bytes(wanted.largest_slab_bytes), nbytes)
-        working_bytes = nbytes + _MERGING_BATCHES * self.job.batch_bytes
-        return Task(results, working_bytes, wanted.nbytes, rows, purpose, room_bytes)
+    def _task_for(self, results: Iterator[T], wanted: Range) -> Task[T]:
+        held_bytes = self._bytes_for(wanted)
+        return self._task(results, wanted.nbytes, held_bytes, wanted.largest_slab_bytes)
+
+    def _task(
+        self, results: Iterator[T], nbytes: int, held_bytes: int, largest_bytes: int, rows: int = 0
+    ) -> Task[T]:
+        room_bytes = min(self.job.policy.row_room_bytes(largest_bytes), held_bytes)
+        working_bytes = held_bytes + _MERGING_BATCHES * self.job.batch_bytes
+        purpose = f"merging the rows of {self.name}"
+        return Task(results, working_bytes, nbytes, rows, purpose, room_bytes)
 
     def _bytes_for(self, wanted: Range) -> int:
         """Keys are made, from a copy of their columns, before any row is copied."""

@@ -29,7 +29,6 @@ COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 _GROUPS_BETWEEN_TRIALS = 32
 # With more columns, chunks are short, and pyarrow sets about each one faster.
 _MAX_OWN_SCALARS = 64
-_NOTABLE_BYTES = 1 << 16
 _MAX_PAGE_ROWS, _MAX_PAGE_LEVELS = 1 << 17, 1 << 19
 # pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to
 # this size of dictionary, and takes 20 to 30 MB at the default size, which is just past a step.
@@ -207,8 +206,7 @@ class _PageCollector(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         if isinstance(data, pa.Buffer):  # The encoder goes on to reuse it.
-            if data.size > _NOTABLE_BYTES:
-                self._trim_heap()
+            self._trim_heap()  # However small the page: each column leaves its tables behind.
             data = moved(data, data.size, data.size)
         self.writes.append(data)
         return len(data)

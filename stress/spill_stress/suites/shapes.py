@@ -106,7 +106,7 @@ def large_values(bench: Bench) -> None:
     for source in (bench.save(table, row_group_size=1), bench.save(table, "in.arrows")):
         bench.sorts(table, source, output="out.parquet", limit_bytes=256 * MB)
     bench.expect(
-        bench.spill_or_take_advice(f"sort {source} --by key", "out.parquet", 150 * MB),
+        bench.spill_or_take_advice(f"sort {source} --by key", "out.parquet", 165 * MB),
         by_key(table),
     )
 
