@@ -30,17 +30,17 @@ class HeapWatch:
         """What may be added between two calls of `trim`."""
         self._in_use_bytes = self.peak_bytes = 0
         self._pause_seconds, self._due_at = _PAUSE_SECONDS / max(threads / 4, 1), 0.0
-        self._mapping_bytes: list[int] = []
+        self._leaping_bytes: list[int] = []
 
     @contextlib.contextmanager
-    def mapping(self, nbytes: int) -> Iterator[None]:
-        """Mapped pages come on top of the heap, however much of that is free."""
-        self._mapping_bytes.append(nbytes)
+    def leaping(self, nbytes: int) -> Iterator[None]:
+        """Mapped pages and large allocations come on top of the heap, however much is free."""
+        self._leaping_bytes.append(nbytes)
         try:
             self._trim()
             yield
         finally:
-            self._mapping_bytes.remove(nbytes)
+            self._leaping_bytes.remove(nbytes)
 
     def trim(self) -> None:
         """Call this between batches."""
@@ -53,7 +53,7 @@ class HeapWatch:
         self.peak_bytes = max(self.peak_bytes, resident_bytes)
         self._in_use_bytes = min(self._in_use_bytes, resident_bytes)
         is_near_limit = (
-            resident_bytes + sum(self._mapping_bytes) > self._ceiling() - self._leap_bytes
+            resident_bytes + sum(self._leaping_bytes) > self._ceiling() - self._leap_bytes
         )
         # Just after a release, all that is resident is in use, and another would not help.
         if is_near_limit and resident_bytes > self._in_use_bytes + self._margin_bytes // 4:

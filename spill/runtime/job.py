@@ -234,6 +234,15 @@ class Job:
         if not reservation.try_grow(nbytes):
             self._scheduler.persist(lambda: self._ledger.insist(nbytes, purpose, reservation))
 
+    def grow_index(self, store: Reservation, nbytes: int, purpose: str) -> None:
+        try:
+            self.grow(store, nbytes, purpose)
+        except MemoryLimitError as error:  # The advice must see the rest of the input in, too.
+            rows = max(self._counters["read"], 1)
+            growth = (self.expected_rows["read"] or rows) / rows
+            error.missing_bytes += self.policy.missing_for_index(growth)
+            raise
+
     def spilling(self, store: Reservation, nbytes: int) -> contextlib.AbstractContextManager[None]:
         """Tells the log and the timeline of a spill that a store makes by itself."""
         return self._account.spilling(store, nbytes)

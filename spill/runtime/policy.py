@@ -53,6 +53,10 @@ _BUCKET_STRETCH_BYTES, _BUCKETS_RANGE = 8192, (16, 512)
 # A range of keys reads one slab too many from each run, and each slab has an entry in an index.
 _OVERLAP_SHARE, _INDEX_SHARE, _INDEX_ENTRY_BYTES = 1 / 8, 0.05, 64
 _RUN_BYTES = 2500  # Of index, however short the run.
+# The small batches of a tiny budget make a long index, so this much may go on `LIBRARY_BYTES`.
+_UNCOUNTED_INDEX_BYTES = 6_000_000
+# Twice the budget holds twice the entries, each of twice the rows, less that allowance's part.
+_INDEX_EXPONENT = 0.6
 _LEAST_SLAB_BYTES, _RUNS_TO_COME, _MAX_OVERLAP_SHARE = 16_000, 16, 1 / 4
 
 # Parquet's readers hold a page of each column. With less than this, they read in several passes.
@@ -99,6 +103,7 @@ class Policy:
         self.dictionary_bytes: Callable[[], int] = lambda: 0
         """What a task of the output takes for ordered dictionaries, as far as is known."""
         self.index_bytes = _RUNS_TO_COME * _RUN_BYTES * holders
+        self._counted_index_bytes = int(2 * _INDEX_SHARE * share())
         self.idle_bytes = _IDLE_BATCHES * batch_bytes
         """Of a task's memory, while it has a large row in place of its batches."""
         self.buckets = _within(batch_bytes // _BUCKET_STRETCH_BYTES, *_BUCKETS_RANGE)
@@ -190,6 +195,16 @@ class Policy:
     @property
     def most_runs(self) -> int:
         return max(int(_INDEX_SHARE * self._share()) // _RUN_BYTES, _RUNS_TO_COME)
+
+    def counted_index_bytes(self, index_bytes: int) -> int:
+        """Of a store's index. Only one that has far outgrown its share is not all counted."""
+        allowed_bytes = _UNCOUNTED_INDEX_BYTES // max(self._holders, 1)
+        return index_bytes - _within(index_bytes - self._counted_index_bytes, 0, allowed_bytes)
+
+    def missing_for_index(self, growth: float) -> int:
+        """For an index that fills the budget to cover `growth` times as many rows."""
+        share_bytes = max(self._share(), self._batches * BATCH_BYTES_RANGE[0])
+        return int(share_bytes * max(growth, 1) ** _INDEX_EXPONENT) - self._share()
 
     def slab_bytes(self, runs: int, spilled_bytes: int) -> int:
         """Of a sorted run. They shrink as runs multiply, until the index would be too large."""

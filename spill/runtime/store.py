@@ -51,7 +51,7 @@ class Store(Generic[C, R]):
         self._changed = threading.Condition()
         self._entries: list[Any] = []
         self._failure: BaseException | None = None
-        self._held_bytes = self._fullest_bytes = self._unpaid_bytes = 0
+        self._held_bytes = self._fullest_bytes = self._index_bytes = self._unpaid_bytes = 0
         self._claims = self._readers = self._live_runs = 0
         self._condensing_bytes = job.policy.least_store_bytes
         self._is_evicting = self.is_finished = self.has_spilled = False
@@ -114,7 +114,8 @@ class Store(Generic[C, R]):
         while not (is_held := self._obtain(nbytes)) and self._spill_some():
             pass
         if not is_held:
-            entry = self._run_of([chunk], 0)  # type: ignore[assignment]
+            entry = run = self._run_of([chunk])  # type: ignore[assignment]
+            self._settle(run.index_bytes, 0)
         with self._changed:
             self._entries.insert(self._place_of(lane), entry)
             self._held_bytes += nbytes * is_held
@@ -122,7 +123,7 @@ class Store(Generic[C, R]):
             if is_due := self._held_bytes >= self._condensing_bytes:
                 self._condensing_bytes = _CONDENSING_GROWTH * self._held_bytes
         if unpaid_bytes:
-            self.job.grow(self.memory, unpaid_bytes, f"the index of {self.name}")
+            self.job.grow_index(self.memory, unpaid_bytes, f"the index of {self.name}")
         if is_due:
             self._condense()
         if self._live_runs > self.job.policy.most_runs:
@@ -181,10 +182,7 @@ class Store(Generic[C, R]):
             start = self._place_of(mark or old[0])
             self._entries[start : start + (1 if mark else len(old))] = [new]
             self._live_runs -= len(old) - 1
-            self._unpaid_bytes += new.index_bytes - sum(run.index_bytes for run in old)
-            if self._unpaid_bytes < 0:
-                self.memory.shrink(-self._unpaid_bytes)
-                self._unpaid_bytes = 0
+        self._settle(new.index_bytes - sum(run.index_bytes for run in old), 0)
         for run in old:
             run.close()
         self.job.count("intermediate_merges")
@@ -259,19 +257,27 @@ class Store(Generic[C, R]):
         with self._claimed(most_bytes) as chunks:
             if nbytes := sum(chunk.nbytes for chunk in chunks):
                 with self.job.spilling(self.memory, nbytes):
-                    chunks[:] = [run := self._run_of(chunks, nbytes)]
-                self.memory.shrink(max(nbytes - run.index_bytes, 0))
+                    chunks[:] = [run := self._run_of(chunks)]
+                self._settle(run.index_bytes, nbytes)
         return bool(nbytes)
 
-    def _run_of(self, chunks: list[C], freed_bytes: int) -> R:
-        """Its index is paid for out of what the chunks free, as far as that goes."""
+    def _run_of(self, chunks: list[C]) -> R:
         self.has_spilled = True
         run = self._write(chunks)
         with self._changed:
             self.run_count, self._live_runs = self.run_count + 1, self._live_runs + 1
             self.spilled_bytes += run.nbytes
-            self._unpaid_bytes += max(run.index_bytes - freed_bytes, 0)
         return run
+
+    def _settle(self, index_bytes: int, freed_bytes: int) -> None:
+        """What the index has grown by is paid for out of what was freed, as far as that goes."""
+        with self._changed:
+            counted = self.job.policy.counted_index_bytes
+            owed_bytes = counted(self._index_bytes + index_bytes) - counted(self._index_bytes)
+            owed_bytes += self._unpaid_bytes - freed_bytes
+            self._index_bytes += index_bytes
+            self._unpaid_bytes = max(owed_bytes, 0)
+        self.memory.shrink(max(-owed_bytes, 0))
 
     def _condense(self) -> bool:
         """Returns whether that freed anything."""

@@ -202,5 +202,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
         yield from self._slabs_of(self._load(wanted))
 
     def _load(self, wanted: Range) -> Stretches:
-        with self.job.heap.mapping(wanted.loaded_bytes):
+        # The key columns, and the keys made of them, are each one allocation, and may be large.
+        key_bytes = int(2 * self._key_share * wanted.loaded_bytes)
+        with self.job.heap.leaping(wanted.loaded_bytes + key_bytes):
             return self._ordering.load(wanted)
