@@ -178,6 +178,10 @@ class Policy:
         """What a range may read in vain. Beyond this, merging some runs first costs less."""
         return int(_MAX_OVERLAP_SHARE * task_bytes)
 
+    def joining_bytes(self, overlap_bytes: int) -> int:
+        """Of a range of runs that are joined as their store fills: what it reads in vain."""
+        return _within(overlap_bytes, self.batch_bytes, self.least_store_bytes)
+
     def task_bytes(self, room_bytes: int) -> int:
         """What a task may take to hold a whole bucket. A larger one is divided again."""
         fitting_bytes = room_bytes // min(self._threads, 2)

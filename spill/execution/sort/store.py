@@ -68,7 +68,8 @@ class SortStore(Store[SortedChunk, SortedRun]):
 
     def _joined(self, runs: list[SortedRun]) -> SortedRun:
         joined = SortedRun(self.format)
-        for wanted in self.job.checked(self._ranges(runs, self.job.batch_bytes)):
+        range_bytes = self.job.policy.joining_bytes(sum(run.overlap_bytes for run in runs))
+        for wanted in self.job.checked(self._ranges(runs, range_bytes)):
             self.job.make_room(self._bytes_for(wanted) - self.job.policy.spilling_bytes, self.name)
             for slabs in self._merged_slabs(wanted):
                 joined.extend(slabs)
@@ -190,7 +191,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
         totals = [0, *itertools.accumulate(run.nbytes for run in runs)]
         start = min(range(len(runs) - count + 1), key=lambda i: totals[i + count] - totals[i])
         chosen, merged = runs[start : start + count], SortedRun(self.format)
-        tasks = (self._task(self._merged_slabs(each), each) for each in self._ranges(chosen))
+        tasks = (self._task_for(self._merged_slabs(each), each) for each in self._ranges(chosen))
         for slabs in self.job.run(tasks):
             merged.extend(slabs)
             self.job.count("merge", int(slabs.slabs.rows.sum()))
