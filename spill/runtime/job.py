@@ -145,8 +145,7 @@ class Job:
         name = purpose if nbytes > least_bytes else "tasks"
         minimum_bytes = max(least_bytes, nbytes + least_bytes // 2)
         self._account.revise(self._tasks_memory, name, minimum_bytes)
-        # The hardest task may have to run beside one of each other step.
-        self.foresee(lambda: nbytes + least_bytes - minimum_bytes)
+        self.foresee(lambda: self.policy.beside_hardest_bytes * (minimum_bytes > least_bytes))
         # Runs can be joined, but their indexes cannot be spilled, so something must be left over.
         leeway = self.reserve("indexes", self.policy.index_bytes)
         self._minimum_bytes = self._account.requested_bytes + self.policy.slack_bytes
@@ -182,10 +181,12 @@ class Job:
             for result in results:
                 if not sizes:
                     group, rows, most_bytes = [], 0, size()
-                self._scheduler.hold(nbytes := result_bytes(result), "rows on their way")
+                count = len(result)  # type: ignore[arg-type]
+                purpose = "a row on its way" if count == 1 else "a batch on its way"
+                self._scheduler.hold(nbytes := result_bytes(result), purpose)
                 group.append(result)
                 sizes.append(nbytes)
-                rows += len(result)  # type: ignore[arg-type]
+                rows += count
                 del result
                 if sum(sizes) + nbytes > most_bytes:
                     yield task()

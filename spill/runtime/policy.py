@@ -42,7 +42,7 @@ _TABLE_PIECE_SHARE = 1 / 2
 _COPIES_OF_A_PART = 4.0
 _PART_BATCHES_RANGE = 1, 24
 _TASK_BATCHES_RANGE = 8, 64
-_HANDFUL_BATCHES = 2
+_HANDFUL_BATCHES, _FEEDING_BATCHES = 2, 15
 # A row larger than a batch travels alone, and this many copies of it may exist at once.
 _COPIES_OF_A_LARGE_ROW = 3
 # They take the place of this many of the task's batches.
@@ -97,6 +97,8 @@ class Policy:
         self.slack_bytes = min(int(_SLACK_SHARE * share()), _MAX_SLACK_BYTES)
         self._task_batches = _LEAST_TASK_BATCHES + _LEAST_TASK_BATCHES_PER_HOLDER * holders
         self.least_task_bytes = self._task_batches * batch_bytes
+        self.beside_hardest_bytes = min(self._task_batches // 2, _FEEDING_BATCHES) * batch_bytes
+        """Beyond the minimum, what a task that feeds the hardest one may be holding."""
         self.least_store_bytes = _LEAST_STORE_BATCHES * batch_bytes
         self.spilling_bytes = _SPILLING_BATCHES * batch_bytes * bool(holders)
         self._scratch_bytes = self._column_bytes = 0

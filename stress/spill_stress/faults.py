@@ -56,6 +56,7 @@ class FaultyFileSystem(filesystem.FileSystem):
         self._disk_free_at = 0.0
         self.chances: collections.Counter[str] = collections.Counter()
         self.mappings: dict[int, int] = {}  # The descriptor behind each address.
+        self._measured: dict[int, int] = {}  # By thread, the file that it is about to map.
         self.has_fired = False
 
     @contextmanager
@@ -111,7 +112,9 @@ class FaultyFileSystem(filesystem.FileSystem):
     def size(self, descriptor: int) -> int:
         # Cutting a file under a live mapping is a SIGBUS in any program, so this waits for a gap.
         with self._lock:
-            is_mapped = descriptor in self.mappings.values()
+            self._measured.pop(thread := threading.get_ident(), None)
+            is_mapped = descriptor in (*self.mappings.values(), *self._measured.values())
+            self._measured[thread] = descriptor
             if self._strike("size", but_for="truncation" if is_mapped else None) == "truncation":
                 os.ftruncate(descriptor, super().size(descriptor) // 2)
             return super().size(descriptor)
@@ -119,6 +122,7 @@ class FaultyFileSystem(filesystem.FileSystem):
     def map(self, descriptor: int, offset: int, size: int, on_demand: bool) -> int:
         self._strike("map")
         with self._lock:
+            self._measured.pop(threading.get_ident(), None)
             self.mappings[address := super().map(descriptor, offset, size, on_demand)] = descriptor
         return address
 

@@ -63,7 +63,7 @@ class _Advice(NamedTuple):
     limit_bytes: int
     needed_bytes: int
     footer_bytes: int
-    """Held when a `.spill` file's footer could grow no further."""
+    """What an output's footer could not grow to."""
     dictionary_bytes: int
     is_for_a_row: bool
 
@@ -72,6 +72,7 @@ class _Advice(NamedTuple):
         patterns = "A limit of", "needs", "footer needs.* footer", "dictionary of"
         found = (re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in patterns)
         limit, needed, footer, dictionary = (parse_size(size[1]) if size else 0 for size in found)
+        footer += needed * ("footer needs" in message)
         return cls(limit, needed, footer, dictionary, "a row" in message)
 
     def is_for_more_than(self, other: "_Advice") -> bool:

@@ -49,5 +49,6 @@ class OrderedDictionaries:
         return remembered_bytes + int(_RESTORED_COPIES * self._nbytes)
 
     def _unexpected_bytes(self) -> int:
-        in_tasks = self._copies * self._nbytes - self._expected_task_bytes
+        granted_bytes = max(self._expected_task_bytes, self._job.policy.least_task_bytes // 2)
+        in_tasks = self._copies * self._nbytes - granted_bytes
         return max(self._kept_bytes - self._memory.minimum_bytes, 0) + max(in_tasks, 0)
