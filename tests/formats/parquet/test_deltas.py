@@ -14,6 +14,8 @@ from spill.formats.parquet import delta, leaf_reader
 from support.guard_page import guarded
 
 LEAF = "x.list.element"
+# Unsigned and temporal items begin with a dictionary, for fastparquet's sake.
+PAST_THE_DICTIONARY = 900_000
 
 
 def random_integers(rng, dtype, count, bits):
@@ -23,14 +25,16 @@ def random_integers(rng, dtype, count, bits):
     return (spread + np.uint64((centre - 2**bits // 2) % 2**64)).astype(dtype)
 
 
-def as_lists(rng, values):
+def as_lists(rng, values, lists=20):
     items = pa.array(values, mask=rng.random(len(values)) < rng.choice([0, 0.1]))
-    offsets = np.sort([0, *rng.integers(0, len(values) + 1, 20), len(values)])
+    offsets = np.sort([0, *rng.integers(0, len(values) + 1, lists), len(values)])
     return pa.table({"x": pa.ListArray.from_arrays(offsets, items)})
 
 
 def encodings_of(path):
-    return pq.read_metadata(path).row_group(0).column(0).encodings
+    metadata = pq.read_metadata(path)
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return {encoding for group in groups for encoding in group.column(0).encodings}
 
 
 @pytest.mark.parametrize(
@@ -40,8 +44,9 @@ def encodings_of(path):
 )
 def test_other_engines_read_our_deltas(dtype, bits, tmp_path):
     rng, path = np.random.default_rng(bits), tmp_path / "t.parquet"
-    table = as_lists(rng, random_integers(rng, dtype, int(rng.integers(2000, 9000)), bits))
-    spill.scan(table).write(path, compression="none")
+    count = int(rng.integers(2000, 9000)) + PAST_THE_DICTIONARY * dtype.startswith("u")
+    table = as_lists(rng, random_integers(rng, dtype, count, bits), count // 200)
+    spill.scan(table).write(path, memory="32MB", compression="none")
     assert "DELTA_BINARY_PACKED" in encodings_of(path)
     assert pq.read_table(path).equals(table)
     assert duckdb.read_parquet(str(path)).to_arrow_table().cast(table.schema).equals(table)
@@ -53,10 +58,13 @@ def test_other_engines_read_our_deltas(dtype, bits, tmp_path):
 )
 def test_other_engines_read_deltas_of_types_stored_as_integers(data_type, tmp_path):
     rng, path = np.random.default_rng(0), tmp_path / "t.parquet"
-    numbers = rng.permutation(30_000) - 9000 * (data_type == pa.int16())
-    table = as_lists(rng, numbers.astype(f"int{data_type.bit_width}"))
+    count = 30_000 if data_type.bit_width == 16 else PAST_THE_DICTIONARY
+    numbers = rng.permutation(count) - 9000 * (data_type == pa.int16())
+    table = as_lists(rng, numbers.astype(f"int{data_type.bit_width}"), count // 200)
     table = table.cast(pa.schema({"x": pa.list_(data_type)}))
-    spill.scan(table).write(path, memory="2GB")
+    if data_type == pa.uint16():  # In a list, so few values would all fit in the dictionary.
+        table = pa.table({"x": table["x"].chunk(0).flatten()})
+    spill.scan(table).write(path, memory="32MB")
     assert "DELTA_BINARY_PACKED" in encodings_of(path)
     assert pq.read_table(path).equals(table)
     assert duckdb.read_parquet(str(path)).to_arrow_table().cast(table.schema).equals(table)
@@ -81,7 +89,7 @@ def test_repeated_passages_are_left_to_the_codec(tmp_path):
     values = np.repeat(passages, 2, axis=1).ravel()
     table = pa.table({"x": pa.ListArray.from_arrays(np.arange(0, len(values) + 1, 2000), values)})
     spill.scan(table).write(path := tmp_path / "t.parquet", memory="2GB", compression="zstd")
-    assert {"PLAIN", "DELTA_BINARY_PACKED"} & set(encodings_of(path)) == {"PLAIN"}
+    assert {"PLAIN", "DELTA_BINARY_PACKED"} & encodings_of(path) == {"PLAIN"}
     assert pq.read_table(path).equals(table)
 
 
