@@ -28,7 +28,7 @@ class HeapWatch:
         self._ceiling, self._margin_bytes = ceiling, margin_bytes
         self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES + _COLUMN_LEAP_BYTES * columns)
         """What may be added between two calls of `trim`."""
-        self._in_use_bytes = self.peak_bytes = 0
+        self._in_use_bytes = self.peak_bytes = self.largest_row_bytes = 0
         self._pause_seconds, self._due_at = _PAUSE_SECONDS / max(threads / 4, 1), 0.0
         self._leaping_bytes: list[int] = []
 
@@ -52,11 +52,13 @@ class HeapWatch:
         resident_bytes = system.resident_bytes()
         self.peak_bytes = max(self.peak_bytes, resident_bytes)
         self._in_use_bytes = min(self._in_use_bytes, resident_bytes)
-        is_near_limit = (
-            resident_bytes + sum(self._leaping_bytes) > self._ceiling() - self._leap_bytes
-        )
-        # Just after a release, all that is resident is in use, and another would not help.
-        if is_near_limit and resident_bytes > self._in_use_bytes + self._margin_bytes // 4:
+        leaping_bytes = sum(self._leaping_bytes)
+        room_bytes = self._ceiling() - resident_bytes - leaping_bytes
+        # Just after a release, all that is resident is in use, and another would seldom help.
+        has_grown = resident_bytes > self._in_use_bytes + self._margin_bytes // 4
+        row_bytes = self.largest_row_bytes
+        is_pressing = room_bytes < 2 * row_bytes and (leaping_bytes or row_bytes)
+        if is_pressing or (has_grown and room_bytes < self._leap_bytes):
             release_free_memory()
             self._in_use_bytes = system.resident_bytes()
 

@@ -214,6 +214,8 @@ class Job:
             release_free_memory()
 
     def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
+        if row_bytes > self.policy.slack_bytes:  # The slack cannot take a freed copy of it.
+            self.heap.largest_row_bytes = max(self.heap.largest_row_bytes, row_bytes)
         try:
             self.make_room(self.policy.row_room_bytes(row_bytes), purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.

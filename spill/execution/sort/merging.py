@@ -25,6 +25,8 @@ from spill_rowformat.type_tree import BoundBatch
 
 # For each row of a step, besides sorting it: its size, a place for a cut, and its items' picks.
 _STEP_ROW_BYTES = SORTING_BYTES + 32
+# A row whose buffers are any larger than this is a slice, and a copy lets go of the rest.
+_SPARE = 1.1
 
 
 class SortedChunk(NamedTuple):
@@ -90,6 +92,8 @@ class Ordering:
 
     def sort(self, batch: pa.RecordBatch, limit: int | None) -> SortedChunk:
         """Rows are moved now, while they are in the cache, so that later steps read in order."""
+        if batch.num_rows == 1 and batch.get_total_buffer_size() < _SPARE * batch.nbytes:
+            return self.chunk(batch)  # It may be huge, and has room for only so many copies.
         order = sorted_rows(self._encoder.encode(batch.select(self._columns)))[:limit]
         return self.chunk(take([self._format.tree.bind(batch)], order))
 

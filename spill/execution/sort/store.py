@@ -50,6 +50,9 @@ class SortStore(Store[SortedChunk, SortedRun]):
             chunk = self._ordering.sort(batch, self._limit)
             key_share = chunk.keys.nbytes / (chunk.nbytes - chunk.keys.nbytes)
             self._key_share = max(self._key_share, key_share)
+            if batch.num_rows == 1:  # Spilling it takes a copy, and cannot ask for the room then.
+                copy_bytes = max(chunk.nbytes - self.job.policy.spilling_bytes, 0)
+                chunk = chunk._replace(nbytes=chunk.nbytes + copy_bytes)
             yield chunk
 
     def tasks(self) -> Iterator[Task[pa.RecordBatch]]:
