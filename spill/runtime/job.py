@@ -312,9 +312,9 @@ class Job:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         refusal = None
-        if isinstance(error, MemoryLimitError) and error.missing_bytes:
-            refusal = self._with_advice(error)
-        self._cleanup.close()
+        with self._cleanup:  # The advice looks at reservations, so it comes before they close.
+            if isinstance(error, MemoryLimitError) and error.missing_bytes:
+                refusal = self._with_advice(error)
         seconds, spilled = time.perf_counter() - self._started, self._account.spilled_bytes
         logger.debug("ended after %.2f s, having spilled %s", seconds, format_size(spilled))
         if refusal:

@@ -113,7 +113,7 @@ class Trial:
     def run_clean(self) -> Outcome:
         """After a refusal, the job has the limit that was advised."""
         if self.job.is_measured and not Trial._is_warm:
-            self._is_refused(is_measured=False)
+            self._run_with(is_measured=False)
             Trial._is_warm = True
         outcome = self.run(None)
         if outcome.error == _REFUSAL:
@@ -153,10 +153,13 @@ class Trial:
         return outcome
 
     def _is_refused(self, **changes: Any) -> bool:
+        return self._run_with(**changes).error == _REFUSAL
+
+    def _run_with(self, **changes: Any) -> Outcome:
         job, self.job = self.job, replace(self.job, **changes)
-        is_refused = self.run(None).error == _REFUSAL
+        outcome = self.run(None)
         self.job = job
-        return is_refused
+        return outcome
 
     def run(self, fault: Fault | None) -> Outcome:
         shutil.rmtree(self._folder / "output", ignore_errors=True)

@@ -29,15 +29,17 @@ class OrderedDictionaries:
 
     def task_bytes(self) -> int:
         """What encoding a piece takes for them. It also reserves what has been learnt by now."""
-        if self._kept_bytes > max(self._memory.held_bytes, self._memory.minimum_bytes):
+        if self._unreserved_bytes:
             self._job.grow(self._memory, self._kept_bytes - self._memory.held_bytes, self.purpose)
         return self._copies * self._nbytes
 
     def wanted_bytes(self) -> int:
         """What `task_bytes` would ask for."""
-        reserved_bytes = max(self._memory.held_bytes, self._memory.minimum_bytes)
-        unreserved_bytes = max(self._kept_bytes - reserved_bytes, 0)
-        return unreserved_bytes + self._copies * max(self._nbytes, self._expected_bytes)
+        return self._unreserved_bytes + self._copies * max(self._nbytes, self._expected_bytes)
+
+    @property
+    def _unreserved_bytes(self) -> int:
+        return max(self._kept_bytes - max(self._memory.held_bytes, self._memory.minimum_bytes), 0)
 
     @property
     def _nbytes(self) -> int:

@@ -76,7 +76,8 @@ class _Appender(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        self._pending += [data] if len(data) else []
+        if len(data):  # Messages are told apart by counting bytes.
+            self._pending.append(data)
         return len(data)
 
     def take(self) -> list[Any]:
@@ -200,7 +201,8 @@ class _DictionaryWriter(_MessageWriter):
                 "an Arrow file cannot hold these dictionaries, but a stream (.arrows) can: "
                 "one of them changes in another way than by growing at its end"
             )
-        self._filled |= {outline.dictionary_id} if outline.rows else set()
+        if outline.rows:
+            self._filled.add(outline.dictionary_id)
         if self._latest is None:
             self._dictionaries.append(block)
         else:
