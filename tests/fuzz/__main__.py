@@ -14,7 +14,7 @@ import traceback
 from fuzz import files, pages, rows
 
 _FUZZERS = {"rows": rows, "pages": pages, "files": files}
-_HANG_SECONDS = 120
+_HANG_SECONDS, _MAX_FAILURES = 120, 20
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
 
     counts, failed_seeds = collections.Counter(), []
     for seed in itertools.count(options.seed):
-        if counts.total() >= options.inputs:
+        if counts.total() >= options.inputs or len(failed_seeds) >= _MAX_FAILURES:
             break
         print(
             f"\r{counts.total():,} inputs; to replay from here, --seed {seed}", end="", flush=True
