@@ -1,4 +1,5 @@
 import errno
+import gc
 import mmap
 import os
 import random
@@ -50,6 +51,7 @@ def test_a_window_beyond_the_budget_is_refused(setting):
 
 def test_many_files_and_windows_share_a_few_descriptors(setting, spill_dir):
     _, account, held = setting(max_open_files=3)
+    gc.collect()  # Or an earlier test's files may be closed in the middle of this one.
     rng, before = random.Random(0), open_descriptors()
     files = {account.create_file(): [rng.randbytes(100) for _ in range(2)] for _ in range(100)}
     for turn in range(2):
