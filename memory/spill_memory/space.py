@@ -200,7 +200,7 @@ class SpillFile(_TemporaryFile):
         super().__init__(space, real)
         # Of each append: where it starts in this file, where in the real one, and its size.
         self._starts, self._offsets, self._sizes = (array.array("q") for _ in range(3))
-        self.size = 0
+        self.size = self._discarded = 0
 
     def append(self, buffers: Sequence[object]) -> None:
         """Write buffers end to end. A failure leaves the file as it was."""
@@ -253,9 +253,10 @@ class SpillFile(_TemporaryFile):
         """Give back the disk under the appends that end by `offset`. Windows on them are void."""
         with self._held():
             count = bisect.bisect_right(self._starts, offset) - (offset < self.size)
-            for start, size in _joined(zip(self._offsets[:count], self._sizes, strict=False)):
+            with self._space._lock:
+                first, self._discarded = self._discarded, max(self._discarded, count)
+            for start, size in _joined(self._extents(first, count)):
                 self._space._discard(self._real, start, size)
-            del self._starts[:count], self._offsets[:count], self._sizes[:count]
 
     def map(self, offset: int, size: int, reservation: Reservation | None = None) -> memoryview:
         """A window on bytes that one `append` wrote. They are void once the file is closed.
@@ -274,12 +275,15 @@ class SpillFile(_TemporaryFile):
                 files.will_need(self._real.descriptor, start, size)
 
     def _release(self) -> None:
-        self._space._release(self, self._real, zip(self._offsets, self._sizes, strict=True))
+        self._space._release(self, self._real, self._extents(self._discarded, len(self._sizes)))
         del self._starts[:], self._offsets[:], self._sizes[:]
+
+    def _extents(self, first: int, stop: int) -> Iterator[tuple[int, int]]:
+        return zip(self._offsets[first:stop], self._sizes[first:stop], strict=True)
 
     def _real_offset(self, offset: int, size: int) -> int:
         index = bisect.bisect_right(self._starts, offset) - 1
-        if index < 0 or offset + size > self._starts[index] + self._sizes[index]:
+        if index < self._discarded or offset + size > self._starts[index] + self._sizes[index]:
             raise ValueError(f"bytes {offset} to {offset + size} were not written together")
         return self._offsets[index] + offset - self._starts[index]
 

@@ -123,6 +123,11 @@ class BucketStore(Store[BucketChunk, BucketRun]):
         """What its largest row may take."""
         return self.job.policy.row_room_bytes(int(self.largest[span].max()))
 
+    def starts(self, span: range) -> list[tuple[Run, int]]:
+        """Its first slab in each run."""
+        with self.reading():
+            return [(run, int(run.starts[span.start])) for run in self.runs]
+
     def reading_tasks(self, span: range) -> Iterator[Task[pa.RecordBatch]]:
         nbytes, rows = int(self.sizes[span].sum()), int(self.rows[span].sum())
         parts = -(-nbytes // self.job.part_bytes())

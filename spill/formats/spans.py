@@ -18,7 +18,10 @@ _WINDOW_BYTES = 1 << 18
 
 
 class Spans(NamedTuple):
-    """In any order. They may overlap, but none is empty."""
+    """In any order. They may overlap, but none is empty.
+
+    Most often there is just one, and then Python's arithmetic is ten times as fast as numpy's.
+    """
 
     starts: Int64s
     stops: Int64s
@@ -26,6 +29,8 @@ class Spans(NamedTuple):
     @classmethod
     def of(cls, starts: Int64s, stops: Int64s) -> Self:
         """With those that touch joined."""
+        if len(starts) == 1 and starts.item() != stops.item():
+            return cls(starts, stops)
         if not (is_kept := starts != stops).all():
             starts, stops = starts[is_kept], stops[is_kept]
         if len(starts) < 2:
@@ -45,9 +50,13 @@ class Spans(NamedTuple):
 
     @property
     def total(self) -> int:
+        if len(self.starts) == 1:
+            return self.stops.item() - self.starts.item()
         return int(self.sizes.sum())
 
     def lie_within(self, length: int) -> bool:
+        if len(self.starts) == 1:
+            return 0 <= self.starts.item() < self.stops.item() <= length
         return bool(
             ((self.starts >= 0) & (self.starts < self.stops) & (self.stops <= length)).all()
         )

@@ -137,10 +137,13 @@ class Run:
             for number in range(len(self)):
                 self.will_need(number + 1, min(number + 2, len(self)))
                 batches = [self.batch(number)]
-                self._file.discard_before(self._offsets[number + 1])
+                self.discard_before(number + 1)
                 yield batches.pop()
         finally:
             self.close()
+
+    def discard_before(self, slab: int) -> None:
+        self._file.discard_before(self._offsets[slab])
 
     def close(self) -> None:
         self._file.close()

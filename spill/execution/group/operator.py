@@ -11,6 +11,7 @@ from spill.execution.group.reduction import Accumulator, Reducer
 from spill.execution.hashing import Hashed
 from spill.execution.operator import Operator, Tasks
 from spill.runtime.job import Job
+from spill.runtime.sweep import Sweep
 from spill.runtime.tasks import BARRIER, Task, drained
 from spill_memory import format_size
 
@@ -88,7 +89,7 @@ class HashAggregate(Operator):
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
-        self._states = _States(job, self._name, self._reducer)
+        self._states, self._sweep = _States(job, self._name, self._reducer), Sweep()
 
     def tasks(self) -> Tasks:
         states, working_bytes = self._states, _REDUCING_BATCHES * self.job.batch_bytes
@@ -148,7 +149,8 @@ class HashAggregate(Operator):
         working_bytes = max(map(states.reducing_bytes, spans)) + sum(sizes) - max(sizes)
         working_bytes += self.job.batch_bytes
         room_bytes = self.job.policy.held_row_room_bytes(max(sizes))
-        return Task(results(), working_bytes, sum(sizes), 0, self._name, room_bytes=room_bytes)
+        task = Task(results(), working_bytes, sum(sizes), 0, self._name, room_bytes=room_bytes)
+        return self._sweep.by(task, states.starts(spans[0]))
 
     def _task_of_one_key(self, states: _States, span: range) -> Task[pa.RecordBatch]:
         """Dividing its bucket again would not help."""

@@ -12,6 +12,7 @@ from spill.execution.join.sides import Output, Side
 from spill.execution.join.table import ROW_BYTES, JoinTable
 from spill.execution.operator import Tasks
 from spill.runtime.job import Job
+from spill.runtime.sweep import Sweep
 from spill.runtime.tasks import BARRIER, Task
 
 # A probing batch's keys and matches, the pairs, and the two halves of the output.
@@ -38,7 +39,7 @@ class Held(NamedTuple):
 
 class Pairs:
     def __init__(self, job: Job, output: Output) -> None:
-        self._job, self._output = job, output
+        self._job, self._output, self._sweep = job, output, Sweep()
 
     def tasks(self, one: Held, other: Held) -> Tasks:
         """Both stores must be finished."""
@@ -75,7 +76,8 @@ class Pairs:
         nbytes = sum(int(each.store.sizes[span].sum()) for each in sides)
         room_bytes = sum(each.store.room_bytes(span) for each in sides)
         working_bytes = table_bytes + (2 + PROBING_BATCHES) * self._job.batch_bytes + room_bytes
-        return Task(results, working_bytes, nbytes, 0, "joining some rows", room_bytes=room_bytes)
+        task = Task(results, working_bytes, nbytes, 0, "joining some rows", room_bytes=room_bytes)
+        return self._sweep.by(task, [start for each in sides for start in each.store.starts(span)])
 
     def _joined(
         self, built: Held, probing: Held, span: range, chunk_bytes: int | None

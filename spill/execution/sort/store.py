@@ -11,6 +11,7 @@ from spill.execution.sort.merging import Ordering, SortedChunk, Stretches
 from spill.execution.sort.runs import FencedSlabs, Range, SortedRun, ranges_of
 from spill.runtime.job import Job
 from spill.runtime.store import Store
+from spill.runtime.sweep import Sweep
 from spill.runtime.tasks import Task, drained
 
 # Sorting a step, and the slabs or the batch that it is copied into.
@@ -63,8 +64,10 @@ class SortStore(Store[SortedChunk, SortedRun]):
         yield from iter(self._task_from_memory, None)
         while len(self.runs) > 1 and self._merge_some_runs():
             pass
+        sweep = Sweep()
         for wanted in self._ranges(self.runs):
-            yield self._task_for(self._batches_from_disk(wanted), wanted)
+            starts = [(run, start) for run, start, _ in wanted.stretches]
+            yield sweep.by(self._task_for(self._batches_from_disk(wanted), wanted), starts)
 
     def _write(self, chunks: list[SortedChunk]) -> SortedRun:
         return self._run_from(self._undrawn or Stretches.of(chunks))

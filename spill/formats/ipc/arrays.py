@@ -125,11 +125,12 @@ class ArrayReader:
         if stored.length * np.dtype(dtype).itemsize > self._body.size(stored.buffers[1]):
             raise ValueError("an array is longer than its buffer")
         ends = self._numbers(stored.buffers[1], Spans(spans.starts, spans.stops + 1), dtype)
-        edges = running_totals(spans.sizes + 1)
-        items = Spans.of(ends[edges[:-1]].astype(np.int64), ends[edges[1:] - 1].astype(np.int64))
         if len(spans.starts) == 1:
             check_ascending(ends)
+            items = Spans.of_rows(range(ends[0], ends[-1]))
             return pa.py_buffer(ends - ends[0]), items
+        edges = running_totals(spans.sizes + 1)
+        items = Spans.of(ends[edges[:-1]].astype(np.int64), ends[edges[1:] - 1].astype(np.int64))
         offsets = running_totals(np.delete(np.diff(ends.astype(np.int64)), edges[1:-1] - 1))
         check_ascending(offsets)
         return pa.py_buffer(offsets.astype(dtype, copy=False)), items
