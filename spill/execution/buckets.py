@@ -128,6 +128,11 @@ class BucketStore(Store[BucketChunk, BucketRun]):
         with self.reading():
             return [(run, int(run.starts[span.start])) for run in self.runs]
 
+    def discard_through(self, span: range) -> None:
+        """Once no task will read these buckets, nor those before them."""
+        for run, slab in self.starts(range(span.stop, span.stop)):
+            run.discard_before(slab)
+
     def reading_tasks(self, span: range) -> Iterator[Task[pa.RecordBatch]]:
         nbytes, rows = int(self.sizes[span].sum()), int(self.rows[span].sum())
         parts = -(-nbytes // self.job.part_bytes())

@@ -134,6 +134,7 @@ class HashAggregate(Operator):
                 yield from self._reducing_tasks(divided)
                 yield BARRIER
                 divided.close()
+                states.discard_through(span)
         if spans:
             yield self._task(states, spans)
 

@@ -67,8 +67,9 @@ class Pairs:
             part.store.take_from(whole.store, span)
         yield from self.tasks(*parts)
         yield BARRIER
-        for part in parts:
+        for part, whole in zip(parts, (one, other), strict=True):
             part.store.close()
+            whole.store.discard_through(span)
 
     def _task(
         self, results: Iterator[pa.RecordBatch], table_bytes: int, span: range, *sides: Held
