@@ -37,6 +37,11 @@ class Account:
         return sum(self._requested.values())
 
     @property
+    def minimum_bytes(self) -> int:
+        """Of the reservations that have been admitted, and are still open."""
+        return sum(reservation.minimum_bytes for reservation in self._admitted)
+
+    @property
     def file_count(self) -> int:
         return len(self._files)
 

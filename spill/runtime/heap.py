@@ -14,6 +14,8 @@ from spill_memory import system
 
 # Pages and look-up tables come in megabytes, and many at once, however small the job is.
 _LEAST_LEAP_BYTES = 16_000_000
+# Releasing less than this is not worth walking the heap, and faulting the pages in again.
+_LEAST_GROWTH_BYTES = 500_000
 # One call of pyarrow sets about every column.
 _COLUMN_LEAP_BYTES = 6000
 # Asking the system holds the GIL, and calls come in bursts. A thread fills about 1 MB in this time.
@@ -25,7 +27,7 @@ class HeapWatch:
         self, ceiling: Callable[[], int], margin_bytes: int, threads: int, columns: int
     ) -> None:
         """`margin_bytes` is the part of the budget that is set aside for freed memory."""
-        self._ceiling, self._margin_bytes = ceiling, margin_bytes
+        self._ceiling, self._growth_bytes = ceiling, max(margin_bytes // 4, _LEAST_GROWTH_BYTES)
         self._leap_bytes = max(margin_bytes, _LEAST_LEAP_BYTES + _COLUMN_LEAP_BYTES * columns)
         """What may be added between two calls of `trim`."""
         self._in_use_bytes = self.peak_bytes = self.largest_row_bytes = 0
@@ -55,7 +57,7 @@ class HeapWatch:
         leaping_bytes = sum(self._leaping_bytes)
         room_bytes = self._ceiling() - resident_bytes - leaping_bytes
         # Just after a release, all that is resident is in use, and another would seldom help.
-        has_grown = resident_bytes > self._in_use_bytes + self._margin_bytes // 4
+        has_grown = resident_bytes > self._in_use_bytes + self._growth_bytes
         row_bytes = self.largest_row_bytes
         is_pressing = room_bytes < 2 * row_bytes and (leaping_bytes or row_bytes)
         if is_pressing or (has_grown and room_bytes < self._leap_bytes):

@@ -321,7 +321,11 @@ class Job:
             raise refusal from None
 
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
-        foreseen_bytes = self._minimum_bytes + sum(nbytes() for nbytes in self._foreseen)
+        minimum_bytes = self._minimum_bytes
+        if self._is_admitted:  # Steps that are over by now would be over under any limit.
+            unreserved_bytes = self.policy.slack_bytes + self.policy.index_bytes
+            minimum_bytes = min(self._account.minimum_bytes + unreserved_bytes, minimum_bytes)
+        foreseen_bytes = minimum_bytes + sum(nbytes() for nbytes in self._foreseen)
         missing_bytes = max(
             self.policy.limit_that_adds(error.missing_bytes, self._ledger.sized_bytes_at_refusal),
             self.policy.limit_that_adds(foreseen_bytes - self.policy.share_bytes),
