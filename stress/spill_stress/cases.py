@@ -144,7 +144,7 @@ def make_case(seed: int, operator: str | None = None) -> Case:
     for _ in range(0 if operator else choose(rng, [0, 1, 1, 1, 2, 2, 3])):
         plan.append(step := _random_step(rng, relation, tables, inputs))
         relation = step.expect(relation, inputs)
-        if (nbytes := _bytes_of(relation)) > _MAX_GROWTH * limit_bytes:  # A join repeats huge rows.
+        if (nbytes := _bytes_of(relation)) > _MAX_GROWTH * limit_bytes:  # A join repeats wide rows.
             plan.append(step := steps.Limit(row_count(relation) * limit_bytes // nbytes))
             relation = step.expect(relation, inputs)
 
@@ -184,7 +184,7 @@ def make_case(seed: int, operator: str | None = None) -> Case:
 
 def _bytes_of(relation: Relation) -> int:
     texts = (column for column in relation.values() if pa.types.is_string(column.pool.type))
-    return sum(
+    return 8 * len(relation) * row_count(relation) + sum(
         int(np.append(pc.binary_length(c.pool).fill_null(0), 0)[c.picks].sum()) for c in texts
     )
 

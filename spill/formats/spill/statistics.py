@@ -1,5 +1,6 @@
 """The least and greatest value, nulls and NaNs of each column of a segment, as one lazy row."""
 
+import functools
 import sys
 
 import pyarrow as pa
@@ -19,12 +20,16 @@ class Statistics:
         self._columns = [i for i, field in enumerate(schema) if not pa.types.is_nested(field.type)]
         self._schema = pa.schema([("", _summary_type(schema[i].type)) for i in self._columns])
 
+    @functools.cached_property
+    def _encoder(self) -> RowEncoder:
+        return RowEncoder(self._schema)
+
     def measure(self, batch: pa.RecordBatch) -> bytes:
         if not self._columns:
             return b""
         pairs = zip(self._columns, self._schema.types, strict=True)
         summaries = [_summary(batch.column(column), summary_type) for column, summary_type in pairs]
-        row = RowEncoder(self._schema).encode(pa.record_batch(summaries, schema=self._schema))
+        row = self._encoder.encode(pa.record_batch(summaries, schema=self._schema))
         return bytes(row[0].as_py())
 
     def of_column(self, rows: pa.Array, column: int) -> pa.StructArray | None:
