@@ -57,6 +57,7 @@ class Job:
         self._input_checks: set[Callable[[], None]] = set()
         self._is_admitted = False
         self._minimum_bytes = 0
+        self._stores: list[Reservation] = []
         self._foreseen: list[Callable[[], int]] = []
 
         load_kernels()
@@ -129,6 +130,8 @@ class Job:
         reservation = self.reserve(name, minimum_bytes, reclaim)
         if self._is_admitted:
             self._account.admit()
+        else:
+            self._stores.append(reservation)
         return reservation
 
     def expect_task(self, working_bytes: int, purpose: str) -> None:
@@ -321,14 +324,17 @@ class Job:
             raise refusal from None
 
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
-        minimum_bytes = self._minimum_bytes
+        minimum_bytes, stores = self._minimum_bytes, len(self._stores)
         if self._is_admitted:  # Steps that are over by now would be over under any limit.
+            stores = sum(bool(store.minimum_bytes) for store in self._stores)
             unreserved_bytes = self.policy.slack_bytes + self.policy.index_bytes
             minimum_bytes = min(self._account.minimum_bytes + unreserved_bytes, minimum_bytes)
         foreseen_bytes = minimum_bytes + sum(nbytes() for nbytes in self._foreseen)
         missing_bytes = max(
-            self.policy.limit_that_adds(error.missing_bytes, self._ledger.sized_bytes_at_refusal),
-            self.policy.limit_that_adds(foreseen_bytes - self.policy.share_bytes),
+            self.policy.limit_that_adds(
+                error.missing_bytes, stores, self._ledger.sized_bytes_at_refusal
+            ),
+            self.policy.limit_that_adds(foreseen_bytes - self.policy.share_bytes, stores),
         )
         budget_bytes = max(self._budget_bytes, 0) + missing_bytes
         enough_bytes = max(

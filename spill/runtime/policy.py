@@ -219,12 +219,12 @@ class Policy:
         wanted_bytes = max(overlap_bytes / (runs + _RUNS_TO_COME), _LEAST_SLAB_BYTES)
         return int(min(max(min(wanted_bytes, self.batch_bytes / 4), for_index), self.batch_bytes))
 
-    def limit_that_adds(self, missing_bytes: int, tasks_bytes: int = 0) -> int:
+    def limit_that_adds(self, missing_bytes: int, stores: int, tasks_bytes: int = 0) -> int:
         """How much more a budget must be for this much more to be free.
 
         Minimums grow with it, and so do the `tasks_bytes` of tasks that were sized to this one.
         """
-        store_batches = _LEAST_STORE_BATCHES * self._holders + _SPILLING_BATCHES
+        store_batches = _LEAST_STORE_BATCHES * stores + _SPILLING_BATCHES
         tasks_share = min(tasks_bytes / max(self._share(), 1), _TWO_TASKS_SHARE)
         added_bytes = 0
         for _ in range(16):

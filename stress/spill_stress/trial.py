@@ -44,7 +44,7 @@ _MEMORY_FAULTS = "limit-shrinks", "reclaim-raises"
 _REFUSAL = "MemoryLimitError"
 _MAX_DOUBLINGS = 5
 # In a budget of a megabyte or two, one page or batch more or less is a large part.
-_ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.5, 2_000_000
+_ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.5, 3_000_000
 # What a process pages in of libraries' code, which a shared manager does not cover.
 _LIBRARY_BYTES = 24_000_000
 _CHILD_SECONDS = 120

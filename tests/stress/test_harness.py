@@ -40,6 +40,11 @@ def test_seeded_cases(seed):
     assert (verdict.problems, verdict.counts["runs"] > 0) == ([], True)
 
 
+def test_a_large_row_is_written_in_the_memory_that_its_task_has_for_a_piece():
+    verdict = run_seed(1433407)
+    assert (verdict.problems, verdict.counts["refusals for memory"]) == ([], 0)
+
+
 def test_a_seed_decides_the_whole_case():
     one, other = make_case(7), make_case(7)
     assert one.job == other.job != make_case(8).job

@@ -95,7 +95,11 @@ class Sink:
             is_to_blame = 2 * dictionary_bytes > task.working_bytes + nbytes
             task = replace(task, purpose=self._dictionaries.purpose) if is_to_blame else task
             nbytes += dictionary_bytes
-        return task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)
+        task = task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)
+        if task.input_bytes and self._format.is_file:  # A large row is a piece by itself.
+            encoding_bytes = int((self._format.working_factor - 1) * piece_bytes)
+            task = replace(task, room_bytes=task.room_bytes + encoding_bytes)
+        return task
 
     def _encode(
         self, expected_bytes: int, piece_bytes: int, batches: Iterator[tuple[int, pa.RecordBatch]]
@@ -123,16 +127,15 @@ class Sink:
                 total_bytes = max(expected_bytes * self._expansion, 1)
                 aim_bytes = total_bytes / math.ceil(total_bytes / piece_bytes)
                 is_full = group_bytes >= aim_bytes and total_bytes > piece_bytes
-                if group and (is_full or group_bytes + size > piece_bytes):
+                row_room_bytes = self._job.policy.row_room_bytes(size * (len(batch) == 1))
+                if group and (is_full or row_room_bytes or group_bytes + size > piece_bytes):
                     yield group
                     group, group_bytes = [], 0
-                self._job.make_room(
-                    self._job.policy.row_room_bytes(size * (len(batch) == 1)), "writing a row"
-                )
+                self._job.make_room(row_room_bytes, "writing a row")
                 group.append(batch)
                 group_bytes, decoded_bytes = group_bytes + size, decoded_bytes + size
                 del batch
-                if not self._format.is_file:
+                if row_room_bytes or not self._format.is_file:
                     yield group
                     group, group_bytes = [], 0
             self._expansion = decoded_bytes / arrived_bytes
