@@ -47,6 +47,7 @@ JOBS = {
         Job("sort", ("nested",)),
         Job("sort", ("flat",)),
         Job("sort", ("text",)),
+        Job("sort", ("vectors",)),
         Job("sort", ("lineitem",)),
         Job("join", TPC_H),
         Job("sort", ("embeddings",), limit_bytes=_ROOMY_BYTES),

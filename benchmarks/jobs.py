@@ -31,6 +31,11 @@ def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parque
         if suffix == ".spill":
             parquet = table_path(folder, name, gigabytes)
             spill.scan(parquet).write(unfinished, memory="512MB", overwrite=True)
+        elif name == "vectors":  # The embeddings with a fixed size, as Polars writes them.
+            import polars as pl
+
+            frame = pl.scan_parquet(table_path(folder, "embeddings", gigabytes))
+            frame.cast({"embedding": pl.Array(pl.Float32, 768)}).sink_parquet(unfinished)
         elif name in TPC_H:  # Its scale factor is about its size in GB.
             with unfinished.open("wb") as file:
                 generator = Path(sys.executable).with_name("tpchgen-cli")
@@ -59,7 +64,11 @@ def run_once(
             output,
             *inputs,
         )
-        os.sync()  # Nobody pays for the writes of the run before.
+        os.sync()  # Nobody pays for the writes of the run before, nor for what it pushed out.
+        for path in inputs:
+            with path.open("rb") as file:
+                while file.read(1 << 24):
+                    pass
         run = measure(
             [sys.executable, "-m", "benchmarks.engines", *arguments], timeout=options.timeout
         )

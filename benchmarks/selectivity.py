@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import PEERS
-
+PEERS = "duckdb", "polars", "datafusion"
 SELECTIVITIES = 0.001, 0.01, 0.1, 0.5, 1
 _MEMORY_BYTES = 512_000_000
 
@@ -158,6 +157,7 @@ def sweep(name: str, options: argparse.Namespace) -> None:
                 f"{fastest / late:.1f}× ({peer})",
                 f"{late_parquet:.3f} s",
                 f"{off_parquet / late_parquet:.2f}×",
+                f"{fastest / late_parquet:.1f}×",
                 f"{payload_share(parquet, column, bound):.1%}",
             )
     for engine in engines.values():
@@ -180,10 +180,8 @@ def main() -> None:
     from benchmarks.report import print_header, print_setting
 
     print_setting(["lazyspill", "pyarrow", *options.peers])
-    spill_cells = [".spill", "Against the switch off", "Against the fastest peer's Parquet"]
-    print_header(
-        ["Table", "Rows", *spill_cells, "Parquet", "Against the switch off", "Payload read"]
-    )
+    against = ["Against the switch off", "Against the fastest peer's Parquet"]
+    print_header(["Table", "Rows", ".spill", *against, "Parquet", *against, "Payload read"])
     for name in options.tables:
         sweep(name, options)
     return None

@@ -17,7 +17,8 @@ from spill_stress.measure import measure
 Row = tuple[str, str, str, str]
 
 _AGAINST_PEERS = {
-    "sort-embeddings": 1.75,
+    "sort-embeddings": 3,
+    "sort-vectors": 2,
     "sort-nested": 2.75,
     "sort-text": 2,
     "sort-lineitem": 1.3,
@@ -25,7 +26,7 @@ _AGAINST_PEERS = {
     "sort-embeddings@8GB": 1,
     "sort-flat@8GB": 1,
     "pipeline": 3.5,
-    "shuffle-embeddings": 1.75,
+    "shuffle-embeddings": 3,
     "shuffle-nested": 1.75,
     "distinct-embeddings": 1.75,
     "distinct-nested": 1.75,

@@ -14,7 +14,7 @@ from spill_kernels.declare import (
     helper,
     inline,
 )
-from spill_kernels.loader import kernel, load_kernels, varint_path
+from spill_kernels.loader import entry_of, kernel, load_kernels, varint_path
 
 __all__ = [
     "Address",
@@ -24,6 +24,7 @@ __all__ = [
     "VarintPath",
     "address_of",
     "default_varint_path",
+    "entry_of",
     "helper",
     "inline",
     "kernel",

@@ -104,6 +104,13 @@ def read_file(builder: Builder, descriptor: Value, target: Value, size: Value, a
 
 
 @intrinsic
+def call_with(builder: Builder, function: Value, address: Value) -> None:
+    """A C function that takes one pointer, and returns nothing."""
+    signature = ir.FunctionType(ir.VoidType(), [_I64])
+    builder.call(_pointer(builder, function, signature), [address])
+
+
+@intrinsic
 def equal_bytes(builder: Builder, left: Value, right: Value) -> Value:
     """Compare 64 bytes at once: a bit for each pair that is equal."""
     equal = builder.icmp_unsigned("==", _load_lanes(builder, left), _load_lanes(builder, right))

@@ -66,6 +66,14 @@ def kernel(function: F) -> F:
     return cast(F, _kernels[-1])
 
 
+def entry_of(function: Callable[..., object]) -> int:
+    """The address of a kernel, for C code to call."""
+    assert isinstance(function, Kernel)
+    if _forced_path not in function.entries:
+        load_kernels()
+    return ctypes.cast(function.entries[_forced_path][0], ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
 def load_kernels() -> None:
     """Load every kernel declared so far, first compiling those that the cache lacks."""
     with _loading:

@@ -86,8 +86,19 @@ def item_range(node: TypeNode, start: int, stop: int) -> tuple[int, int]:
     return load_offset(node.values, node.width, start), load_offset(node.values, node.width, stop)
 
 
+_layouts_by_id: dict[int, tuple[Kind, int]] = {}
+
+
 def kind_and_width(data_type: pa.DataType) -> tuple[Kind, int]:
     """The layout of a plain type (see `plain/`)."""
+    if (layout := _layouts_by_id.get(data_type.id)) is None:
+        layout = _layout_of(data_type)
+        if layout[0] != Kind.FIXED:  # Only there does the width vary within one id.
+            _layouts_by_id[data_type.id] = layout
+    return layout
+
+
+def _layout_of(data_type: pa.DataType) -> tuple[Kind, int]:
     types = pa.types
     if types.is_null(data_type):
         return Kind.NULL, 0
@@ -163,8 +174,8 @@ def _flatten(field: pa.Field, slots: int) -> Iterator[tuple[TypeNode, pa.DataTyp
     yield from below
 
 
-class _ArrowArray(Record):
-    """The start of the C data interface's struct of this name."""
+class ArrowArray(Record):
+    """The C data interface's struct of this name."""
 
     length: int
     null_count: int
@@ -173,6 +184,9 @@ class _ArrowArray(Record):
     child_count: int
     buffers: Address
     children: Address
+    dictionary: Address
+    release: Address
+    private_data: Address
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -192,11 +206,11 @@ class BoundBatch:
         # Exporting walks the arrays in C++, many times faster than asking for each buffer here.
         _, self._exported = batch.__arrow_c_array__()
         address = _capsule_pointer(self._exported, b"arrow_array")
-        _bind_batch(self.root, _ArrowArray.from_address(address))
+        _bind_batch(self.root, ArrowArray.from_address(address))
 
 
 @helper
-def _bind(node: TypeNode, array: _ArrowArray, inherited_offset: int) -> int:
+def bind_array(node: TypeNode, array: ArrowArray, inherited_offset: int) -> int:
     offset = array.offset + inherited_offset
     node.length = array.length - inherited_offset
     node.bit_offset = offset
@@ -212,11 +226,11 @@ def _bind(node: TypeNode, array: _ArrowArray, inherited_offset: int) -> int:
     passed_on = offset if node.kind == Kind.STRUCT else offset * node.list_size
     child = first_child(node)
     for index in range(node.children):
-        _bind(child, record_at(array, load64(array.children + 8 * index)), passed_on)
+        bind_array(child, record_at(array, load64(array.children + 8 * index)), passed_on)
         child = next_sibling(child)
     return 0
 
 
 @kernel
-def _bind_batch(root: TypeNode, array: _ArrowArray) -> None:
-    _bind(root, array, 0)
+def _bind_batch(root: TypeNode, array: ArrowArray) -> None:
+    bind_array(root, array, 0)

@@ -16,6 +16,7 @@ from spill.execution.output.destination import Destination
 from spill.expressions.predicate import Predicate
 from spill.formats.format import Format
 from spill.formats.registry import format_for_output, format_named
+from spill.formats.writing import FileOptions
 from spill.io.locate import locate
 from spill.logical.grouping import Aggregate, Distinct
 from spill.logical.join import Join
@@ -170,6 +171,8 @@ class Plan:
         filesystem: Any = None,
         format: str | None = None,
         compression: str | None = None,
+        compression_level: int | None = None,
+        row_group_size: int | None = None,
         max_file_size: Size | None = None,
         partition_by: str | Sequence[str] | None = None,
         partitions: int | None = None,
@@ -195,6 +198,8 @@ class Plan:
             filesystem: One of pyarrow's or fsspec's, on which `path` is.
             format: "parquet", "arrow", "arrow-stream" or "spill". By default, by the extension.
             compression: Of the output. By default Snappy for Parquet, and otherwise none.
+            compression_level: For zstd, gzip, brotli or lz4. By default, the codec's own.
+            row_group_size: The rows of each Parquet row group. By default, as memory allows.
             max_file_size: Split the output into files whose name order is row order.
             partition_by, partitions: Split it into this many files by a hash of these columns.
             sync: Whether a local output is on the disk before it appears, to outlast a power cut.
@@ -207,6 +212,8 @@ class Plan:
             progress: Called on this thread as rows are read and written.
             timeline: A JSON file in which to record memory over time, for `spill-stress draw`.
         """
+        if row_group_size is not None and operator.index(row_group_size) < 1:
+            raise PlanError(f"row_group_size must be at least 1, not {row_group_size}")
         max_file_bytes = None if max_file_size is None else max(parse_size(max_file_size), 1)
         node = self._node
         if partition_by is not None or partitions is not None:
@@ -226,7 +233,11 @@ class Plan:
             partitions,
             sync,
             output,
-            compression,
+            FileOptions(
+                compression=compression,
+                compression_level=compression_level,
+                group_rows=row_group_size,
+            ),
         )
         options = RunOptions(
             memory=memory,

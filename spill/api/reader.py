@@ -34,7 +34,7 @@ class ReadMetrics:
     probe_rows: int = 0
     payload_bytes: int = 0
     payload_rows: int = 0
-    """Rows decoded, which for Parquet includes those before a match in its row group."""
+    """Rows decoded, which is more than those given only where a column has to be read whole."""
     skipped_rows: int = 0
     """Those that statistics ruled out before any was read."""
 

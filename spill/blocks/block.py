@@ -10,14 +10,16 @@ from typing import Any
 import pyarrow as pa
 
 from spill.blocks.body import read_body, write_body
-from spill_compression import CODECS, Codec, Compressor, DecompressionError
+from spill.blocks.plain_reader import plain_reader
+from spill.blocks.plain_writer import plain_writer
+from spill_compression import CODECS, NONE, Codec, Compressor, DecompressionError
 from spill_kernels.raw import POOL
 from spill_rowformat.errors import CorruptDataError, SizeLimitError
 from spill_rowformat.plain import PlainSchema, plain_schema
 from spill_rowformat.rows import default_max_bytes, schema_ordered_like
 
 HEADER = struct.Struct("<QQ4s")
-_LENGTH_BYTES = 8
+_LENGTH_BYTES, _WORTH_ALIGNING_BYTES = 8, 1 << 17
 _CODECS_BY_TAG = {codec.tag: codec for codec in CODECS.values()}
 
 
@@ -29,8 +31,15 @@ def encode_block(batch: pa.RecordBatch, *, codec: str = "none") -> pa.Buffer:
     """
     if not isinstance(batch, pa.RecordBatch):
         raise TypeError(f"expected a pyarrow RecordBatch, not {type(batch).__name__}")
-    body = write_body(batch, plain_schema(batch.schema))
-    return _joined(framed(batch.num_columns, *Compressor(codec).compress(body)))
+    columns, schema = batch.num_columns, plain_schema(batch.schema)
+    if not schema.is_plain:
+        return _joined(framed(columns, *Compressor(codec).compress(write_body(batch, schema))))
+    if codec != NONE.name:
+        pieces = plain_writer(schema).pieces(batch)
+        return _joined(framed(columns, *Compressor(codec).compress(pieces)))
+    block, _ = plain_writer(schema).write(batch, HEADER.size)
+    HEADER.pack_into(block, 0, len(block) - _LENGTH_BYTES, columns, NONE.tag)
+    return pa.py_buffer(block)
 
 
 def decode_block(
@@ -96,18 +105,21 @@ def read_block(
             f"a block has {column_count} columns, its schema {len(schema.converters)}"
         )
     max_bytes = default_max_bytes(len(block)) if max_bytes is None else max_bytes
+    body = block[HEADER.size :]
     try:
-        if (size := codec.stated_size(block[HEADER.size :])) > max_bytes:
+        if (size := len(body) if codec is NONE else codec.stated_size(body)) > max_bytes:
             raise SizeLimitError(f"a block holds {size:,} bytes, over the limit of {max_bytes:,}")
-        body = codec.decompress(block[HEADER.size :])
+        body = body if codec is NONE else codec.decompress(body)
     except DecompressionError as error:
         raise CorruptDataError(f"a block is damaged: {error}") from None
-    return read_body(body, schema, max_bytes, validate)
+    batch = plain_reader(schema).read(body, validate) if schema.is_plain else None
+    return read_body(body, schema, max_bytes, validate) if batch is None else batch
 
 
 def _joined(pieces: list[memoryview]) -> pa.Buffer:
     """Placed so that the largest piece is aligned, which spares a reader in place its copy."""
-    sizes = list(map(len, pieces))
+    if sum(sizes := list(map(len, pieces))) < _WORTH_ALIGNING_BYTES:
+        return pa.py_buffer(b"".join(pieces))
     start = at = -sum(sizes[: sizes.index(max(sizes))]) % 8
     buffer = pa.allocate_buffer(start + sum(sizes), POOL)
     target = memoryview(buffer).cast("B")

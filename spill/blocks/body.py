@@ -4,6 +4,9 @@ body    rows, then an array for each column
 array   null_count, validity_length, validity,
         buffer_count, (length, bytes)...,
         child_count, (child_rows, array)...
+
+This takes any type, and names any damage. Kernels do the same for plain types, without a call for
+each array: see `plain_writer.py` and `plain_reader.py`.
 """
 
 import struct

@@ -123,6 +123,13 @@ _COMMON = [
         metavar="NAME",
         help="Of the output: snappy, zstd, lz4, gzip, brotli or none.",
     ),
+    click.option("--compression-level", type=int, metavar="N", help="[default: the codec's own]"),
+    click.option(
+        "--row-group-size",
+        type=click.IntRange(min=1),
+        metavar="ROWS",
+        help="Of a Parquet output.  [default: as memory allows]",
+    ),
     click.option(
         "--spill-codec",
         type=click.Choice(["auto", "none", "lz4", "zstd", "snappy"]),

@@ -82,9 +82,9 @@ class Operator:
         """Of batches that have had to pass through the driver."""
         return self.job.as_tasks(batches, self.job.policy.handful_bytes)
 
-    def labelled_tasks(self) -> Iterator[Task[tuple[int, pa.RecordBatch]]]:
-        """For the last operator of a plan: each batch with its partition of the output."""
-        return (task.then(lambda batch: [(0, batch)]) for task in self.tasks())
+    def by_partition(self, batch: pa.RecordBatch) -> Iterable[tuple[int, pa.RecordBatch]]:
+        """For the last operator of a plan: one of its batches, as rows of the output's parts."""
+        return [(0, batch)]
 
     def walk(self) -> Iterator["Operator"]:
         yield self

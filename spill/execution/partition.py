@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from spill.batches.sizing import with_column
 from spill.execution.hashing import Hasher, buckets_of
-from spill.execution.operator import Operator, Transform
+from spill.execution.operator import Operator, Tasks, Transform
 from spill.execution.sort import Sort
-from spill.runtime.tasks import Task
 
 _SEED = 0
 _PARTITION = pa.field("partition", pa.int32())
@@ -40,13 +39,13 @@ class Partition(Operator):
         assigned, key = _Assign(source, columns, partitions), (len(source.schema), False)
         super().__init__(source.schema, Sort(assigned, [key], name="partition"))
 
-    def labelled_tasks(self) -> Iterator[Task[tuple[int, pa.RecordBatch]]]:
-        return (task.then(_by_partition) for task in self.inputs[0].tasks())
+    def tasks(self) -> Tasks:
+        """Their batches end with each row's partition."""
+        return self.inputs[0].tasks()
 
-
-def _by_partition(batch: pa.RecordBatch) -> Iterator[tuple[int, pa.RecordBatch]]:
-    last = batch.num_columns - 1
-    numbers, rows = batch.column(last).to_numpy(), batch.select(range(last))
-    changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
-    for start, stop in itertools.pairwise([0, *changes.tolist(), len(numbers)]):
-        yield int(numbers[start]), rows[start:stop]
+    def by_partition(self, batch: pa.RecordBatch) -> Iterator[tuple[int, pa.RecordBatch]]:
+        last = batch.num_columns - 1
+        numbers, rows = batch.column(last).to_numpy(), batch.select(range(last))
+        changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+        for start, stop in itertools.pairwise([0, *changes.tolist(), len(numbers)]):
+            yield int(numbers[start]), rows[start:stop]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -17,9 +17,6 @@ from spill.runtime.job import Job
 from spill.runtime.options import RunOptions
 from spill.runtime.stats import Stats
 from spill_rowformat.plain import PlainSchema
-
-# Several pieces to a file let the last one fill it closely.
-_PIECES_PER_FILE = 4
 
 
 def new_job(root: Operator, options: RunOptions) -> Job:
@@ -48,12 +45,12 @@ class Program:
     stages: Sequence[Stage]
     """On a cluster, those that its operators wait for."""
     tasks: int
+    order: Sequence[tuple[int, bool]]
 
     def encoder_for(self, destination: Destination) -> Encoder:
         schema = destination.schema_of_each_file(self.schema.original)
-        return destination.format.encoder(
-            PlainSchema(schema, self.schema.converters), destination.compression
-        )
+        options = replace(destination.options, sorted_by=self.order)
+        return destination.format.encoder(PlainSchema(schema, self.schema.converters), options)
 
     def start(self, job: Job, output: Encoder, destination: Destination | None = None) -> Sink:
         prepare(self.last, job)
@@ -67,15 +64,8 @@ class Program:
         if destination is None:
             return Sink(job, self.last.schema, steps, output, None, dictionary_bytes)
         job.reserve("upload", destination.place.buffer_bytes)
-        max_bytes = destination.max_file_bytes
-        return Sink(
-            job,
-            self.last.schema,
-            steps,
-            output,
-            max_bytes and max(max_bytes // _PIECES_PER_FILE, 1),
-            dictionary_bytes,
-        )
+        file_bytes = destination.max_file_bytes
+        return Sink(job, self.last.schema, steps, output, file_bytes, dictionary_bytes)
 
     def write(self, destination: Destination, output: Encoder, options: RunOptions) -> Stats:
         with new_job(self.last, options) as job:

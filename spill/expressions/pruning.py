@@ -31,6 +31,10 @@ class Bounds(NamedTuple):
     has_nulls: Flags
     has_nans: Flags
 
+    def take(self, places: NDArray[np.int64]) -> "Bounds":
+        least, greatest = self.least.take(places), self.greatest.take(places)
+        return Bounds(least, greatest, *(flags[places] for flags in self[2:]))
+
     def may_overlap(self, least: pa.Scalar, greatest: pa.Scalar) -> Flags:
         above = _compared("greater_equal", self, least).true
         return above & _compared("less_equal", self, greatest).true

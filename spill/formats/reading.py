@@ -2,8 +2,8 @@
 
 import collections
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -17,6 +17,8 @@ from spill_rowformat.plain import Converter, PlainSchema
 
 # From this many files, groups or batches on, what each costs to set about matters.
 MANY_PIECES = 16
+# A value that is left in its file. One that has no address there travels as a lazy row.
+ADDRESSED = pa.struct({"address": pa.int64(), "size": pa.int64(), "row": pa.large_binary()})
 
 
 class Wanted(NamedTuple):
@@ -27,9 +29,13 @@ class Wanted(NamedTuple):
     converter: Converter
     is_lazy: bool = False
     """Whether to hand on its stored lazy rows as they are."""
+    is_left: bool = False
+    """Whether to hand on only where its values are. No format is asked for such a column."""
 
     @property
     def plain_field(self) -> pa.Field:
+        if self.is_left:
+            return pa.field(self.field.name, ADDRESSED)
         return pa.field(
             self.field.name, pa.large_binary() if self.is_lazy else self.converter.plain_type
         )
@@ -68,14 +74,36 @@ class Context:
     phase: str = "payload"
     is_repeated: bool = False
     has_many_files: bool = False
+    skips_rows: bool = False
+    """Whether it may be asked for only some of its group's rows."""
+    sharers: int = 1
+    """How many cursors divide the memory of one, as they each read some of its columns."""
 
     @property
     def batch_bytes(self) -> int:
         """An assembled batch has rows of both phases, and must not be much larger than either."""
-        return self.job.batch_bytes // (2 if self.phase == "probe" else 1)
+        return self.job.batch_bytes // (2 if self.phase == "probe" else 1) // self.sharers
+
+    @property
+    def pages_bytes(self) -> int:
+        return self.job.policy.pages_bytes // self.sharers
+
+    def shared_by(self, cursors: int) -> "Context":
+        return replace(self, sharers=self.sharers * cursors)
 
     def open(self, file: InputFile) -> OpenFile:
         return file.open(self.job.sparse_file)
+
+    def growing(self, purpose: str) -> Callable[[int], None]:
+        """For readers that may each find that they need more than the task was given."""
+        total_bytes = 0
+
+        def grow(nbytes: int) -> None:
+            nonlocal total_bytes
+            self.job.make_room(total_bytes + nbytes, purpose)
+            total_bytes += nbytes
+
+        return grow
 
     def count_input(self, rows: int) -> None:
         """Rows that the scan is done with, whether it read them or not."""
@@ -105,6 +133,26 @@ class Cursor:
 
     def close(self) -> None:
         pass
+
+    def weigh_like(self, *cursors: "Cursor") -> None:
+        """For one that reads through these."""
+        self.working_bytes = sum(cursor.working_bytes for cursor in cursors)
+        self.room_bytes = max(cursor.room_bytes for cursor in cursors)
+        self.decoded_bytes = sum(cursor.decoded_bytes for cursor in cursors)
+        self.purpose = max(cursors, key=lambda cursor: cursor.working_bytes).purpose
+
+
+class Locator:
+    """Finds the values of one column of one group: a string's bytes, or a list's numbers."""
+
+    working_bytes = 0
+
+    def locate(self, file: OpenFile, rows: Rows) -> tuple[Int64s, Int64s]:
+        """The offset and size of each, checked as far as the format allows.
+
+        The size is 0 for a row that is more than one stretch of the file, as a null is.
+        """
+        raise NotImplementedError
 
 
 class StoredPart(NamedTuple):
@@ -159,6 +207,10 @@ class DataFile:
         """In the column's plain type."""
         return None
 
+    def page_bounds(self, group: int, column: int) -> tuple[Int64s, Bounds] | None:
+        """The same for stretches of a group, with the first row of each."""
+        return None
+
     def joinable_groups(self, first: int, context: Context) -> int:
         """How many from this one on are so small that one cursor should read them together."""
         return 1
@@ -166,6 +218,13 @@ class DataFile:
     def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
         """For one group or some joinable ones, and one or more columns in ascending order."""
         raise NotImplementedError
+
+    def addressed_bytes(self, group: int, column: Wanted) -> int:
+        """The size of a group's values, if a locator would find most of them, and otherwise 0."""
+        return 0
+
+    def locator(self, group: int, column: Wanted, context: Context) -> Locator | None:
+        return None
 
     def stored_parts(self) -> Iterator[StoredPart]:
         raise NotImplementedError

@@ -9,13 +9,14 @@ import pyarrow as pa
 from spill.errors import InputError, OutputError, check_choice
 from spill.formats.format import Format
 from spill.formats.ipc import IPC_FILE, IPC_STREAM
+from spill.formats.orc import ORC
 from spill.formats.parquet import PARQUET
 from spill.formats.reading import DataFile
 from spill.formats.spill import SPILL
 from spill.io.files import InputFile, reading
 from spill_rowformat.parts import child_fields, storage_of
 
-FORMATS = {each.name: each for each in (PARQUET, IPC_FILE, IPC_STREAM, SPILL)}
+FORMATS = {each.name: each for each in (PARQUET, IPC_FILE, IPC_STREAM, SPILL, ORC)}
 
 _SNIFFED_BYTES = 512
 _FEATHER_1_MAGIC = b"FEA1"
@@ -82,7 +83,7 @@ def _open_by_content(file: InputFile) -> DataFile:
             f"{name} looks like {kind.upper()}, which spill reads through pyarrow: in Python, "
             f"import pyarrow.{kind}, then spill.scan(pyarrow.{kind}.open_{kind}({name}))"
         )
-    raise InputError(f"{name} is not a Parquet, Arrow or .spill file")
+    raise InputError(f"{name} is not a Parquet, Arrow, ORC or .spill file")
 
 
 def _text_format(name: str, start: bytes) -> str | None:

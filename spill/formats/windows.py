@@ -1,12 +1,13 @@
 """From batches as an input has them to the plain, bounded ones that operators take."""
 
+import contextlib
 from collections.abc import Generator, Iterator, Sequence
 
 import pyarrow as pa
 
 from spill.batches.gather import keep_rows
 from spill.batches.row_sets import Rows, as_array, shifted, split
-from spill.batches.sizing import cut
+from spill.batches.sizing import cut, side_by_side
 from spill.formats.reading import Context, Cursor, Wanted, converters_of, schema_of
 from spill_memory import format_size
 from spill_rowformat.parts import with_schema
@@ -76,3 +77,27 @@ class StreamCursor(Cursor):
         self._batch = None
         if self._batches is not None:
             self._batches.close()
+
+
+class CursorsBeside(Cursor):
+    """Several that each read some of the columns."""
+
+    @classmethod
+    def of(cls, cursors: Sequence[tuple[Cursor, Sequence[Wanted]]]) -> Cursor:
+        return cls(cursors) if len(cursors) > 1 else cursors[0][0]
+
+    def __init__(self, cursors: Sequence[tuple[Cursor, Sequence[Wanted]]]) -> None:
+        self._cursors = [cursor for cursor, _ in cursors]
+        positions = [column.position for _, columns in cursors for column in columns]
+        self._places = sorted(range(len(positions)), key=positions.__getitem__)
+        self.weigh_like(*self._cursors)
+
+    def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+        for batch in side_by_side([cursor.take(rows) for cursor in self._cursors]):
+            yield batch.select(self._places)
+            del batch
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as cleanup:
+            for cursor in self._cursors:
+                cleanup.callback(cursor.close)

@@ -1,13 +1,14 @@
 """What every output format offers to the sink."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import pyarrow as pa
 
 from spill.io.staging import OutputFile
-from spill.runtime.tail import Tail
+from spill.runtime.tail import Shelf
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
 
@@ -21,6 +22,34 @@ class Piece:
     """At least what it will add to a file."""
     contents: Any
     partition: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions:
+    compression: str | None = None
+    compression_level: int | None = None
+    group_rows: int | None = None
+    sorted_by: Sequence[tuple[int, bool]] = ()
+    """Columns by which the rows are known to be sorted, each with whether it descends."""
+
+    def codec(self, name: str) -> pa.Codec | None:
+        """At the level that was asked for, by Arrow's name for it."""
+        if (level := self.compression_level) is None:
+            return None if name == "none" else pa.Codec(name)
+        if name == "none" or not pa.Codec.supports_compression_level(name):
+            raise ValueError(
+                f"the compression {name!r} has no levels: choose another, such as zstd"
+            )
+        least, most = pa.Codec.minimum_compression_level, pa.Codec.maximum_compression_level
+        if not least(name) <= operator.index(level) <= most(name):
+            raise ValueError(
+                f"the levels of {self.compression} go from {least(name)} to {most(name)}, "
+                f"not to {level}"
+            )
+        return pa.Codec(name, level)
+
+
+_DEFAULTS = FileOptions()
 
 
 class FileWriter(Protocol):
@@ -53,9 +82,16 @@ class Encoder:
     # Whether it takes each nested column as lazy rows.
     stores_lazy_rows: ClassVar[bool] = False
 
-    def __init__(self, schema: PlainSchema, compression: str | None = None) -> None:
-        self.schema = schema
-        self.new_tail: Callable[[], Tail] = Tail
+    has_compression_levels: ClassVar[bool] = False
+    has_row_groups: ClassVar[bool] = False
+
+    def __init__(self, schema: PlainSchema, options: FileOptions = _DEFAULTS) -> None:
+        if options.compression_level is not None and not self.has_compression_levels:
+            raise ValueError("only Parquet and Arrow outputs have a compression level")
+        if options.group_rows is not None and not self.has_row_groups:
+            raise ValueError("only a Parquet output has a row group size")
+        self.schema, self.group_rows = schema, options.group_rows
+        self.new_shelf: Callable[[], Shelf] = Shelf
 
     def _check_storable(
         self, name: str, can_store: Callable[[pa.Field], bool], *, needs_items: bool = True
@@ -84,6 +120,12 @@ class Encoder:
     ) -> Iterator[Piece]:
         """Takes plain batches, on any thread. Long work calls `trim_heap` often."""
         raise NotImplementedError
+
+    def in_groups(
+        self, pieces: Iterator[Piece], most_bytes: float, hold: Callable[[int], None]
+    ) -> Iterator[Piece]:
+        """With `group_rows`, it joins the pieces of each group. `hold` is told what that takes."""
+        return pieces
 
     def open(self, file: OutputFile) -> FileWriter:
         raise NotImplementedError

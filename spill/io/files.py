@@ -19,9 +19,11 @@ from spill_kernels.raw import POOL
 from spill_memory import DiskSpaceError, MemoryLimitError, SpillFileError, filesystem
 from spill_memory.space import SparseFile
 
-_SMALL_GAP_BYTES = 1 << 16
+_SMALL_GAP_BYTES, _CACHED_PIECE_BYTES = 1 << 16, 1 << 19
 # Remote bytes are fetched in whole blocks, up to a request's worth at once.
-_BLOCK_BYTES, _BLOCKS_PER_REQUEST = 1 << 18, 32
+_BLOCK_BYTES, _BLOCKS_PER_REQUEST = 1 << 15, 256
+# A gap of this many takes less time to download than another request takes to begin.
+_BRIDGED_BLOCKS = 4
 REQUEST_BYTES = _BLOCK_BYTES * _BLOCKS_PER_REQUEST
 _NOT_THE_FILES_FAULT = (
     *(InputError, ExpressionError, MemoryLimitError),
@@ -165,12 +167,23 @@ class OpenFile:
 
     def will_need(self, starts: Int64s, stops: Int64s, base: int = 0) -> None:
         """Have the system fetch these spans together, unless they seem to be in its cache."""
+        if not filesystem.current.is_cached(self.descriptor, base + int(starts[len(starts) // 2])):
+            self.ask_for(base + starts, base + stops)
+
+    def ask_for(self, starts: Int64s, stops: Int64s) -> None:
+        """The same, whether they seem to be or not."""
+        is_apart = (starts[1:] > stops[:-1] + _SMALL_GAP_BYTES) | (starts[1:] < starts[:-1])
+        starts, stops = starts[np.append(True, is_apart)], stops[np.append(is_apart, True)]
+        for start, size in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
+            filesystem.current.will_need(self.descriptor, start, size)
+
+    def cache(self, start: int, stop: int) -> None:
+        """Have all this in the system's cache, by reading it in order, as disks do best."""
         files = filesystem.current
-        if not files.is_cached(self.descriptor, base + int(starts[len(starts) // 2])):
-            is_apart = (starts[1:] > stops[:-1] + _SMALL_GAP_BYTES) | (starts[1:] < starts[:-1])
-            starts, stops = starts[np.append(True, is_apart)], stops[np.append(is_apart, True)]
-            for start, size in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
-                files.will_need(self.descriptor, base + start, size)
+        for offset in range(start, stop, _CACHED_PIECE_BYTES):
+            size = min(_CACHED_PIECE_BYTES, stop - offset)
+            if not files.is_cached(self.descriptor, offset + size // 2):
+                self.read(offset, size)
 
     def close(self) -> None:
         self.native.close()
@@ -226,8 +239,10 @@ class _MirroredFile(OpenFile):
         opened, closed = (np.bincount(ends - low, minlength=count) for ends in (first, last))
         wanted = low + np.flatnonzero(np.cumsum(opened - closed))
         missing = wanted[~self._has_block[wanted]]
-        for run in np.split(missing, np.flatnonzero(np.diff(missing) > 1) + 1):
-            for block in run[::_BLOCKS_PER_REQUEST].tolist():
+        held_before = np.cumsum(self._has_block[low : low + count])[missing - low]
+        is_apart = (np.diff(missing) > 1 + _BRIDGED_BLOCKS) | (np.diff(held_before) > 0)
+        for run in filter(len, np.split(missing, np.flatnonzero(is_apart) + 1)):
+            for block in range(run[0], run[-1] + 1, _BLOCKS_PER_REQUEST):
                 stop = min(block + _BLOCKS_PER_REQUEST, int(run[-1]) + 1)
                 offset, end = block * _BLOCK_BYTES, min(stop * _BLOCK_BYTES, self.size)
                 self._mirror.write(offset, self._remote.read(offset, end - offset))

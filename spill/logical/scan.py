@@ -27,6 +27,8 @@ class Scan(Node):
     splits: Sequence[range] = ()
     """On a cluster, the rows of each task."""
     meter: Meter | None = None
+    left: frozenset[int] = frozenset()
+    """Of the source's columns, those that stay in its files until they are needed."""
 
     @classmethod
     def of(cls, source: Source, is_late: bool) -> Self:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from spill import metadata
 from spill.errors import PlanError
 from spill.execution.exchange.routing import ByHash, Routing
-from spill.logical.names import listed
+from spill.logical.names import SortKey, listed
 from spill.logical.node import Distribution, Node, Origin, Places, moved
 from spill_rowformat.parts import schema_at
 
@@ -43,6 +43,11 @@ class Partition(Node):
     @property
     def row_count(self) -> int | None:
         return self.input.row_count
+
+    @property
+    def order(self) -> Sequence[SortKey]:
+        """Within each partition."""
+        return self.input.order
 
     def describe(self) -> str:
         return f"partition by {listed(self.schema, self.keys)} into {self.partitions:,}"

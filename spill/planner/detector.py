@@ -13,10 +13,12 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
+from spill.execution.fetching import Fetch
 from spill.execution.operator import Operator
 from spill.execution.packing import LazyFields, Pack, Select, Unpack
 from spill.execution.sort import RestoreOrder
 from spill.formats.spill.table import is_stored_lazily
+from spill.sources.payload import Payload
 from spill_rowformat.plain import Converter
 
 LAZY_MODES = "auto", "always", "never"
@@ -42,6 +44,7 @@ class Column:
     converter: Converter
     story: list[str] = field(default_factory=list)
     was_packed: bool = False
+    was_left: bool = False
 
     @property
     def plain_field(self) -> pa.Field:
@@ -65,7 +68,22 @@ class Bundle:
     live: list[Column]
 
 
-Slot: TypeAlias = Column | Bundle
+@dataclass(eq=False)
+class Left:
+    """The addresses of a column that is still in its files."""
+
+    column: Column
+    payload: Payload
+    fetched: "Slot"
+
+
+Slot: TypeAlias = Column | Bundle | Left
+
+
+def columns_in(slot: Slot) -> list[Column]:
+    if isinstance(slot, Bundle):
+        return slot.live
+    return [slot.column if isinstance(slot, Left) else slot]
 
 
 @dataclass
@@ -88,7 +106,7 @@ class PartialPlan:
 
     def read(self, positions: Iterable[int], reader: str) -> list[int]:
         """Have these columns as arrays, and return where they are in each batch."""
-        wanted = [self.columns[position] for position in positions]
+        self.fetch(wanted := [self.columns[position] for position in positions])
         packed = (column for bundle in self._bundles() for column in bundle.live)
         if decoded := list(filter(set(wanted).__contains__, packed)):
             self._unpack(decoded)
@@ -98,6 +116,14 @@ class PartialPlan:
             if not column.was_packed and reader != OUTPUT:
                 column.note(f"read by {reader}")
         return self._indices(wanted)
+
+    def fetch(self, columns: Collection[Column]) -> None:
+        """Those of these that were left in their files."""
+        for left in [s for s in self.slots if isinstance(s, Left) and s.column in columns]:
+            self.restore_order()  # While the rows are narrow.
+            fetch = Fetch(self.operator, self.index(left), left.payload)
+            self.add(fetch, f"fetch {left.column.name} from the input")
+            self.slots = [*(slot for slot in self.slots if slot is not left), left.fetched]
 
     def pack_carried(
         self, readers: Readers, read: Collection[int], mode: str, carrier: str
@@ -150,7 +176,7 @@ class PartialPlan:
         self.columns, needed = columns, {*columns, self.position}
         for bundle in self._bundles():
             bundle.live = [column for column in bundle.live if column in needed]
-        self.arrange([s for s in self.slots if (s.live if isinstance(s, Bundle) else s in needed)])
+        self.arrange([slot for slot in self.slots if needed.intersection(columns_in(slot))])
 
     def restore_order(self) -> None:
         if self.position is not None:
@@ -160,9 +186,7 @@ class PartialPlan:
             self.keep(self.columns)
 
     def slot_of(self, column: Column) -> Slot:
-        return next(
-            s for s in self.slots if (column in s.live if isinstance(s, Bundle) else s is column)
-        )
+        return next(slot for slot in self.slots if column in columns_in(slot))
 
     def arrange(self, slots: list[Slot]) -> None:
         if slots != self.slots:

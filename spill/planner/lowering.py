@@ -20,7 +20,16 @@ from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
 from spill.logical.spreading import Exchange, Number, Partition
 from spill.planner.aggregation import lower_aggregate
-from spill.planner.detector import Bundle, Column, PartialPlan, Readers, Slot, helper_column
+from spill.planner.detector import (
+    Bundle,
+    Column,
+    Left,
+    PartialPlan,
+    Readers,
+    Slot,
+    columns_in,
+    helper_column,
+)
 from spill.planner.unused import only
 from spill.sources.request import ROW_NUMBER, Request
 from spill_rowformat.plain import converter_of
@@ -74,6 +83,7 @@ class Lowering:
                     node if c in node.reads[0] else (node, c) for c in range(len(node.input.schema))
                 ]
                 plan = self._lowered(node.input, below)
+                plan.fetch(plan.columns)
                 if not _groups_in_any_order(node):
                     plan.restore_order()
                 plan.pack_carried(below, node.reads[0], self._lazy, "group")
@@ -96,6 +106,7 @@ class Lowering:
         """An input of an operator that holds rows."""
         below = _readers_below(node, readers, side)
         plan = self.in_order(node.inputs[side], below)
+        plan.fetch(plan.columns if isinstance(node, Partition) else [])
         plan.pack_carried(below, node.reads[side], self._lazy, name)
         return plan
 
@@ -127,7 +138,10 @@ class Lowering:
                 column.was_packed = True
                 column.note("stored as lazy rows")
 
-        wanted = {p: Wanted(p, fields[p], c.converter, p in lazy) for p, c in columns.items()}
+        wanted = {
+            p: Wanted(p, fields[p], column.converter, p in lazy, p in node.left)
+            for p, column in columns.items()
+        }
         request = Request(
             [wanted[position] for position in node.columns if position < stored_count],
             [wanted[position] for position in probed],
@@ -139,6 +153,11 @@ class Lowering:
         )
         given = [columns[position] for position in node.columns]
         slots: list[Slot] = [Bundle([c], [c]) if c.was_packed else c for c in given]
+        for place, (position, column) in enumerate(zip(node.columns, given, strict=True)):
+            if position in node.left:
+                slots[place] = Left(column, source.payload(wanted[position]), slots[place])
+                column.was_left = True
+                column.note("left in the file, and fetched by its address")
         plan = PartialPlan(scan.Scan(source, request, node.splits), slots, given)
         plan.operator.label = node.describe()
         return plan
@@ -164,7 +183,7 @@ class Lowering:
 
     def _distinct(self, node: Distinct, readers: Readers) -> PartialPlan:
         read, key_count = node.reads[0], len(node.keys)
-        if _can_read_again(node.input) and len(set(read)) < len(node.schema):
+        if can_read_again(node.input) and len(set(read)) < len(node.schema):
             once = sorted(set(read))
             first, plan = self._aside(node.input, once), self.in_order(node.input, readers)
             columns, second = list(map(once.index, read)), plan.operator
@@ -227,7 +246,7 @@ class Lowering:
         columns = [own[sent.columns[column]] for column in node.columns]
         places, slots = [], list[Slot]()
         for place, slot in enumerate(sent.slots):
-            held = slot.live if isinstance(slot, Bundle) else [slot]
+            held = columns_in(slot)
             if live := [own[column] for column in held if own[column] in columns]:
                 places.append(place)
                 slots.append(
@@ -284,15 +303,13 @@ def _readers_below(node: Node, readers: Readers, side: int = 0) -> Readers:
 
 
 def _all_columns(plan: PartialPlan) -> list[Column]:
-    return [
-        c for slot in plan.slots for c in (slot.contents if isinstance(slot, Bundle) else [slot])
-    ]
+    return [c for s in plan.slots for c in (s.contents if isinstance(s, Bundle) else columns_in(s))]
 
 
-def _can_read_again(node: Node) -> bool:
+def can_read_again(node: Node) -> bool:
     """Whether some columns can be read now and others later, for just the same rows."""
     if isinstance(node, Project | Filter):
-        return _can_read_again(node.input)
+        return can_read_again(node.input)
     return isinstance(node, Scan) and node.source.can_filter
 
 

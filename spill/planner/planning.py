@@ -14,11 +14,13 @@ from spill.formats.spill.table import is_stored_lazily
 from spill.logical import scan as logical
 from spill.logical.grouping import Aggregate, Distinct
 from spill.logical.join import Join
+from spill.logical.names import SortKey
 from spill.logical.node import Node
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.spreading import Partition
 from spill.planner.detector import LAZY_MODES, OUTPUT, ROOMY, STORAGE
 from spill.planner.distribution import Cluster, distribute
+from spill.planner.leaving import leave_payload
 from spill.planner.lowering import Lowering
 from spill.planner.pushdown import push_down
 from spill.planner.unused import drop_needless_sorts, drop_unseen_order, drop_unused_columns
@@ -38,6 +40,7 @@ class Blueprint:
     schema: pa.Schema
     lazy: str
     stores_lazy_rows: bool
+    order: Sequence[SortKey]
 
     def program(self) -> Program:
         return self._lowered(Lowering(self.lazy))
@@ -48,7 +51,7 @@ class Blueprint:
         fates = [
             (
                 each.name,
-                "lazy" if each.was_packed else "eager",
+                "in file" if each.was_left else "lazy" if each.was_packed else "eager",
                 "; ".join(each.story) or "no operator holds it",
             )
             for each in lowering.columns
@@ -66,13 +69,15 @@ class Blueprint:
             for i, field in enumerate(self.schema)
             if self.stores_lazy_rows and is_stored_lazily(converter_of(field))
         ]
+        plan.fetch(plan.columns)
         operator = plan.operator
         plan.arrange_output(stored)
         if stored and all(isinstance(each, Scan | Transform) for each in operator.walk()):
             operator = plan.operator  # The sink then gathers packed rows, and so more of them.
         schema = PlainSchema(self.schema, [column.converter for column in plan.columns])
         tasks = self.root.distribution.tasks
-        return Program(operator, plan.operator, schema, self.root.row_count, lowering.stages, tasks)
+        rows, order = self.root.row_count, self.order
+        return Program(operator, plan.operator, schema, rows, lowering.stages, tasks, order)
 
 
 def make_blueprint(
@@ -96,9 +101,10 @@ def make_blueprint(
         node = drop_unseen_order(
             replace(drop_unused_columns(distribute(node, cluster)), is_order_seen=False)
         )
-    elif lazy == "auto" and room_bytes and _fits_unpacked(node, room_bytes):
-        lazy = ROOMY
-    return Blueprint(node, root.schema, lazy, stores_lazy_rows)
+    elif lazy == "auto":
+        node = leave_payload(node, room_bytes) if rewrites else node
+        lazy = ROOMY if room_bytes and _fits_unpacked(node, room_bytes) else lazy
+    return Blueprint(node, root.schema, lazy, stores_lazy_rows, root.order)
 
 
 def _fits_unpacked(root: Node, room_bytes: int) -> bool:

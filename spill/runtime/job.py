@@ -91,8 +91,10 @@ class Job:
             options.progress, self._counters, self.expected_rows
         )
         self._scheduler = Scheduler(
-            self.threads, self._ledger, account.create_file, self._check, report
+            self.threads, self._ledger, account.create_file, self.check, report
         )
+        self.close_at_end = self._cleanup.enter_context(contextlib.ExitStack()).callback
+        """Takes what to call once no task is running any more, however the job ends."""
         self._cleanup.callback(self._scheduler.close)
 
     def _open_manager(self) -> MemoryManager:
@@ -265,11 +267,11 @@ class Job:
     def checked(self, batches: Iterable[T]) -> Iterator[T]:
         """Every long loop goes through this, to mind the heap and to stop with the job."""
         for batch in batches:
-            self._check()
+            self.check()
             yield batch
             del batch
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._scheduler.is_closed:
             raise InterruptedError("the job has been stopped")
         self._account.check_open()

@@ -7,23 +7,24 @@ from typing import Any
 
 import pyarrow as pa
 
-from spill.runtime.tail import Tail
+from spill.runtime.tail import Shelf
 from spill_memory import SpillFile
 
 
 class Parked:
     def __init__(self, result: object, nbytes: int, new_file: Callable[[], SpillFile]) -> None:
-        self.nbytes, self._pieces = nbytes, Tail(new_file)
+        self.nbytes, self._shelf = nbytes, Shelf(new_file)
         buffers: list[pickle.PickleBuffer] = []
         pickler = pickle.Pickler(pickled := io.BytesIO(), 5, buffer_callback=buffers.append)
         pickler.dispatch_table = {memoryview: lambda view: (_view, (pa.py_buffer(view),))}
         pickler.dump(result)
-        for piece in (pickled.getbuffer(), *(buffer.raw() for buffer in buffers)):
-            self._pieces.write(piece)
+        pieces = pickled.getbuffer(), *(buffer.raw() for buffer in buffers)
+        self._tickets = list(map(self._shelf.put, pieces))
 
     def fetch(self) -> Any:
         """Once."""
-        pickled, *buffers, _ = self._pieces.drained()
+        pickled, *buffers = map(self._shelf.get, self._tickets)
+        self._shelf.close()
         return pickle.loads(pickled, buffers=buffers)
 
 

@@ -62,6 +62,9 @@ _LEAST_SLAB_BYTES, _RUNS_TO_COME, _MAX_OVERLAP_SHARE = 16_000, 16, 1 / 4
 # Parquet's readers hold a page of each column. With less than this, they read in several passes.
 _PAGES_SHARES, _USEFUL_PAGES_BYTES = (0.28, 0.45), 24_000_000
 
+# A column above either is left in its file if it can be: memory has first to be faulted in.
+_LEFT_SHARE, _ALWAYS_LEFT_BYTES = 1 / 3, 256_000_000
+
 # A later step may need a little more for the same rows, and a process's size varies.
 _ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.15, 500_000
 
@@ -83,6 +86,11 @@ def buffer_batch_bytes(limit_bytes: int) -> int:
 def fits_unpacked(decoded_bytes: int, limit_bytes: int) -> bool:
     """Whether rows of this size would stay in memory, with their keys and room for the tasks."""
     return decoded_bytes < (1 - _FILLING_SHARE) * limit_bytes * 2 / 3
+
+
+def is_worth_leaving(column_bytes: int, limit_bytes: int) -> bool:
+    """Whether a column is too large to be held more cheaply than it is fetched from its file."""
+    return column_bytes >= min(_LEFT_SHARE * limit_bytes, _ALWAYS_LEFT_BYTES)
 
 
 class Policy:

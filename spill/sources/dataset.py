@@ -1,28 +1,37 @@
 """Files as one table, whose rows are numbered from the first file's to the last's."""
 
-import functools
+import resource
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from spill import metadata
 from spill.batches.row_sets import EVERY_ROW
 from spill.errors import InputError
-from spill.formats.reading import MANY_PIECES, Context, DataFile
+from spill.formats.reading import MANY_PIECES, Context, DataFile, Wanted
 from spill.formats.registry import open_file
 from spill.io.files import InputFile, reading
 from spill.runtime.tasks import Task
+from spill.sources.addresses import has_addressable_type
+from spill.sources.hopes import Hopes
 from spill.sources.late import GroupRead
 from spill.sources.partitions import partition_columns
 from spill.sources.paths import Listing
+from spill.sources.payload import Payload
 from spill.sources.request import Read, Request, Source
 from spill.sources.shard import Shard
 from spill.sources.unify import UNION_ADVICE, Unifier
+from spill_memory import system
 from spill_rowformat.plain.converter import running_totals
+
+# A narrower value is spilled and read back in less time than the system takes to fetch it.
+_WORTH_A_CALL_BYTES = 1000
+# One this wide is worth fetching even from a disk.
+_WORTH_A_SEEK_BYTES = 500_000
+_DESCRIPTORS_PER_INPUT_FILE, _MAX_LEFT_FILES = 8, 2000
 
 
 class Dataset(Source):
@@ -102,6 +111,29 @@ class Dataset(Source):
             own_bytes = self._open(file).decoded_bytes
         return own_bytes and own_bytes * (self.stored_bytes or 0) // file.size
 
+    def addressed_bytes(self, column: Wanted) -> int:
+        """Going by one group. The files must stay open, and fit in the system's cache."""
+        _, index, group = self._heaviest
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_PER_INPUT_FILE
+        if (
+            not 0
+            < len(self._files)
+            <= (most_files if 0 < most_files < _MAX_LEFT_FILES else _MAX_LEFT_FILES)
+            or any(file.is_remote for file in self._files)
+            or not has_addressable_type(column.plain_field.type)
+        ):
+            return 0
+        with reading(self._files[index]):
+            shard = self._shard(index)
+            rows = shard.group_rows(group)
+            row_bytes = rows and shard.addressed_bytes(group, column) // rows
+        nbytes = row_bytes * (self.row_count or 0)
+        is_cheap = row_bytes > _WORTH_A_SEEK_BYTES or 2 * nbytes < system.available_bytes()
+        return nbytes if row_bytes >= _WORTH_A_CALL_BYTES and is_cheap else 0
+
+    def payload(self, column: Wanted) -> Payload:
+        return Payload(self._files, column._replace(is_left=False).plain_field)
+
     def check_readable(self, columns: Sequence[int]) -> None:
         for column in sorted(self.conflicts.keys() & set(columns)):
             raise InputError(self.conflicts[column])
@@ -143,7 +175,7 @@ class Dataset(Source):
     def _reads_of(
         self, shard: Shard, first_row: int, request: Request, context: Context
     ) -> Iterator[Read]:
-        starts, hopes = first_row + shard.group_starts, _Hopes(shard, request)
+        starts, hopes = first_row + shard.group_starts, Hopes(shard, request)
         groups = range(0)
         while groups.stop < len(starts) - 1:
             first, is_hopeful = groups.stop, hopes.by_now()
@@ -152,40 +184,22 @@ class Dataset(Source):
             groups = range(first, first + int(np.argmin([*(alike == alike[0]), False])))
             start, stop = int(starts[first]), int(starts[groups.stop])
             stretches = list(request.rows.within(start, stop))
-            if (rows := sum(map(len, stretches))) and alike[0]:
-                read = GroupRead(shard, groups, request, context)
-                sizes = read.working_bytes, read.decoded_bytes, rows
+            chosen_rows = sum(map(len, stretches))
+            stretches = hopes.among(groups, stretches) if chosen_rows and alike[0] else []
+            rows = sum(map(len, stretches))
+            request.meter.add("skipped_rows", chosen_rows - rows)
+            context.count_input(chosen_rows - rows)
+            if rows:
+                own = replace(context, skips_rows=rows < stop - start)
+                read = GroupRead(shard, groups, request, own)
+                sizes = read.working_bytes, read.decoded_bytes * rows // (stop - start), rows
                 yield Task(read.batches(stretches, start), *sizes, read.purpose, read.room_bytes)
-            else:
-                request.meter.add("skipped_rows", rows)
-                context.count_input(rows)
 
     def _shard(self, index: int) -> Shard:
         constants = [values[index] for values in self._constants.values()]
-        return Shard(self._open(self._files[index]), self.schema, constants)
+        return Shard(self._open(self._files[index]), index, self.schema, constants)
 
     def _open(self, file: InputFile) -> DataFile:
         if (latest := self._latest) is None or latest.file != file:
             self._latest = latest = open_file(file)
         return latest
-
-
-class _Hopes:
-    """Whether each group may have a wanted row."""
-
-    def __init__(self, shard: Shard, request: Request) -> None:
-        self._file, self._bounds_at = shard.file, functools.cache(shard.bounds)
-        self._ranges, self._ranges_heeded = request.useful_ranges, 0
-        self._is_hopeful = np.ones(count := len(shard.group_starts) - 1, np.bool_)
-        with reading(self._file):
-            for predicate in request.conditions:
-                self._is_hopeful &= predicate.may_match(self._bounds_at, count)
-
-    def by_now(self) -> NDArray[np.bool_]:
-        """A join may have learnt more since."""
-        for wanted in self._ranges[self._ranges_heeded :]:
-            with reading(self._file):
-                if bounds := self._bounds_at(wanted.column):
-                    self._is_hopeful &= bounds.may_overlap(wanted.least, wanted.greatest)
-            self._ranges_heeded += 1
-        return self._is_hopeful

@@ -28,7 +28,8 @@ class GroupRead:
         probed = {column.position: column for column in request.probed}
         others = {c.position: c for c in request.columns if c.position not in probed}
         if request.is_late and probed and others:
-            phases = [(probed, replace(context, phase="probe")), (others, context)]
+            probe, payload = replace(context, phase="probe"), replace(context, skips_rows=True)
+            phases = [(probed, probe), (others, payload)]
         else:
             phases = [(probed | others, context)]
         columns = [[phase[position] for position in sorted(phase)] for phase, _ in phases]

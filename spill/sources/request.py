@@ -11,6 +11,7 @@ from spill.expressions.predicate import Predicate
 from spill.formats.reading import Context, Meter, Wanted, schema_of
 from spill.runtime.tasks import Task
 from spill.sources.paths import Listing
+from spill.sources.payload import Payload
 
 ROW_NUMBER = pa.field("row number", pa.int64())
 
@@ -76,6 +77,14 @@ class Source:
     def decoded_bytes(self) -> int | None:
         """Roughly, of all its rows and columns, if it can tell."""
         return None
+
+    def addressed_bytes(self, column: Wanted) -> int:
+        """Roughly the size of a column, if it would be cheap to leave it where it is, or else 0."""
+        return 0
+
+    def payload(self, column: Wanted) -> Payload:
+        """For a column that is left."""
+        raise NotImplementedError
 
     def check_readable(self, columns: Sequence[int]) -> None:
         """Raises InputError for a column whose type in `schema` does not hold throughout."""

@@ -1,6 +1,7 @@
 """One file of a dataset, seen with the dataset's schema."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,9 @@ from spill.batches.sizing import compact, least_row_bytes
 from spill.batches.widening import matching_names, widened
 from spill.expressions.pruning import Bounds
 from spill.formats.reading import Context, Cursor, DataFile, Wanted, schema_of
+from spill.formats.windows import CursorsBeside
+from spill.sources.addresses import AddressCursor
+from spill_kernels import Int64s
 from spill_kernels.raw import POOL
 from spill_rowformat.parts import batch_of
 from spill_rowformat.plain import Converter, converter_of
@@ -18,9 +22,11 @@ from spill_rowformat.plain.repeats import OrderedDictionaryConverter
 
 
 class Shard(DataFile):
-    def __init__(self, inner: DataFile, schema: pa.Schema, constants: Sequence[pa.Scalar]) -> None:
+    def __init__(
+        self, inner: DataFile, number: int, schema: pa.Schema, constants: Sequence[pa.Scalar]
+    ) -> None:
         """The last columns of `schema` have these values throughout."""
-        self._inner, self.schema = inner, schema
+        self._inner, self._number, self.schema = inner, number, schema
         self.file, self.group_starts = inner.file, inner.group_starts
         stored_count = len(schema) - len(constants)
         places = matching_names(schema.names[:stored_count], inner.schema.names)
@@ -29,17 +35,23 @@ class Shard(DataFile):
         self._constants |= {c: pa.scalar(None) for c, place in enumerate(places) if place is None}
 
     def bounds(self, column: int) -> Bounds | None:
-        groups, plain_type = (
-            len(self.group_starts) - 1,
-            converter_of(self.schema[column]).plain_type,
-        )
-        if (value := self._constants.get(column)) is not None:
-            values, is_valid = pa.repeat(value, groups), np.full(groups, value.is_valid)
-            bounds = Bounds(values, values, is_valid, ~is_valid, np.zeros(groups, np.bool_))
-        elif (stored := self._inner.bounds(self._places[column])) is None:
+        if (value := self._constants.get(column)) is None:
+            return self._widened(self._inner.bounds(self._places[column]), column)
+        groups = len(self.group_starts) - 1
+        values, is_valid = pa.repeat(value, groups), np.full(groups, value.is_valid)
+        bounds = Bounds(values, values, is_valid, ~is_valid, np.zeros(groups, np.bool_))
+        return self._widened(bounds, column)
+
+    def page_bounds(self, group: int, column: int) -> tuple[Int64s, Bounds] | None:
+        if column in self._constants:
             return None
-        else:
-            bounds = stored
+        found = self._inner.page_bounds(group, self._places[column])
+        return (found[0], bounds) if found and (bounds := self._widened(found[1], column)) else None
+
+    def _widened(self, bounds: Bounds | None, column: int) -> Bounds | None:
+        if bounds is None:
+            return None
+        plain_type = converter_of(self.schema[column]).plain_type
         try:
             least, greatest = (widened(end, plain_type) for end in bounds[:2])
         except pa.ArrowInvalid:
@@ -51,6 +63,31 @@ class Shard(DataFile):
 
     def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
         """There may be no columns at all."""
+        left, others = ([c for c in columns if c.is_left == side] for side in (True, False))
+        context = context.shared_by(max(len(left) + bool(others), 1))
+        cursors = [(self._addresses(groups, column, context), [column]) for column in left]
+        if others or not left:
+            cursors.append((self._values(groups, others, context), others))
+        return CursorsBeside.of(cursors)
+
+    def addressed_bytes(self, group: int, column: Wanted) -> int:
+        own = self._as_stored(column)
+        return self._inner.addressed_bytes(group, own) if own else 0
+
+    def _addresses(self, groups: range, column: Wanted, context: Context) -> Cursor:
+        own = self._as_stored(fetched := column._replace(is_left=False))
+        locator = own and len(groups) == 1 and self._inner.locator(groups.start, own, context)
+        values = self._values(groups, [fetched], replace(context, skips_rows=True))
+        return AddressCursor(self.file, self._number, column, locator or None, values, context)
+
+    def _as_stored(self, column: Wanted) -> Wanted | None:
+        """If this file has it, and in the dataset's own type."""
+        if column.position in self._constants:
+            return None
+        own = self._own(column)
+        return own if own.plain_field.type == column.plain_field.type else None
+
+    def _values(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
         stored = {c.position: self._own(c) for c in columns if c.position not in self._constants}
         ordered = sorted(stored.values(), key=lambda column: column.position)
         inner = self._inner.cursor(groups, ordered, context) if ordered else None

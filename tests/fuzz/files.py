@@ -29,7 +29,7 @@ def outcomes(seed):
         spill.MemoryManager("64MB", spill_dir=folder) as memory,
     ):
         path = Path(folder, f"sample{rng.choice(_SUFFIXES)}")
-        sound, expected = _sample(rng, path, memory)
+        sound, expected = _sample(rng, path, memory, is_indexed=seed % 4 == 0)
         for _ in range(_INPUTS_PER_FILE):
             path.write_bytes(rng.choice([mutate, *[mutate_in_place] * 7])(rng, sound))
             try:
@@ -42,10 +42,10 @@ def outcomes(seed):
                 raise
 
 
-def _sample(rng, path, memory):
+def _sample(rng, path, memory, is_indexed):
     while True:
         try:
-            write_sample(rng, path)
+            write_sample(rng, path, is_indexed)
             expected = None if path.suffix == ".spill" else _strictly_read(path)
         except (pa.ArrowException, OSError, spill.UnsupportedTypeError):
             continue  # Not every type can be stored.
@@ -67,6 +67,8 @@ def _outcome(rng, path, memory, sound, expected):
         table, refusal = None, str(error)
     if rng.random() < 0.1:
         _check_inspection(path, is_readable=refusal is None)
+    if path.suffix == ".parquet":
+        _check_selection(path, memory, table)
     if refusal is not None:
         assert path.name in refusal
         return "refused"
@@ -90,6 +92,23 @@ def _outcome(rng, path, memory, sound, expected):
         if _is_read_by_pyarrow_as(found, lesser):
             return "a harmless fault too"
     raise AssertionError("other rows than its own or pyarrow's")
+
+
+def _check_selection(path, memory, whole):
+    """It need not notice damage to pages that it skips, and may notice more in an index."""
+    rng = random.Random(path.read_bytes())
+    try:
+        with spill.open_reader(path, memory=memory, threads=1) as reader:
+            rows = np.unique(rng.choices(range(max(reader.num_rows, 1)), k=rng.choice([1, 5, 60])))
+            reader.set_read_schema(selection=rows[: reader.num_rows])
+            table = pa.Table.from_batches(reader, reader.schema)
+    except (spill.InputError, spill.CorruptDataError) as error:
+        refusal = str(error)
+    else:
+        table.validate(full=True)
+        assert whole is None or rows_of(table) == [*map(rows_of(whole).__getitem__, rows)]
+        return
+    assert path.name in refusal
 
 
 def _with_fewer_faults(sound, damaged):

@@ -13,7 +13,7 @@ from spill.formats.parquet.delta import decode_deltas, encode_deltas
 from spill.formats.parquet.encodings import encode_levels
 from spill.formats.parquet.hybrid import decode_indices, decode_levels
 from spill.formats.parquet.thrift_fields import MISSING, Fields
-from spill.formats.parquet.varints import read_number
+from spill.formats.varints import read_number
 from support.guard_page import guarded
 
 _INPUTS_PER_SEED = 200
@@ -82,7 +82,7 @@ def _deltas(rng, count):
     totals = None
     with contextlib.suppress(ValueError):
         totals = sums.delta_totals(_stream(rng, data), np.arange(1, count + 1))
-    decoded = np.frombuffer(decode_deltas(guarded(data), count, 4), np.uint32)
+    decoded = np.frombuffer(decode_deltas(guarded(data), count, 4)[0], np.uint32)
     assert totals is None or np.array_equal(totals, decoded.cumsum())
 
 

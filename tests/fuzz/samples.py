@@ -1,5 +1,7 @@
 """Small sound files, with every layout that the readers know."""
 
+import functools
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -19,8 +21,9 @@ _ENCODINGS = {
 }
 
 
-def write_sample(rng, path):
-    write = {".parquet": _write_parquet, ".spill": _write_spill}.get(path.suffix, _write_ipc)
+def write_sample(rng, path, is_indexed):
+    parquet = functools.partial(_write_parquet, is_indexed=is_indexed)
+    write = {".parquet": parquet, ".spill": _write_spill}.get(path.suffix, _write_ipc)
     write(rng, path, rng.choice([3, 12, 40, 150]))
 
 
@@ -37,7 +40,7 @@ def _lists(rng, rows):
     return pa.table(columns, schema=pa.schema(fields))
 
 
-def _write_parquet(rng, path, rows):
+def _write_parquet(rng, path, rows, is_indexed):
     table = rng.choice([_any_types, _lists, _lists])(rng, rows)
     codec = rng.choice(["none"] * 6 + ["snappy"] * 3 + ["zstd", "gzip", "lz4", "brotli"])
     if rng.random() < 0.15:
@@ -53,6 +56,7 @@ def _write_parquet(rng, path, rows):
         "dictionary_pagesize_limit": rng.choice([40, None]),
         "row_group_size": rng.choice([rows, rows, rows // 2 + 1, rows // 2 + 1, rows // 20 + 1]),
         "write_page_checksum": rng.random() < 0.15,
+        "write_page_index": is_indexed,
         "write_statistics": rng.random() < 0.5,
         "store_schema": rng.random() < 0.25,
         "use_deprecated_int96_timestamps": rng.random() < 0.5,

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from spill.formats.spill.writer import SpillEncoder
+from spill.formats.writing import FileOptions
 from spill.io.staging import StagedFile
 from spill_rowformat.plain import PlainSchema
 
@@ -28,7 +29,7 @@ def write_file(path, table, rows=None, compression=None):
 def _write_spill(path, table, rows, compression):
     """A plan would choose the segments by itself."""
     schema = PlainSchema(table.schema)
-    output, file = SpillEncoder(schema, compression), StagedFile(path)
+    output, file = SpillEncoder(schema, FileOptions(compression=compression)), StagedFile(path)
     writer = output.open(file)
     for batch in filter(len, map(schema.to_plain, table.to_batches(rows))):
         columns = [

@@ -66,7 +66,8 @@ def plain_schema(schema: pa.Schema) -> "PlainSchema":
     if not isinstance(schema, pa.Schema):
         raise TypeError(f"expected a pyarrow Schema, not {type(schema).__name__}")
     for known in list(_recent):
-        if known.original is schema or same_schema(known.original, schema, check_metadata=True):
+        is_equal = known.original is schema or known.original.equals(schema, check_metadata=True)
+        if is_equal and (known.is_plain or same_schema(known.original, schema)):
             return known
     if not (made := PlainSchema(schema)).ordered_dictionaries:
         _recent.appendleft(made)

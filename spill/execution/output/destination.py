@@ -15,7 +15,7 @@ from spill import metadata
 from spill.errors import OutputError
 from spill.formats.format import Format
 from spill.formats.registry import FORMATS
-from spill.formats.writing import Encoder, Piece
+from spill.formats.writing import Encoder, FileOptions, Piece
 from spill.io.files import InputFile
 from spill.io.places import LocalPlace, Place, Staged
 from spill.io.remote import RemotePlace, too_large
@@ -44,7 +44,7 @@ class Destination:
     partitions: int | None
     syncs: bool
     format: Format
-    compression: str | None
+    options: FileOptions
 
     @functools.cached_property
     def place(self) -> Place:

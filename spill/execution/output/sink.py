@@ -12,10 +12,12 @@ import pyarrow as pa
 from spill.batches.sizing import coalesce, cut, held_bytes, weight_of
 from spill.execution.operator import Operator, Transform
 from spill.execution.output.dictionaries import OrderedDictionaries
+from spill.execution.output.labels import Labelled, labelled, regrouped
 from spill.formats.writing import Encoder, Piece
 from spill.runtime.job import Job
-from spill.runtime.tail import Tail
+from spill.runtime.tail import Shelf
 from spill.runtime.tasks import Task, drained
+from spill_memory import Reservation
 from spill_rowformat.plain import plain_schema
 from spill_rowformat.type_tree import TypeTree
 
@@ -25,6 +27,8 @@ _SCRATCH_BATCHES = 2
 _MAX_TABLE_BATCHES = 4
 # A piece may be this much over its aim, rather than leave a small one behind it.
 _OVERSIZE = 1.25
+# Several pieces to a file let the last one fill it closely.
+_PIECES_PER_FILE = 4
 
 
 class Sink:
@@ -34,7 +38,7 @@ class Sink:
         schema: pa.Schema,
         steps: Sequence[Transform],
         output: Encoder,
-        max_piece_bytes: int | None,
+        max_file_bytes: int | None,
         dictionary_bytes: int,
     ) -> None:
         """`steps` turn the plan's batches into those of `schema`, whose ordered dictionaries
@@ -43,13 +47,17 @@ class Sink:
         self._tree = TypeTree(schema)
         column_bytes = output.column_bytes * len(self._tree.types)
         self._most_bytes = max(output.batches_per_piece * job.batch_bytes, column_bytes)
-        self._most_bytes = min(self._most_bytes, max_piece_bytes or self._most_bytes)
+        self._most_group_bytes = math.inf
+        if max_file_bytes:
+            self._most_bytes = min(self._most_bytes, max(max_file_bytes // _PIECES_PER_FILE, 1))
+            self._most_group_bytes = max_file_bytes - max_file_bytes // _PIECES_PER_FILE
         self._scratch_bytes = _SCRATCH_BATCHES * job.batch_bytes
         self._scratch_bytes += min(output.table_bytes, _MAX_TABLE_BATCHES * job.batch_bytes)
         self._scratch_bytes += column_bytes
         job.expect_task(self._scratch_bytes, f"writing {len(schema):,} columns")
         self._footer = job.reserve("footer", job.batch_bytes // 2)
-        output.new_tail = functools.partial(Tail, job.scratch_file, job.batch_bytes // 2)
+        self._group = job.reserve("row group", job.batch_bytes * bool(output.group_rows))
+        output.new_shelf = functools.partial(Shelf, job.scratch_file, job.batch_bytes // 4)
         self._dictionaries = OrderedDictionaries(job, output, dictionary_bytes)
         job.policy.expect_output(self._scratch_bytes, column_bytes, self._dictionaries.wanted_bytes)
         # Decoded bytes for each byte that arrives, as last seen.
@@ -58,13 +66,17 @@ class Sink:
     def pieces(self, source: Operator) -> Iterator[Piece]:
         """No piece mixes two partitions."""
         self._arriving = TypeTree(source.schema)
-        if source.fills_parts or not self._format.is_file:
-            tasks = source.labelled_tasks()
+        job, group_rows = self._job, self._format.group_rows
+        tasks: Iterator[Task[Labelled]]
+        if (source.fills_parts and not group_rows) or not self._format.is_file:
+            tasks = (task.then(functools.partial(labelled, source)) for task in source.tasks())
         else:
-            batches = self._job.run(source.tasks(), feeds_tasks=True)
-            parts = self._job.as_tasks(batches, self._arriving_bytes)
-            tasks = (part.then(lambda batch: [(0, batch)]) for part in parts)
-        for piece in self._job.run(map(self._encoding, tasks)):
+            tasks = regrouped(job, source, group_rows, self._arriving_bytes)
+        pieces: Iterator[Piece] = job.run(map(self._encoding, tasks))
+        if group_rows:
+            hold = functools.partial(self._hold, self._group, "a row group")
+            pieces = self._format.in_groups(pieces, self._most_group_bytes, hold)
+        for piece in pieces:
             self._job.count("write", piece.rows)
             yield piece
             del piece
@@ -73,14 +85,17 @@ class Sink:
 
     def hold_metadata(self, nbytes: int) -> None:
         """A file's footer grows with its pieces."""
-        if (more_bytes := nbytes - self._footer.held_bytes) > 0:
-            self._job.grow(self._footer, more_bytes, "the output's footer")
+        self._hold(self._footer, "the output's footer", nbytes)
+
+    def _hold(self, memory: Reservation, purpose: str, nbytes: int) -> None:
+        if (more_bytes := nbytes - memory.held_bytes) > 0:
+            self._job.grow(memory, more_bytes, purpose)
 
     def _arriving_bytes(self) -> int:
         piece_bytes = min(self._job.part_bytes(is_regrouped=True), self._most_bytes)
         return int(piece_bytes / max(self._expansion, 1))
 
-    def _encoding(self, task: Task[tuple[int, pa.RecordBatch]]) -> Task[Piece]:
+    def _encoding(self, task: Task[Labelled]) -> Task[Piece]:
         """A task that has a part holds it whole, but has let go of what it made it from."""
         wanted_bytes = max(task.nbytes, self._job.batch_bytes)
         if task.input_bytes:
@@ -95,17 +110,16 @@ class Sink:
             is_to_blame = 2 * dictionary_bytes > task.working_bytes + nbytes
             task = replace(task, purpose=self._dictionaries.purpose) if is_to_blame else task
             nbytes += dictionary_bytes
-        task = task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)
         if task.input_bytes and self._format.is_file:  # A large row is a piece by itself.
             encoding_bytes = int((self._format.working_factor - 1) * piece_bytes)
             task = replace(task, room_bytes=task.room_bytes + encoding_bytes)
-        return task
+        return task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)
 
     def _encode(
-        self, expected_bytes: int, piece_bytes: int, batches: Iterator[tuple[int, pa.RecordBatch]]
+        self, expected_bytes: int, piece_bytes: int, parts: Iterator[Labelled]
     ) -> Iterator[Piece]:
-        for partition, labelled in itertools.groupby(batches, operator.itemgetter(0)):
-            own = map(operator.itemgetter(1), labelled)
+        for (partition, _), alike in itertools.groupby(parts, operator.attrgetter("place")):
+            own = map(operator.attrgetter("batch"), alike)
             for group in self._groups(own, expected_bytes, piece_bytes):
                 pieces = list(self._format.encode(group, self._job.heap.trim))
                 group.clear()  # A piece may have to wait for its turn.

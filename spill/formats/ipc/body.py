@@ -72,6 +72,14 @@ class Body:
         children = [self._next_array(field.type, own) for field, own in pairs]
         return StoredArray(data_type, length, null_count, buffers, children, ids)
 
+    @property
+    def is_compressed(self) -> bool:
+        return self._batch.codec is not None
+
+    def offset(self, buffer: int) -> int:
+        """In the file."""
+        return int(self._batch.body + self._batch.buffers[buffer][0])
+
     def size(self, buffer: int) -> int:
         if self._batch.codec is None:
             return int(self._batch.buffers[buffer][1])
@@ -83,7 +91,7 @@ class Body:
         if self._batch.codec is not None:
             return copy_spans(self._whole(buffer), spans)
         self.bytes_read += spans.total
-        return read_spans(self._file, self._batch.body + self._batch.buffers[buffer][0], spans)
+        return read_spans(self._file, self.offset(buffer), spans)
 
     def check_null_count(self, array: StoredArray) -> None:
         if (buffer := array.buffers[0]) in self._counted:

@@ -4,7 +4,7 @@ import bisect
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,11 @@ from spill.batches.row_sets import Rows, shifted, split
 from spill.formats.ipc.arrays import ArrayReader
 from spill.formats.ipc.body import Body, StoredArray
 from spill.formats.ipc.layout import Layout, Message
+from spill.formats.ipc.locating import IpcLocator, can_locate
 from spill.formats.ipc.tiny import TinyBatchesCursor, are_tiny
-from spill.formats.reading import Context, Cursor, DataFile, StoredPart, Wanted
+from spill.formats.reading import Context, Cursor, DataFile, Locator, StoredPart, Wanted
 from spill.formats.spans import Spans
+from spill.formats.steps import SLACK, Spend, Steps
 from spill.formats.windows import PlainRows
 from spill.io.files import InputFile, OpenFile
 from spill_kernels.raw import POOL
@@ -24,9 +26,8 @@ from spill_rowformat.parts import batch_of
 from spill_rowformat.plain.converter import running_totals
 
 _GROUP_BYTES = 16_000_000
-# Rows are read by their mean size, which those at hand may exceed by this much.
-_SLACK = 2
 _MESSAGE_BYTES = 300
+_SAMPLED_ROWS = 1000
 
 
 class IpcFile(DataFile):
@@ -62,6 +63,24 @@ class IpcFile(DataFile):
         if are_tiny(self.layout, places, context.batch_bytes):
             return TinyBatchesCursor(self.file, self.layout, places, columns, context)
         return _IpcCursor(self, places, columns, context)
+
+    def addressed_bytes(self, group: int, column: Wanted) -> int:
+        """Going by the first rows of its first batch."""
+        messages = [self.layout.messages[place] for place in self.batches_of(group)]
+        if not (can_locate(self.layout, messages, column) and messages[0].rows):
+            return 0
+        rows = np.arange(min(messages[0].rows, _SAMPLED_ROWS))
+        with self.file.open() as opened:
+            _, sizes = IpcLocator(self.layout, messages, column.position).locate(opened, rows)
+        return int(sizes.mean() * self.group_rows(group))
+
+    def locator(self, group: int, column: Wanted, context: Context) -> Locator | None:
+        places = self.batches_of(group)
+        messages = [self.layout.messages[place] for place in places]
+        if are_tiny(self.layout, places, context.batch_bytes):
+            return None
+        is_possible = can_locate(self.layout, messages, column)
+        return IpcLocator(self.layout, messages, column.position) if is_possible else None
 
     @property
     def decoded_bytes(self) -> int:
@@ -107,10 +126,6 @@ class IpcFile(DataFile):
                 size = 0
 
 
-class _TooManyRowsError(Exception):
-    pass
-
-
 class _IpcCursor(Cursor):
     def __init__(
         self, file: IpcFile, places: list[int], columns: Sequence[Wanted], context: Context
@@ -123,12 +138,11 @@ class _IpcCursor(Cursor):
         self._opened: OpenFile | None = None
         self._body: tuple[int, Body] | None = None
         self._dictionaries: dict[int, tuple[list[int], pa.Array]] = {}
-        self._step = 0
 
         held_bytes = max(map(_held_bytes, messages))
         self.decoded_bytes = sum(message.decoded_bytes for message in messages)
         self.working_bytes = file.dictionary_bytes + held_bytes + context.batch_bytes
-        self.working_bytes += min(_SLACK * context.batch_bytes, self.decoded_bytes)
+        self.working_bytes += min(SLACK * context.batch_bytes, self.decoded_bytes)
         self.purpose = f"reading {str(file.file)!r}"
         if held_bytes:
             self.purpose += f", which has a compressed batch of {format_size(held_bytes)},"
@@ -154,40 +168,22 @@ class _IpcCursor(Cursor):
         if self._body is None or self._body[0] != index:
             self._body = None
             self._body = index, Body(self._open(), message, layout.schema.types, layout.ids)
-            self._step = self._context.batch_bytes * message.rows // message.decoded_bytes
+            self._steps = Steps(self._context, message.rows, message.decoded_bytes)
         body, bytes_before = self._body[1], self._body[1].bytes_read
-        while True:
-            rows = rows[: max(self._step, 1)]
-            try:
-                batch, size = self._read(body, self._places[index], rows)
-            except _TooManyRowsError:
-                self._step = len(rows) // 4
-                continue
-            self._step = min(
-                self._context.batch_bytes * len(rows) // (size + 1), 4 * len(rows) + self._step
-            )
-            self._context.count(stored_bytes=body.bytes_read - bytes_before, rows=len(rows))
-            return batch
+        batch = self._steps.first(rows, functools.partial(self._read, body, self._places[index]))
+        self._context.count(stored_bytes=body.bytes_read - bytes_before, rows=len(batch))
+        return batch
 
-    def _read(self, body: Body, place: int, rows: Rows) -> tuple[pa.RecordBatch, int]:
-        spent_bytes, spans, arrays = 0, Spans.of_rows(rows), list[pa.Array]()
-
-        def spend(nbytes: int) -> None:
-            nonlocal spent_bytes
-            if (spent_bytes := spent_bytes + nbytes) > _SLACK * self._context.batch_bytes:
-                if len(rows) > 1:
-                    raise _TooManyRowsError
-                purpose = (
-                    f"a row with {format_size(nbytes)} in column {self._schema[len(arrays)].name!r}"
-                )
-                self._context.job.make_room_for_row(spent_bytes, purpose)
-
-        reader = self._reader(body, place, spend)
+    def _read(self, body: Body, place: int, rows: Rows) -> pa.RecordBatch:
+        spans, arrays = Spans.of_rows(rows), []
         for column in self._columns:
-            arrays.append(reader.read(body.columns[column.position], spans))
-        return batch_of(self._schema, arrays, len(rows)), spent_bytes
+            spend = functools.partial(self._steps.spend, column.field.name)
+            arrays.append(
+                self._reader(body, place, spend).read(body.columns[column.position], spans)
+            )
+        return batch_of(self._schema, arrays, len(rows))
 
-    def _reader(self, body: Body, place: int, spend: Callable[[int], None]) -> ArrayReader:
+    def _reader(self, body: Body, place: int, spend: Spend) -> ArrayReader:
         dictionary_of = functools.partial(self._dictionary, user=place)
         return ArrayReader(body, self._file.layout.is_big_endian, dictionary_of, spend)
 

@@ -12,8 +12,9 @@ import pyarrow as pa
 from spill.errors import check_choice
 from spill.flatbuffers import Table
 from spill.formats.ipc.layout import BLOCK, FOOTER_BATCHES, FOOTER_DICTIONARIES, Outline
-from spill.formats.writing import Encoder, FileWriter, Piece
+from spill.formats.writing import Encoder, FileOptions, FileWriter, Piece
 from spill.io.staging import OutputFile
+from spill.runtime.tail import Tail
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
 
@@ -25,13 +26,14 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 class IpcStreamEncoder(Encoder):
     working_factor, dictionary_copies = 2, 3
     has_footer = False
+    has_compression_levels = True
 
-    def __init__(self, schema: PlainSchema, compression: str | None) -> None:
-        super().__init__(schema)
-        check_choice("compression", compression or "none", COMPRESSIONS)
+    def __init__(self, schema: PlainSchema, options: FileOptions) -> None:
+        super().__init__(schema, options)
+        check_choice("compression", compression := options.compression or "none", COMPRESSIONS)
         self._check_storable("Arrow IPC", survives_ipc)
         self.options = pa.ipc.IpcWriteOptions(
-            compression=None if compression == "none" else compression,
+            compression=options.codec(compression),
             use_threads=False,
             emit_dictionary_deltas=self.has_footer,  # A file cannot replace a dictionary.
         )
@@ -108,7 +110,7 @@ class _MessageWriter:
     def __init__(self, file: OutputFile, encoder: IpcStreamEncoder) -> None:
         new_writer = pa.ipc.new_file if encoder.has_footer else pa.ipc.new_stream
         new_writer(written := _Appender(), encoder.schema.original, options=encoder.options).close()
-        empty, self._file, self._blocks = b"".join(written.take()), file, encoder.new_tail()
+        empty, self._file, self._blocks = b"".join(written.take()), file, Tail(encoder.new_shelf())
         self._footer, self._count = bytearray(), 0
         if encoder.has_footer:
             (length,) = struct.unpack_from("<i", empty, len(empty) - _TRAILER_BYTES)

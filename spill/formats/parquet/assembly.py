@@ -1,20 +1,26 @@
-"""Lists of numbers and strings, put together from their leaves: the reverse of `shredding.py`.
+"""Columns put together from their leaves: the reverse of `shredding.py`.
 
 pyarrow decodes, counts and tests two levels for every item; this tests 64 levels at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from spill.formats.parquet.contents import STREAMED_CODECS
-from spill.formats.parquet.leaf_reader import LeafReader, Levels
-from spill.formats.parquet.pages import DELTA_BINARY_PACKED, INTEGER_BYTES, PLAIN, Page
-from spill.formats.parquet.profile import ChunkPages
-from spill.formats.parquet.trailer import Readable
+from spill.batches.row_sets import Rows
+from spill.batches.sizing import least_row_bytes
+from spill.formats.parquet.leaf_reader import LeafReader
+from spill.formats.parquet.levels import MAX_LEVEL, EvenRows, Shape
+from spill.formats.parquet.page_table import PageTable
+from spill.formats.parquet.stored_types import StoredType, stored_type_of
+from spill.formats.reading import Wanted
+from spill.formats.steps import Spend
+from spill.io.files import OpenFile
 from spill_kernels import Address, Record, inline, kernel
 from spill_kernels.intrinsics import (
     bytes_below,
@@ -26,20 +32,9 @@ from spill_kernels.intrinsics import (
 )
 from spill_kernels.raw import POOL, allocate, fill, low_bits, put_bit, store_offset
 from spill_rowformat.parts import assemble, child_fields, offsets_of
-from spill_rowformat.plain import converter_of
 from spill_rowformat.plain.converter import running_totals
+from spill_rowformat.plain.repeats import OrderedDictionaryConverter
 from spill_rowformat.type_tree import Kind, kind_and_width
-
-# A page's levels and indices are decoded whole.
-_MAX_PAGE_VALUES = 1 << 21
-_MAX_LEVEL = 127
-_STORED_AS = {
-    "INT32": (pa.int32(), pa.uint32()),
-    "INT64": (pa.int64(), pa.uint64()),
-    "FLOAT": (pa.float32(),),
-    "DOUBLE": (pa.float64(),),
-    "BYTE_ARRAY": (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()),
-}
 
 
 class _Depth(Record):
@@ -66,50 +61,53 @@ def _leaves(field: pa.Field, above: _Depth) -> Iterator[tuple[pa.DataType, _Dept
         yield from _leaves(child, below)
 
 
-def can_assemble(field: pa.Field, chunks: Sequence[ChunkPages]) -> bool:
-    """Whether each leaf is in a list, has Arrow's own bits, and is in pages of the usual kinds."""
-    if not all(c.column.max_repetition_level for c in chunks) or not converter_of(field).is_plain:
-        return False
-    leaves = list(_leaves(field, _Depth()))
-    return len(leaves) == len(chunks) and all(map(_is_usual, leaves, chunks))
+def stored_types_of(column: Wanted, leaves: Sequence[pq.ColumnSchema]) -> list[StoredType] | None:
+    """One for each leaf, if our own kernels can read it.
+
+    An ordered dictionary is left to pyarrow, since it is more than the values of its rows.
+    """
+    own, types = list(_leaves(_plain_field(column), _Depth())), []
+    is_ordered = any(isinstance(c, OrderedDictionaryConverter) for c in column.converter.walk())
+    if is_ordered or len(own) != len(leaves):
+        return None
+    for (plain_type, depth), leaf in zip(own, leaves, strict=True):
+        levels = leaf.max_repetition_level, leaf.max_definition_level
+        stored = stored_type_of(leaf, plain_type)
+        if stored is None or levels != (depth.repetition, depth.valid) or depth.valid > MAX_LEVEL:
+            return None
+        types.append(stored)
+    return types
 
 
-def _is_usual(leaf: tuple[pa.DataType, _Depth], chunk: ChunkPages) -> bool:
-    (data_type, depth), column = leaf, chunk.column
-    encodings = (PLAIN, DELTA_BINARY_PACKED) if column.physical_type in INTEGER_BYTES else (PLAIN,)
-    return (
-        data_type in _STORED_AS.get(column.physical_type, ())
-        and column.max_repetition_level == depth.repetition
-        and column.max_definition_level == depth.valid <= _MAX_LEVEL
-        and chunk.codec in STREAMED_CODECS
-        and all(page.values <= _MAX_PAGE_VALUES for page in chunk.pages)
-        and all(page.encoding in encodings or page.uses_dictionary for page in chunk.data)
-        and all(page.has_hybrid_levels for page in chunk.data)
-    )
+def _plain_field(column: Wanted) -> pa.Field:
+    return column.field.with_type(column.converter.plain_type)
 
 
-def decoded_page_bytes(chunk: ChunkPages) -> int:
-    """What a reader of this chunk holds besides a page's contents."""
-
-    def value_bytes(page: Page) -> int:
-        if page.encoding == DELTA_BINARY_PACKED:
-            return INTEGER_BYTES[chunk.column.physical_type]
-        return 4 * page.uses_dictionary
-
-    return max((page.values * (2 + value_bytes(page)) for page in chunk.data), default=0)
+class _Leaf(NamedTuple):
+    shapes: list[Shape]
+    present: pa.Array
+    stored: StoredType
 
 
-class ListReader:
-    """Reads one field of one row group, forwards."""
+class ColumnReader:
+    """Reads any rows of one column of one row group, in its plain type."""
 
-    def __init__(self, file: Readable, field: pa.Field, chunks: Sequence[ChunkPages]) -> None:
-        self._field = field
-        pairs = zip(chunks, _leaves(field, _Depth()), strict=True)
-        self._readers = [LeafReader(file, chunk, data_type) for chunk, (data_type, _) in pairs]
+    def __init__(
+        self,
+        file: OpenFile,
+        column: Wanted,
+        tables: Sequence[PageTable],
+        grow: Callable[[int], None],
+    ) -> None:
+        self._field = _plain_field(column)
+        self._types = stored_types_of(column, [table.column for table in tables]) or []
+        pairs = zip(tables, self._types, strict=True)
+        self.leaves = [LeafReader(file, table, stored.type, grow) for table, stored in pairs]
 
-    def read(self, rows: int) -> pa.Array:
-        leaves = [reader.read(rows) for reader in reversed(self._readers)]
-        return _assembled(self._field, _Depth(), rows, leaves)
+    def take(self, rows: Rows, spend: Spend) -> pa.Array:
+        pairs = zip(self.leaves, self._types, strict=True)
+        leaves = [_Leaf(*reader.take(rows, spend), stored) for reader, stored in pairs]
+        return _assembled(self._field, _Depth(), len(rows), leaves[::-1], spend)
 
 
 class _Slots(Record):
@@ -124,7 +122,7 @@ class _Slots(Record):
 
 
 def _assembled(
-    field: pa.Field, above: _Depth, length: int, leaves: list[tuple[list[Levels], pa.Array]]
+    field: pa.Field, above: _Depth, length: int, leaves: list[_Leaf], spend: Spend
 ) -> pa.Array:
     """Takes its leaves from the end of `leaves`. The first of them gives its shape."""
     (own, below), (kind, width) = _depths(field, above), kind_and_width(field.type)
@@ -135,19 +133,23 @@ def _assembled(
         slots.offset_bytes = width or 4
         offsets = [allocate(slots.offset_bytes * (length + 1))]
         slots.offsets = fill(offsets[0].address, 0, slots.offset_bytes)
-    for levels in leaves[-1][0]:
-        _fill_slots(*levels.span, own, slots)
+    for shape in leaves[-1].shapes:
+        if isinstance(shape, EvenRows):
+            _fill_even_slots(shape.values if own.repetition else shape.rows, shape.length, slots)
+        else:
+            _fill_slots(*shape.span, own, slots)
     if slots.filled != length or (offsets and any(offsets[0][:4].to_pybytes())):
         raise ValueError(f"the levels of {field.name!r} are damaged")
 
     null_count = slots.null_count * field.nullable
     buffers = [validity if null_count else None, *offsets]
     if kind <= Kind.BINARY:
-        buffers += _value_buffers(leaves.pop()[1], validity, slots)
+        buffers += _value_buffers(leaves.pop(), validity, slots)
         return assemble(field.type, length, buffers, null_count=null_count)
     item_count = slots.item_count if offsets else length
-    children = [_assembled(child, below, item_count, leaves) for child in child_fields(field.type)]
+    children = [_assembled(c, below, item_count, leaves, spend) for c in child_fields(field.type)]
     if kind == Kind.FIXED_LIST:
+        spend(slots.null_count * least_row_bytes(field.type))
         items = _fixed_items(field, children[0], offsets[0], _flags(validity, length))
         buffers, children = buffers[:1], [items]
     return assemble(field.type, length, buffers, children, null_count)
@@ -170,21 +172,31 @@ def _fixed_items(
     return pc.take(items, indices, memory_pool=POOL)
 
 
-def _value_buffers(present: pa.Array, validity: pa.Buffer, slots: _Slots) -> list[pa.Buffer]:
+def _value_buffers(leaf: _Leaf, validity: pa.Buffer, slots: _Slots) -> list[pa.Buffer]:
     """With a place for each null."""
-    if len(present) != slots.length - slots.null_count:
+    if len(present := leaf.present) != slots.length - slots.null_count:
         raise ValueError("a page's levels are damaged")
-    buffers: list[pa.Buffer] = present.buffers()[1:]
-    if not slots.null_count:
-        return buffers
-    kind, width = kind_and_width(present.type)
-    if kind == Kind.BINARY:
+    (kind, width), buffers = kind_and_width(present.type), present.buffers()[1:]
+    if slots.null_count and kind == Kind.BINARY:
         counts = _flags(validity, slots.length).astype(np.int64)
-        offsets = offsets_of(present)[0][running_totals(counts)]
-        return [pa.py_buffer(offsets), buffers[1]]
-    out = allocate(width * slots.length)
-    _spread(buffers[0].address, width, validity.address, slots.length, out.address)
-    return [out]
+        buffers[0] = pa.py_buffer(offsets_of(present)[0][running_totals(counts)])
+    elif slots.null_count:
+        out = allocate(width * slots.length)
+        _spread(buffers[0].address, width, validity.address, slots.length, out.address)
+        buffers = [out]
+    if leaf.stored.convert:
+        return [pa.py_buffer(leaf.stored.convert(buffers[0][: width * slots.length]).ravel())]
+    return list(buffers)
+
+
+@kernel
+def _fill_even_slots(count: int, length: int, out: _Slots) -> None:
+    filled, out.filled = out.filled, out.filled + count
+    if out.offsets != 0 and out.filled <= out.length:
+        for index in range(count + 1):
+            start = out.item_count + index * length
+            store_offset(out.offsets, out.offset_bytes, filled + index, start)
+        out.item_count, out.is_in_list = out.item_count + count * length, 1
 
 
 @inline
@@ -239,6 +251,8 @@ def _spread(values: Address, width: int, validity: Address, length: int, out: Ad
             target = out + width * (64 * word + trailing_zeros(bits))
             if width == 8:  # A constant width makes each copy one move.
                 copy_bytes(target, values, 8)
-            else:
+            elif width == 4:
                 copy_bytes(target, values, 4)
+            else:
+                copy_bytes(target, values, width)
             values, bits = values + width, bits & (bits - 1)

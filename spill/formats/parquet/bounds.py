@@ -1,6 +1,7 @@
-"""The bounds of a Parquet column, from the statistics of its row groups."""
+"""The bounds of a Parquet column, from the statistics of its row groups or of its pages."""
 
 import json
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -11,9 +12,11 @@ import pyarrow.parquet as pq
 from spill.expressions.pruning import Bounds
 from spill.formats.parquet.annotations import has_order
 from spill.formats.parquet.metadata import Footer
+from spill.formats.parquet.page_index import ColumnIndex
+from spill.formats.parquet.stored_types import UNITS
 from spill.formats.parquet.thrift_fields import MISSING
+from spill_kernels import Int64s
 
-_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 _NUMBERS = {"INT32": pa.int32(), "INT64": pa.int64(), "FLOAT": pa.float32(), "DOUBLE": pa.float64()}
 
 
@@ -25,21 +28,43 @@ def column_bounds(footer: Footer, leaf: int, field: pa.Field) -> Bounds:
     is_signed = column.physical_type in (*_NUMBERS, "BOOLEAN") and has_order(field)
     is_signed &= not pa.types.is_unsigned_integer(field.type)
 
-    def bound(end: str) -> pa.Array:
+    def bound(end: str) -> list[bytes | None]:
         old = statistics[f"signed_{end}"] if is_signed else MISSING
         places = np.where((statistics[end] != MISSING) & is_ordered, statistics[end], old)
-        return _values(footer.binaries_at(places), column, field.type)
+        return footer.binaries_at(places)
 
+    ends = bound("least"), bound("greatest")
+    return _bounds(ends, statistics["nulls"], footer.groups["rows"], column, field.type)
+
+
+def index_bounds(
+    footer: Footer, leaf: int, field: pa.Field, index: ColumnIndex, page_rows: Int64s
+) -> Bounds:
+    """Some writers call a page null when they have no bounds for it, so only its count tells."""
+    unknown: list[bytes | None] = [None] * len(page_rows)
+    is_ordered = has_order(field) and footer.has_known_order(leaf)
+    ends = (index.least, index.greatest) if is_ordered else (unknown, unknown)
+    nulls = np.array(index.null_counts or [MISSING] * len(page_rows))
+    return _bounds(ends, nulls, page_rows, footer.columns[leaf], field.type)
+
+
+def _bounds(
+    ends: Sequence[list[bytes | None]],
+    nulls: Int64s,
+    rows: Int64s,
+    column: pq.ColumnSchema,
+    data_type: pa.DataType,
+) -> Bounds:
     try:
-        least, greatest = bound("least"), bound("greatest")
+        least, greatest = (_values(each, column, data_type) for each in ends)
         are_crossed = pc.any(pc.greater(least, greatest)).as_py()
     except (pa.ArrowException, ValueError, OverflowError, KeyError):
         are_crossed = True
     if are_crossed:
-        least = greatest = pa.nulls(len(statistics), field.type)
-    has_values, has_nulls = statistics["nulls"] != footer.groups["rows"], statistics["nulls"] != 0
+        least = greatest = pa.nulls(len(rows), data_type)
+    has_values = nulls != rows
     return Bounds(
-        least, greatest, has_values, has_nulls, has_values & pa.types.is_floating(field.type)
+        least, greatest, has_values, nulls != 0, has_values & pa.types.is_floating(data_type)
     )
 
 
@@ -65,7 +90,7 @@ def _values(raw: list[bytes | None], column: pq.ColumnSchema, data_type: pa.Data
     if types.is_floating(number):  # Old writers let NaN be a bound.
         values = pc.if_else(pc.is_nan(values), None, values)
     elif types.is_timestamp(data_type):
-        unit = _UNITS[json.loads(column.logical_type.to_json())["timeUnit"]]
+        unit = UNITS[json.loads(column.logical_type.to_json())["timeUnit"]]
         values = values.view(pa.timestamp(unit, data_type.tz))
     elif types.is_date(data_type):
         values = values.view(pa.date32())

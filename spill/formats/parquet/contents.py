@@ -1,8 +1,10 @@
 """The uncompressed bytes of a page, without holding them all."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
+from zlib_ng import zlib_ng
 
 from spill.formats.parquet import snappy
 from spill.formats.parquet.pages import Page
@@ -40,6 +42,15 @@ def stored_pieces(file: Readable, offset: int, size: int) -> Iterator[bytes]:
     while offset < stop:
         yield (piece := file.read(offset, min(next(sizes), stop - offset)))
         offset += len(piece)
+
+
+def verify_checksum(page: Page, stored: Iterable[bytes]) -> None:
+    if page.crc is not None and checksum_of(stored) != page.crc % 2**32:
+        raise ValueError("a page fails its checksum")
+
+
+def checksum_of(stored: Iterable[bytes]) -> int:
+    return functools.reduce(lambda crc, piece: zlib_ng.crc32(piece, crc), stored, 0)
 
 
 def _piece_sizes() -> Iterator[int]:

@@ -1,7 +1,4 @@
-"""A row group, in batches planned from its pages.
-
-pyarrow cannot skip inside a row group: to reach a row, it decodes all those before it.
-"""
+"""A whole row group, in batches planned from its pages. To reach a row, it decodes all before."""
 
 import contextlib
 import itertools
@@ -13,8 +10,9 @@ import pyarrow.parquet as pq
 
 from spill.batches.gather import MIN_ROW_BYTES
 from spill.batches.sizing import least_row_bytes, side_by_side
-from spill.formats.parquet.assembly import ListReader
+from spill.formats.parquet.assembly import ColumnReader
 from spill.formats.parquet.inflating import InflatedChunks
+from spill.formats.parquet.page_table import ListedPages
 from spill.formats.parquet.profile import ChunkPages, Profiler
 from spill.formats.parquet.row_groups import RowGroups
 from spill.formats.parquet.sizes import (
@@ -54,8 +52,9 @@ class GroupCursor(StreamCursor):
     ) -> None:
         super().__init__([as_plain(column) for column in columns], context)
         self._file, self._group, self._wanted = file, group, columns
+        self._tables: dict[int, ListedPages] = {}
         self._leaves = [leaf for column in columns for leaf in file.leaves[column.position]]
-        pages_bytes = context.job.policy.pages_bytes
+        pages_bytes = context.pages_bytes
         self._cap_bytes = max(pages_bytes - _LEAF_BYTES * len(self._leaves), pages_bytes // 4)
         if not file.file.is_remote:
             with file.file.open() as opened:
@@ -137,6 +136,8 @@ class GroupCursor(StreamCursor):
                     opened, chunk, context.batch_bytes // 8, self._admit_page, is_ours
                 )
                 profiles.append(profile := profiler.profile())
+                if is_ours:
+                    self._tables[chunk.leaf] = ListedPages(chunk, profile.first_rows.astype(int))
                 pages = [*filter(None, [chunk.dictionary]), *chunk.data]
                 spans += [(page.header_offset, page.offset + page.stored_bytes) for page in pages]
                 first_rows += [0] * bool(chunk.dictionary)
@@ -164,8 +165,11 @@ class GroupCursor(StreamCursor):
             # With any other buffering, pyarrow holds the whole row group.
             metadata = footer.for_pyarrow([footer.group_bytes(self._group)])
             file = self._file.for_pyarrow(opened.native, metadata, BUFFER_BYTES)
+            grow = self._context.growing(self.purpose)
             lists = {
-                place: ListReader(opened, each.column.field, each.chunks)
+                place: ColumnReader(
+                    opened, each.column, [self._tables[c.leaf] for c in each.chunks], grow
+                )
                 for place, each in enumerate(column_set.columns)
                 if each.is_assembled
             }
@@ -183,15 +187,15 @@ class GroupCursor(StreamCursor):
                 del batch
 
     def _planned_batches(
-        self, file: pq.ParquetReader, column_set: ColumnSet, lists: dict[int, ListReader]
+        self, file: pq.ParquetReader, column_set: ColumnSet, lists: dict[int, ColumnReader]
     ) -> Iterator[pa.RecordBatch]:
         """pyarrow reads the columns that have no place in `lists`."""
         others = [each for place, each in enumerate(column_set.columns) if place not in lists]
         leaves = [chunk.leaf for each in others for chunk in each.chunks]
         converters = converters_of([each.column for each in others])
         schema = schema_of([each.column for each in column_set.columns])
-        checked = [i for i, kind in enumerate(schema.types) if not _is_any_bits_valid(kind)]
-        job, counts = self._context.job, np.diff(self._cuts).tolist()
+        checked = columns_with_rules(schema)
+        job, counts, rows = self._context.job, np.diff(self._cuts).tolist(), range(0)
         batches = file.iter_batches(counts[0], [0], leaves, use_threads=False)
         for count, size in job.checked(zip(counts, self._batch_sizes.tolist(), strict=True)):
             file.set_batch_size(count)
@@ -202,9 +206,9 @@ class GroupCursor(StreamCursor):
                     raise ValueError("a row group has fewer rows than its footer says")
                 batch = converters.to_plain(batch)
                 if lists:
-                    columns = batch.columns
+                    columns, rows = batch.columns, range(rows.stop, rows.stop + batch.num_rows)
                     for place, reader in lists.items():
-                        columns.insert(place, reader.read(batch.num_rows))
+                        columns.insert(place, reader.take(rows, lambda _: None))
                     batch = batch_of(schema, columns, batch.num_rows)
                     del columns
                 validate_leaves(batch.select(checked).columns)
@@ -221,8 +225,10 @@ class GroupCursor(StreamCursor):
         self._context.job.make_room_for_row(batch_bytes, purpose)
 
 
-def _is_any_bits_valid(data_type: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(data_type) or pa.types.is_floating(data_type))
+def columns_with_rules(schema: pa.Schema) -> list[int]:
+    """Those in which not just any bits are valid."""
+    is_number = (pa.types.is_integer(each) or pa.types.is_floating(each) for each in schema.types)
+    return [place for place, is_free in enumerate(is_number) if not is_free]
 
 
 def as_plain(column: Wanted) -> Wanted:

@@ -9,7 +9,7 @@ Differences wrap around at the width of the type.
 import pyarrow as pa
 
 from spill.formats.parquet.hybrid import DAMAGED, unpacked
-from spill.formats.parquet.varints import MAX_VARINT_BYTES, read_varint, write_varint
+from spill.formats.varints import MAX_VARINT_BYTES, read_varint, write_varint
 from spill_kernels import Address, Record, inline, kernel
 from spill_kernels.intrinsics import (
     leading_zeros,
@@ -51,12 +51,13 @@ def encode_deltas(values: pa.Buffer, width: int) -> pa.Buffer | None:
     return out.slice(0, size) if size else None
 
 
-def decode_deltas(data: pa.Buffer, count: int, width: int) -> pa.Buffer:
+def decode_deltas(data: pa.Buffer, count: int, width: int) -> tuple[pa.Buffer, pa.Buffer]:
+    """The values, and what follows them."""
     out, state = allocate(count * width), Deltas(width, count)
-    decode_delta_blocks(state, data.address, data.address + data.size, count, out.address)
+    reached = decode_delta_blocks(state, data.address, data.address + data.size, count, out.address)
     if state.left:
         raise ValueError("a page's values are damaged")
-    return out
+    return out, data[reached - data.address :]
 
 
 @inline

@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-from spill.formats.parquet.shredding import Shreds
-from spill.formats.parquet.varints import write_varint
+from spill.formats.parquet.shredding import PageContents
+from spill.formats.varints import write_varint
 from spill_kernels import Address, Record, inline, kernel
 from spill_kernels.intrinsics import (
     compare_bytes,
@@ -108,18 +108,29 @@ class Dictionary:
     def entries(self) -> pa.Buffer:
         return self._buffers[2].slice(0, self._entry_bytes)
 
-    def encode(self, page: Shreds) -> pa.Buffer | None:
+    def encode(self, page: PageContents) -> pa.Buffer | None:
         """The page's values as indices; or None if they repeat too little, after which stop."""
         count, table = page.value_count, self._table
-        indices = allocate(4 * count)
+        indices = self._indices = allocate(4 * count)
         new_entries = count if self._insists else most_useful_entries(count)
         most_entries = min(table.entry_count + new_entries, _MAX_DICTIONARY_ENTRIES)
-        if not _find_indices(table, page.values, count, most_entries, indices.address):
+        if not _find_indices(table, page.values.address, count, most_entries, indices.address):
             return None
         self.entry_count, self._entry_bytes = table.entry_count, table.entry_bytes
-        bits = max(table.entry_count - 1, 1).bit_length()
-        out = allocate(bits * (count // 8 + 1) + count // 256 + 16)
-        return out.slice(0, _pack_indices(indices.address, count, bits, out.address))
+        return encode_indices(indices, table.entry_count)
+
+    def latest_strings(self) -> pa.Buffer:
+        """Those of the latest page, each just once."""
+        indices, out = self._indices, allocate(self._entry_bytes)
+        fill((is_seen := allocate(self.entry_count)).address, 0, self.entry_count)
+        span = indices.address, indices.size // 4
+        return out.slice(0, _copy_used(self._table, *span, is_seen.address, out.address))
+
+
+def encode_indices(indices: pa.Buffer, entry_count: int) -> pa.Buffer:
+    bits, count = max(entry_count - 1, 1).bit_length(), indices.size // 4
+    out = allocate(bits * (count // 8 + 1) + count // 256 + 16)
+    return out.slice(0, _pack_indices(indices.address, count, bits, out.address))
 
 
 @inline
@@ -202,6 +213,19 @@ def _find_indices(table: _Table, at: Address, count: int, most_entries: int, out
     if table.width == 4:
         return _find_numbers(table, at, count, most_entries, out, 4)
     return _find_numbers(table, at, count, most_entries, out, 8)
+
+
+@kernel
+def _copy_used(table: _Table, indices: Address, count: int, is_seen: Address, out: Address) -> int:
+    total = 0
+    for position in range(count):
+        entry = load32(indices + 4 * position)
+        if load8(is_seen + entry) == 0:
+            store8(is_seen + entry, 1)
+            start = table.entries + load32(table.starts + 4 * entry)
+            copy_bytes(out + total, start, 4 + load32(start))
+            total += 4 + load32(start)
+    return total
 
 
 @kernel

@@ -6,7 +6,7 @@ packed:  groups << 1 | 1, eight values for each group, lowest bits first
 
 import pyarrow as pa
 
-from spill.formats.parquet.varints import read_varint
+from spill.formats.varints import read_varint
 from spill_kernels import Address, Record, inline, kernel
 from spill_kernels.intrinsics import fill_bytes, load64, shift_right, store32, store64
 from spill_kernels.raw import allocate, low_bits, peek

@@ -4,10 +4,9 @@ pyarrow holds a compressed page and its contents whole. Given a mapping of uncom
 decodes them in place, and only the part in use need be resident.
 """
 
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 
-from spill.formats.parquet.contents import page_pieces, stored_pieces
+from spill.formats.parquet.contents import page_pieces, stored_pieces, verify_checksum
 from spill.formats.parquet.footer import with_uncompressed_chunks
 from spill.formats.parquet.metadata import Footer
 from spill.formats.parquet.pages import Page, uncompressed_header
@@ -36,14 +35,6 @@ class InflatedChunks:
     def pieces(self, admit: Callable[[int], None]) -> Iterator[bytes]:
         yield MAGIC
         for header, page, codec in self._pages:
-            self._verify(page)
+            verify_checksum(page, stored_pieces(self._file, page.offset, page.stored_bytes))
             yield header
             yield from page_pieces(self._file, page, codec, admit)
-
-    def _verify(self, page: Page) -> None:
-        if page.crc is not None:
-            crc = 0
-            for piece in stored_pieces(self._file, page.offset, page.stored_bytes):
-                crc = zlib.crc32(piece, crc)
-            if crc != page.crc % 2**32:
-                raise ValueError("a page fails its checksum")

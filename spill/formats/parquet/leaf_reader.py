@@ -1,227 +1,244 @@
-"""One leaf of a list, read some rows at a time as its levels and its values."""
+"""Any rows of one leaf column, as their levels and their values, from just their own pages."""
 
-import functools
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from spill.formats.parquet.delta import decode_deltas
-from spill.formats.parquet.hybrid import decode_indices, decode_levels
-from spill.formats.parquet.pages import DELTA_BINARY_PACKED, Page
-from spill.formats.parquet.profile import ChunkPages
-from spill.formats.parquet.trailer import Readable
-from spill.formats.parquet.varints import read_number
-from spill_kernels import Address, Record, kernel
-from spill_kernels.intrinsics import (
-    bytes_below,
-    count_ones,
-    load32,
-    load64,
-    store32,
-    store64,
-    trailing_zeros,
+from spill.batches.row_sets import Rows, as_array, shifted, split
+from spill.formats.parquet import pages
+from spill.formats.parquet.levels import LevelDecoder, PageRows, Shape
+from spill.formats.parquet.metadata import miscount
+from spill.formats.parquet.page_bytes import PageBytes, may_be_stored_as_is, open_page
+from spill.formats.parquet.page_table import PageTable
+from spill.formats.parquet.pages import Page
+from spill.formats.parquet.stored_types import VALUE_BYTES
+from spill.formats.parquet.values import (
+    Plain,
+    Strings,
+    Values,
+    decode_values,
+    numbers,
+    plain_values,
 )
-from spill_kernels.raw import POOL, allocate, copy_padded, low_bits, store_offset
-from spill_rowformat.parts import assemble
-from spill_rowformat.type_tree import Kind, kind_and_width
+from spill.formats.spans import Spans, read_spans
+from spill.formats.steps import Spend
+from spill.io.files import OpenFile
+from spill_kernels import Int64s
+from spill_kernels.raw import POOL
+
+_LEVEL_BYTES, _INDEX_BYTES, _OFFSET_BYTES = 2, 4, 8
 
 
-class Levels(NamedTuple):
-    """A byte for each, in padded buffers."""
-
-    repetitions: pa.Buffer
-    definitions: pa.Buffer
-
-    @property
-    def span(self) -> tuple[Address, Address, int]:
-        return self.repetitions.address, self.definitions.address, self.repetitions.size
+def held_bytes(table: PageTable) -> int:
+    """What its reader is likely to hold: a page, and the dictionary."""
+    sizes = [(page.is_dictionary, _open_bytes(table, page)) for page in table.likely_pages]
+    return sum(max((n for own, n in sizes if own == kind), default=0) for kind in (True, False))
 
 
-class _Advance(Record):
-    highest_repetition: int
-    highest_definition: int
-    rows_left: int
-    values: int
+def _open_bytes(table: PageTable, page: Page) -> int:
+    physical_type = table.column.physical_type
+    if page.uses_dictionary:
+        value_bytes = _INDEX_BYTES
+    elif physical_type == "BYTE_ARRAY":
+        value_bytes = _OFFSET_BYTES * (1 if page.encoding == pages.PLAIN else 4)
+    else:
+        is_ready = page.encoding == pages.PLAIN and physical_type != "BOOLEAN"
+        value_bytes = 0 if is_ready else VALUE_BYTES.get(physical_type, table.column.length)
+    value_bytes += _LEVEL_BYTES * (not page.is_dictionary)
+    stored_bytes = page.stored_bytes * (table.codec != "UNCOMPRESSED")
+    return stored_bytes + page.uncompressed_bytes + value_bytes * page.values
 
 
 @dataclass
 class _OpenPage:
-    """What is left of it."""
-
-    levels: Levels
-    values: pa.Array
-    is_indices: bool
+    number: int
+    header: Page
+    rows: PageRows
+    body: PageBytes
+    values: Values | None = None
 
 
 class LeafReader:
     """Raises ValueError at damage."""
 
-    def __init__(self, file: Readable, chunk: ChunkPages, value_type: pa.DataType) -> None:
-        self._file, self._chunk, self._type = file, chunk, value_type
-        self._codec = None if chunk.codec == "UNCOMPRESSED" else pa.Codec(chunk.codec)
-        self._highest = chunk.column.max_repetition_level, chunk.column.max_definition_level
-        self._unread: Iterator[Page] = iter(chunk.data)
+    def __init__(
+        self, file: OpenFile, table: PageTable, stored: pa.DataType, grow: Callable[[int], None]
+    ) -> None:
+        """`grow` is told each time that it needs more than `held_bytes`, by how much."""
+        self._file, self._table, self._type, self._grow = file, table, stored, grow
+        column = table.column
+        self._levels = LevelDecoder(column.max_repetition_level, column.max_definition_level)
+        self._width = stored.byte_width if pa.types.is_fixed_size_binary(stored) else 0
+        self._has_plain_numbers = bool(self._width) and column.physical_type != "BOOLEAN"
         self._page: _OpenPage | None = None
-        self._rows_left = chunk.rows
-        self._dictionary: pa.Array | None = None
+        self._dictionary: Plain | None = None
+        self._granted_bytes, self._dictionary_bytes = held_bytes(table), 0
+        self._read_bytes = table.prepare(file, self._admit)
 
-    def read(self, rows: int) -> tuple[list[Levels], pa.Array]:
-        """The levels of the next rows, page by page, and those of their values that are present."""
-        levels, values, advance = [], [], _Advance(*self._highest, rows)
-        # A row may go on into the next page, so only the start of another row ends it.
-        while page := self._page or self._open_next():
-            count = _advance(*page.levels.span, advance)
-            taken, page.values = page.values[: advance.values], page.values[advance.values :]
-            levels.append(Levels(*(each[:count] for each in page.levels)))
-            values.append(self._looked_up(taken) if page.is_indices else taken)
-            if count < page.levels.repetitions.size:
-                page.levels, self._page = Levels(*(each[count:] for each in page.levels)), page
-                break
-            self._page = None
-        self._rows_left -= rows
-        if advance.rows_left or not levels or (self._page and not self._rows_left):
-            raise ValueError("a row group does not have the rows that its footer says")
-        if levels[0].repetitions[0]:
-            raise ValueError("a page's levels are damaged")
-        if len(values) == 1 and page and page.is_indices:
-            return levels, values[0]
-        return levels, pa.concat_arrays(values, POOL)
+    @property
+    def read_bytes(self) -> int:
+        return self._read_bytes + (self._page.body.read_bytes if self._page else 0)
 
-    def _open_next(self) -> _OpenPage | None:
-        if (page := next(self._unread, None)) is None:
+    def take(self, rows: Rows, spend: Spend) -> tuple[list[Shape], pa.Array]:
+        """Their levels, page by page, and those of their values that are present."""
+        shapes, parts, unread = list[Shape](), list[pa.Array](), list[Spans]()
+        may_share = False  # If the parts are to be joined anyway.
+        for own in self._visits(rows):
+            shape, spans = self._current.rows.pick(own)
+            spend(shape.size * (self._width or _OFFSET_BYTES))
+            shapes.append(shape)
+            if (start := self._start_in_file()) is not None:
+                unread.append(Spans(*(start + self._width * each for each in spans)))
+                continue
+            parts += self._read(unread)
+            if len(spans.starts):
+                may_share |= len(own) < len(rows)
+                parts.append(self._values().take(spans, spend, may_share))
+        parts += self._read(unread)
+        if len(parts) == 1 and not may_share:
+            return shapes, parts[0]
+        return shapes, pa.concat_arrays(parts or [pa.array([], self._type)], POOL)
+
+    def locate(self, rows: Rows) -> tuple[Int64s, Int64s]:
+        """Where the values of each row lie in the file, and their size; or 0 and 0.
+
+        Only a row that is just some values, stored as they are and in one place, has such a place.
+        """
+        (offsets, sizes), done, table = np.zeros((2, len(rows)), np.int64), 0, self._table
+        while done < len(rows):
+            number = table.page_of(rows[done])
+            first, stop = table.first_rows[number : number + 2].tolist()
+            own = as_array(split(rows[done:], stop)[0]) - first
+            if is_addressable(table, table.page(self._file, number)):
+                found = slice(done, done + len(own))
+                offsets[found], sizes[found] = self._locate_in(number, own)
+                if own[-1] == stop - first - 1 and self._begins_mid_row(number + 1):
+                    sizes[found.stop - 1] = 0
+            done += len(own)
+        return offsets * (sizes > 0), sizes
+
+    def _locate_in(self, number: int, rows: Int64s) -> tuple[Int64s | int, Int64s | int]:
+        page = self._open(number)
+        if page.body.offset is None or not page.rows.values:
+            return 0, 0
+        levels, values = page.rows.places(np.stack([rows, rows + 1], axis=1).ravel())
+        is_whole = np.diff(levels)[::2] == np.diff(values)[::2]
+        if self._width:
+            self._check_size(page)
+            starts, stops = self._width * values[::2], self._width * values[1::2]
+        else:
+            strings = self._values()
+            assert isinstance(strings, Strings)
+            starts, stops = (
+                strings.offsets[values[::2]] + strings.gap,
+                strings.offsets[values[1::2]],
+            )
+        return page.body.offset + starts, (stops - starts) * is_whole
+
+    @property
+    def _current(self) -> _OpenPage:
+        assert self._page
+        return self._page
+
+    def _visits(self, rows: Rows) -> Iterator[Rows]:
+        """Opens each page that has any of them, and gives those, counted from its first."""
+        table = self._table
+        number = table.page_of(rows[0])
+        while True:
+            first, stop = table.first_rows[number : number + 2].tolist()
+            rows = split(rows, first - self._open(number).rows.begins_mid_row)[1]
+            own, later = split(rows, stop)
+            if len(own):
+                yield shifted(own, -first)
+            is_dense = len(later) and later[0] == stop
+            if len(own) and own[-1] == stop - 1 and (is_dense or self._begins_mid_row(number + 1)):
+                number += 1
+            elif len(later):
+                number = table.page_of(later[0])
+            else:
+                return
+
+    def _begins_mid_row(self, number: int) -> bool:
+        table = self._table
+        if not table.has_rows_across_pages or number == len(table.starts):
+            return False
+        rows, nbytes = table.rows_begun(self._file, table.page(self._file, number), 1, self._admit)
+        self._read_bytes += nbytes
+        return not rows
+
+    def _open(self, number: int) -> _OpenPage:
+        if self._page and self._page.number == number:
+            return self._page
+        table, self._read_bytes, self._page = self._table, self.read_bytes, None
+        header = table.page(self._file, number)
+        self._admit(_open_bytes(table, header))
+        levels, body = open_page(
+            PageBytes.stored(self._file, header), header, table.codec, self._levels.highest
+        )
+        rows = self._levels.decode(levels[0], levels[1], header.values)
+        may_begin_mid_row = table.has_rows_across_pages and table.first_rows[number] > 0
+        stated = table.first_rows[number + 1] - table.first_rows[number]
+        if rows.rows != stated or rows.begins_mid_row > may_begin_mid_row:
+            raise miscount(table.column)
+        self._page = _OpenPage(number, header, rows, body)
+        return self._page
+
+    def _start_in_file(self) -> int | None:
+        """Of the open page's values, if they are best read from there as they are wanted."""
+        page = self._current
+        is_plain = self._has_plain_numbers and page.header.encoding == pages.PLAIN
+        if not (is_plain and page.body.data is None and self._file.is_in_place):
             return None
-        head, body = self._contents(page)
-        if page.level_bytes is None:
-            repetitions, body = _length_prefixed(body)
-            definitions, body = _length_prefixed(body)
-        else:
-            repetitions, definitions = head[: page.level_bytes[0]], head[page.level_bytes[0] :]
-        levels = Levels(
-            decode_levels(repetitions, page.values, self._highest[0]),
-            decode_levels(definitions, page.values, self._highest[1]),
-        )
-        if (count := _count_values(*levels.span, _Advance(*self._highest))) < 0:
-            raise ValueError("a page's levels are damaged")
-        if page.encoding == DELTA_BINARY_PACKED:
-            body = decode_deltas(body, count, self._type.byte_width)
-        decode = (
-            decode_indices if page.uses_dictionary else functools.partial(plain_values, self._type)
-        )
-        return _OpenPage(levels, decode(body, count), page.uses_dictionary)
+        self._check_size(page)
+        return page.body.offset
 
-    def _contents(self, page: Page) -> tuple[pa.Buffer, pa.Buffer]:
-        """The levels, if they are stored apart, and the rest."""
-        stored = pa.py_buffer(self._file.read(page.offset, page.stored_bytes))
-        if page.crc is not None and zlib.crc32(stored) != page.crc % 2**32:
-            raise ValueError("a page fails its checksum")
-        if (split := sum(page.level_bytes or ())) > min(stored.size, page.uncompressed_bytes):
-            raise ValueError("a page's levels run past their end")
-        if self._codec is None or page.raw_bytes == stored.size:
-            return stored[:split], stored[split:]
-        size = page.uncompressed_bytes - split
-        # Arrow would leave the rest of a larger buffer as it found it.
-        if self._codec.name == "snappy" and read_number(stored[split:], 0)[0] != size:
-            raise ValueError("a page is not the size that its header says")
-        return stored[:split], self._codec.decompress(stored[split:], size, memory_pool=POOL)
+    def _check_size(self, page: _OpenPage) -> None:
+        if page.rows.values * self._width > page.body.size:
+            raise ValueError("a page ends too soon")
 
-    def _looked_up(self, indices: pa.Array) -> pa.Array:
+    def _read(self, unread: list[Spans]) -> list[pa.Array]:
+        """In one call, however many pages they are in. It empties the list."""
+        if not unread:
+            return []
+        spans = Spans(*map(np.concatenate, zip(*unread, strict=True)))
+        unread.clear()
+        self._read_bytes += spans.total
+        return [numbers(self._type, read_spans(self._file, 0, spans))] if spans.total else []
+
+    def _values(self) -> Values:
+        page, physical_type = self._current, self._table.column.physical_type
+        page.values = page.values or decode_values(
+            *(page.header, physical_type, self._type, page.body.whole(), page.rows.values),
+            self._entries,
+            lambda nbytes: self._admit(_open_bytes(self._table, page.header) + nbytes),
+        )
+        return page.values
+
+    def _entries(self) -> Plain:
         if self._dictionary is None:
-            if (page := self._chunk.dictionary) is None:
+            if (header := self._table.dictionary(self._file)) is None:
                 raise ValueError("a dictionary is missing")
-            entries = plain_values(self._type, self._contents(page)[1], page.values)
-            self._dictionary = pa.concat_arrays([entries], POOL)
-        kind, width = kind_and_width(self._type)
-        if kind == Kind.BINARY or not len(indices):
-            return pc.take(self._dictionary, indices, memory_pool=POOL)
-        entries, out = self._dictionary.buffers()[1], allocate(width * len(indices))
-        span = indices.buffers()[1].address + 4 * indices.offset, len(indices)
-        if not _look_up(*span, entries.address, len(self._dictionary), width, out.address):
-            raise ValueError("a page's indices are outside its dictionary")
-        return assemble(self._type, len(indices), [None, out], null_count=0)
+            self._dictionary_bytes = _open_bytes(self._table, header)
+            self._admit(_open_bytes(self._table, self._current.header))
+            _, body = open_page(PageBytes.stored(self._file, header), header, self._table.codec)
+            self._dictionary = plain_values(self._type, body.whole(), header.values)
+            self._read_bytes += body.read_bytes
+        return self._dictionary
+
+    def _admit(self, page_bytes: int) -> None:
+        if (more_bytes := page_bytes + self._dictionary_bytes - self._granted_bytes) > 0:
+            self._grow(more_bytes)
+            self._granted_bytes += more_bytes
 
 
-def plain_values(data_type: pa.DataType, data: pa.Buffer, count: int) -> pa.Array:
-    """Numbers stay where they are, and so may be unaligned."""
-    kind, width = kind_and_width(data_type)
-    if count * (4 if kind == Kind.BINARY else width) > data.size:
-        raise ValueError("a page ends too soon")
-    if kind != Kind.BINARY:
-        return assemble(data_type, count, [None, data])
-    offsets, out = allocate(width * (count + 1)), allocate(data.size)
-    end = data.address + data.size
-    if not _split_strings(data.address, end, count, width, offsets.address, out.address):
-        raise ValueError("a page ends too soon")
-    return assemble(data_type, count, [None, offsets, out])
-
-
-def _length_prefixed(data: pa.Buffer) -> tuple[pa.Buffer, pa.Buffer]:
-    stop = 4 + int.from_bytes(data[:4], "little")
-    if stop > data.size:
-        raise ValueError("a page's levels run past their end")
-    return data[4:stop], data[stop:]
-
-
-@kernel
-def _advance(repetitions: Address, definitions: Address, count: int, state: _Advance) -> int:
-    """Pass up to `rows_left` rows, and count their values. Returns how many levels they have."""
-    done, values, rows_left, highest = 0, 0, state.rows_left, state.highest_definition
-    while done < count:
-        starts = bytes_below(repetitions + done, 1) & low_bits(count - done)
-        if count_ones(starts) > rows_left:
-            for _ in range(rows_left):
-                starts &= starts - 1
-            count, starts, rows_left = done + trailing_zeros(starts), 0, 0
-        rows_left -= count_ones(starts)
-        values += count_ones(low_bits(count - done) & ~bytes_below(definitions + done, highest))
-        done += 64
-    state.values, state.rows_left = values, rows_left
-    return count
-
-
-@kernel
-def _count_values(repetitions: Address, definitions: Address, count: int, state: _Advance) -> int:
-    """Returns -1 if a level is too high."""
-    values, too_high, highest = 0, 0, state.highest_definition
-    for word in range((count + 63) >> 6):
-        inside, defined = low_bits(count - 64 * word), definitions + 64 * word
-        too_high |= inside & ~bytes_below(repetitions + 64 * word, state.highest_repetition + 1)
-        too_high |= inside & ~bytes_below(defined, highest + 1)
-        values += count_ones(inside & ~bytes_below(defined, highest))
-    return -1 if too_high else values
-
-
-@kernel
-def _look_up(
-    indices: Address, count: int, entries: Address, entry_count: int, width: int, out: Address
-) -> int:
-    """Of numbers 4 or 8 bytes wide. Returns 0 if an index is too high."""
-    for position in range(count):
-        index = load32(indices + 4 * position)
-        if index >= entry_count:
-            return 0
-        if width == 4:
-            store32(out + 4 * position, load32(entries + 4 * index))
-        else:
-            store64(out + 8 * position, load64(entries + 8 * index))
-    return 1
-
-
-@kernel
-def _split_strings(
-    at: Address, end: Address, count: int, width: int, offsets: Address, out: Address
-) -> int:
-    """From PLAIN byte arrays to Arrow's. Returns 0 if they end too soon."""
-    total = 0
-    store_offset(offsets, width, 0, 0)
-    for index in range(count):
-        if at + 4 > end or at + 4 + load32(at) > end:
-            return 0
-        size = load32(at)
-        copy_padded(out + total, at + 4, size, end)
-        at, total = at + 4 + size, total + size
-        store_offset(offsets, width, index + 1, total)
-    return 1
+def is_addressable(table: PageTable, page: Page) -> bool:
+    """Whether the values of its rows may each be one stretch of the file."""
+    column = table.column
+    return (
+        page.encoding == pages.PLAIN
+        and not page.is_dictionary
+        and column.max_repetition_level <= (column.physical_type != "BYTE_ARRAY")
+        and may_be_stored_as_is(page, table.codec)
+    )

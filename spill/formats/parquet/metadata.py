@@ -42,6 +42,10 @@ _CHUNK = Fields(
     data_offset=(3, 9, I64),
     dictionary_offset=(3, 11, I64),
     definition_counts=(3, 16, 3, LIST),
+    offset_index=(4, I64),
+    offset_index_bytes=(5, I32),
+    column_index=(6, I64),
+    column_index_bytes=(7, I32),
 )
 _STATISTICS = Fields(
     signed_greatest=(3, 12, 1, BINARY),
@@ -62,6 +66,13 @@ class ChunkPlace(NamedTuple):
     offset: int
     definition_levels: int
     """How many different ones there can be, or 0 if it does not say."""
+    offset_index: tuple[int, int] = MISSING, MISSING
+    column_index: tuple[int, int] = MISSING, MISSING
+    """The offset and size of each."""
+
+
+def miscount(column: pq.ColumnSchema) -> ValueError:
+    return ValueError(f"column {column.path!r} does not have the rows that the footer says")
 
 
 class Shared:
@@ -115,12 +126,20 @@ class Footer:
 
     def chunks(self, group: int, leaves: Sequence[int]) -> list[ChunkPlace]:
         places = []
-        for _, codec, *sizes, offset, first, counts in self.chunk_table(
-            range(group, group + 1), leaves
-        )[0].tolist():
+        for row in self.chunk_table(range(group, group + 1), leaves)[0].tolist():
+            _, codec, *sizes, offset, first, counts = row[:-4]
             levels = 0 if counts == MISSING else read_list_header(self.data, counts)[0]
-            offset = first if 0 < first < offset else offset
-            places.append(ChunkPlace._make((_CODECS[codec], *sizes, offset, levels)))
+            offset, indexes = first if 0 < first < offset else offset, (row[-4:-2], row[-2:])
+            places.append(ChunkPlace._make((_CODECS[codec], *sizes, offset, levels, *indexes)))
+        return places
+
+    def checked_chunks(self, group: int, leaves: Sequence[int]) -> list[ChunkPlace]:
+        rows, places = self.groups["rows"][group], self.chunks(group, leaves)
+        for column, place in zip(map(self.columns.__getitem__, leaves), places, strict=True):
+            if place.values < rows or (place.values > rows and not column.max_repetition_level):
+                raise miscount(column)
+            if place.definition_levels not in (0, column.max_definition_level + 1):
+                raise ValueError(f"the metadata of {column.path!r} does not match the schema")
         return places
 
     def chunk_table(self, groups: range, leaves: Sequence[int]) -> NDArray[np.void]:

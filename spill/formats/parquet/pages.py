@@ -1,17 +1,20 @@
 """Page headers: read, since a reader's memory depends on its pages, and written."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from spill.formats.parquet.metadata import ChunkPlace
-from spill.formats.parquet.thrift import FALSE, I32, STRUCT, Struct, read_struct
+from spill.formats.parquet.thrift import FALSE, I32, STRUCT, Struct, read_struct, write_value
 from spill.formats.parquet.thrift_fields import MISSING, Fields
 from spill.formats.parquet.trailer import Readable
 
 DATA_PAGE_V1, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
-PLAIN, RLE, DELTA_BINARY_PACKED, DELTA_BYTE_ARRAY, RLE_DICTIONARY = 0, 3, 5, 7, 8
+PLAIN, RLE, RLE_DICTIONARY, BYTE_STREAM_SPLIT = 0, 3, 8, 9
+DELTA_BINARY_PACKED, DELTA_LENGTH_BYTE_ARRAY, DELTA_BYTE_ARRAY = 5, 6, 7
 INTEGER_BYTES = {"INT32": 4, "INT64": 8}
 _TYPE, _UNCOMPRESSED, _COMPRESSED, _CRC, _DATA_V1, _DICTIONARY, _DATA_V2 = 1, 2, 3, 4, 5, 7, 8
 _VALUES, _V1_ENCODING, _V2_IS_COMPRESSED = 1, 2, 7
@@ -49,11 +52,16 @@ class Page(NamedTuple):
     rows: int | None = None
     level_bytes: tuple[int, int] | None = None  # Of repetitions, then of definitions.
     raw_bytes: int = 0  # How much of its start is never compressed.
-    has_hybrid_levels: bool = True
+    level_encodings: tuple[int, int] = RLE, RLE  # In the same order.
 
     @property
     def uses_dictionary(self) -> bool:
         return self.encoding in _DICTIONARY_ENCODINGS
+
+    def has_hybrid_levels(self, column: pq.ColumnSchema) -> bool:
+        """Writers name any encoding for levels that a column does not have."""
+        highest = column.max_repetition_level, column.max_definition_level
+        return all(e == RLE or not h for e, h in zip(self.level_encodings, highest, strict=True))
 
 
 def pages_of(file: Readable, chunk: ChunkPlace) -> Iterator[Page]:
@@ -89,6 +97,13 @@ def dictionary_entries(header: bytes | pa.Buffer) -> int:
     return int(read_struct(bytes(header))[0][_DICTIONARY][_VALUES])
 
 
+def written_page(data: bytes) -> Page:
+    """The header of one that has just been written, with offsets counted from its start."""
+    header = _HEADER.first(data)
+    assert header
+    return _page(header, 0)
+
+
 def _page(header: list[int], at: int) -> Page:
     (kind, uncompressed_bytes, stored_bytes, crc), (is_raw, length) = header[:4], header[-2:]
     own = header[_OWN_FIELDS.get(kind, slice(0))]
@@ -100,7 +115,7 @@ def _page(header: list[int], at: int) -> Page:
         raw_bytes = repetitions + definitions if is_raw == MISSING else stored_bytes
         return Page(*start, values, encoding, False, rows, (repetitions, definitions), raw_bytes)
     if kind == DATA_PAGE_V1:
-        return Page(*start, own[0], own[1], has_hybrid_levels=own[2:] == [RLE, RLE])
+        return Page(*start, own[0], own[1], level_encodings=(own[3], own[2]))
     return Page(*start, own[0], is_dictionary=True) if own else Page(*start)
 
 
@@ -136,18 +151,26 @@ def uncompressed_header(file: Readable, page: Page) -> bytes:
     return header.to_bytes()
 
 
-def dictionary_header(entries: int, uncompressed_bytes: int, stored_bytes: int) -> bytes:
+def dictionary_header(entries: int, sizes: tuple[int, int], crc: int) -> bytes:
+    """`sizes` are before compression and after."""
     dictionary = Struct.of((_VALUES, I32, entries), (_V1_ENCODING, I32, PLAIN))
-    return _header(DICTIONARY_PAGE, uncompressed_bytes, stored_bytes, _DICTIONARY, dictionary)
+    return _header(DICTIONARY_PAGE, sizes, crc, _DICTIONARY, dictionary.to_bytes())
 
 
-def data_header(levels: int, encoding: int, uncompressed_bytes: int, stored_bytes: int) -> bytes:
+def data_header(levels: int, encoding: int, sizes: tuple[int, int], crc: int) -> bytes:
     """Of version 1, since fastparquet reads no lists from version 2."""
+    return _header(DATA_PAGE_V1, sizes, crc, _DATA_V1, _data_details(levels, encoding))
+
+
+@functools.lru_cache(64)
+def _data_details(levels: int, encoding: int) -> bytes:
     numbers = enumerate((levels, encoding, RLE, RLE), _VALUES)
-    data = Struct.of(*((number, I32, value) for number, value in numbers))
-    return _header(DATA_PAGE_V1, uncompressed_bytes, stored_bytes, _DATA_V1, data)
+    return Struct.of(*((number, I32, value) for number, value in numbers)).to_bytes()
 
 
-def _header(kind: int, uncompressed: int, stored: int, field: int, details: Struct) -> bytes:
-    sizes = (_UNCOMPRESSED, I32, uncompressed), (_COMPRESSED, I32, stored)
-    return Struct.of((_TYPE, I32, kind), *sizes, (field, STRUCT, details)).to_bytes()
+def _header(kind: int, sizes: tuple[int, int], crc: int, field: int, details: bytes) -> bytes:
+    header = bytearray()
+    for value in (kind, *sizes, crc - (crc >> 31 << 32)):  # The first four fields, in turn.
+        header.append(1 << 4 | I32)
+        write_value(header, value, I32)
+    return b"%b%c%b\0" % (bytes(header), (field - _CRC) << 4 | STRUCT, details)

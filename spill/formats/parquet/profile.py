@@ -15,13 +15,13 @@ import pyarrow.parquet as pq
 
 from spill.formats.parquet import pages as encodings
 from spill.formats.parquet.contents import PageStream, page_pieces
-from spill.formats.parquet.metadata import Footer
+from spill.formats.parquet.metadata import Footer, miscount
 from spill.formats.parquet.pages import Page, pages_of
+from spill.formats.parquet.stored_types import VALUE_BYTES
 from spill.formats.parquet.sums import delta_totals, index_totals, level_totals, plain_totals
 from spill.formats.parquet.trailer import Readable
 from spill_kernels import Float64s, Int64s
 
-_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12}
 _OFFSET_BYTES = 4
 _LEVEL_BYTES = 2
 _MAX_MARKS = 1 << 16
@@ -39,15 +39,11 @@ class ChunkPages:
 
     @classmethod
     def read(cls, file: Readable, footer: Footer, group: int, leaves: Sequence[int]) -> list[Self]:
-        rows, chunks = int(footer.groups["rows"][group]), []
-        for leaf, place in zip(leaves, footer.chunks(group, leaves), strict=True):
-            column = footer.columns[leaf]
-            if place.values < rows or (place.values > rows and not column.max_repetition_level):
-                raise ValueError(_miscount(column))
-            if place.definition_levels not in (0, column.max_definition_level + 1):
-                raise ValueError(f"the metadata of {column.path!r} does not match the schema")
-            chunks.append(cls(leaf, column, place.codec, rows, list(pages_of(file, place))))
-        return chunks
+        rows, places = int(footer.groups["rows"][group]), footer.checked_chunks(group, leaves)
+        return [
+            cls(leaf, footer.columns[leaf], place.codec, rows, list(pages_of(file, place)))
+            for leaf, place in zip(leaves, places, strict=True)
+        ]
 
     @functools.cached_property
     def dictionary(self) -> Page | None:
@@ -66,7 +62,7 @@ class ChunkPages:
         """What each level decodes to, but for the bytes of a string."""
         column = self.column
         levels = bool(column.max_definition_level) + bool(column.max_repetition_level)
-        width = _VALUE_BYTES.get(column.physical_type, column.length)
+        width = VALUE_BYTES.get(column.physical_type, column.length)
         return int(_LEVEL_BYTES * levels + (_OFFSET_BYTES if self.has_strings else width))
 
     def likely_string_bytes(self, page: Page) -> float:
@@ -116,7 +112,7 @@ class Profiler:
             parts = [self._guess(page) for page in self._chunk.data]
         else:
             if sum(rows[-1] for rows, _ in parts) != self._chunk.rows:
-                raise ValueError(_miscount(self._chunk.column))
+                raise miscount(self._chunk.column)
         first_rows = np.cumsum([0.0, *(rows[-1] for rows, _ in parts)])
         first_bytes = np.cumsum([0.0, *(sizes[-1] for _, sizes in parts)])
         rows, sizes = (
@@ -168,7 +164,7 @@ class Profiler:
 
         rows = marks
         if chunk.column.max_repetition_level:
-            if not page.has_hybrid_levels:
+            if not page.has_hybrid_levels(chunk.column):
                 raise ValueError("its levels are in the old encoding")
             rows = self._count_levels(stream, page, marks, is_repetition=True)
         if string_bytes is not None:
@@ -241,10 +237,6 @@ class Profiler:
         if stored[-1] > page.uncompressed_bytes or prefixes[-1] > stored[-1] * values[-1]:
             raise ValueError("a page's strings are longer than the page")
         return prefixes + stored
-
-
-def _miscount(column: pq.ColumnSchema) -> str:
-    return f"column {column.path!r} does not have the rows that the footer says"
 
 
 def _by_row(rows: Float64s, sizes: Float64s) -> tuple[Float64s, Float64s]:

@@ -1,5 +1,7 @@
 """A Parquet file's schema and row groups, as its cursors need them."""
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -15,6 +17,7 @@ from spill_kernels.raw import POOL
 from spill_rowformat.plain.converter import running_totals
 
 _COLUMN_BYTES = 2000  # In pyarrow's schemas, and ours.
+_LIKELY_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 24}
 
 
 class RowGroups(DataFile):
@@ -45,6 +48,14 @@ class RowGroups(DataFile):
         if sum(map(len, leaves := leaves_by_field(schema))) != footer.leaf_count:
             raise ValueError("its schema is damaged")
         return schema, leaves
+
+    def likely_bytes(self, group: int, leaves: Sequence[int]) -> int:
+        """Of these chunks once they are decoded, going by the footer alone."""
+        types = (self.footer.columns[leaf].physical_type for leaf in leaves)
+        return sum(
+            max(chunk.uncompressed_bytes, chunk.values * _LIKELY_BYTES.get(physical_type, 8))
+            for physical_type, chunk in zip(types, self.footer.chunks(group, leaves), strict=True)
+        )
 
     def for_pyarrow(
         self, source: pa.NativeFile, metadata: pq.FileMetaData, buffer_bytes: int = 0

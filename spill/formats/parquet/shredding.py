@@ -7,6 +7,10 @@
 Levels are written a byte each and a whole list at a time, so a long list costs two memsets.
 """
 
+from typing import NamedTuple
+
+import pyarrow as pa
+
 from spill_kernels import Address, Record, helper, inline, kernel
 from spill_kernels.intrinsics import (
     fill_bytes,
@@ -19,6 +23,16 @@ from spill_kernels.intrinsics import (
 )
 from spill_kernels.raw import copy_padded, load_unsigned, sign_extend
 from spill_rowformat.type_tree import Kind, TypeNode, first_child, is_null, item_range, next_sibling
+
+
+class PageContents(NamedTuple):
+    rows: int
+    levels: bytes
+    """Encoded."""
+    level_count: int
+    values: pa.Buffer
+    """In PLAIN encoding. Strings are padded."""
+    value_count: int
 
 
 class Shreds(Record):

@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from spill.batches.sizing import least_row_bytes
-from spill.formats.parquet.assembly import can_assemble, decoded_page_bytes
+from spill.formats.parquet.assembly import stored_types_of
 from spill.formats.parquet.contents import STREAMED_CODECS
+from spill.formats.parquet.leaf_reader import held_bytes
+from spill.formats.parquet.page_bytes import CODECS
+from spill.formats.parquet.page_table import ListedPages
+from spill.formats.parquet.pages import DELTA_BYTE_ARRAY
 from spill.formats.parquet.profile import ChunkPages, Profile
 from spill.formats.reading import Wanted
 from spill_kernels import Int64s
@@ -20,6 +24,12 @@ _READER_BYTES = 4000
 _ENTRY_BYTES = 20  # A decoded dictionary has a pointer, a length and an offset for each string.
 # Levels inflate a batch's size, and are gone by the time that it is handed on.
 BATCH_SLACK = 1.4
+# Our own kernels decode a page's levels and indices whole.
+_MAX_PAGE_VALUES = 1 << 21
+
+
+def has_usual_pages(chunk: ChunkPages) -> bool:
+    return chunk.codec in CODECS and all(p.has_hybrid_levels(chunk.column) for p in chunk.data)
 
 
 @dataclass
@@ -38,8 +48,15 @@ class ColumnChunks:
 
     @functools.cached_property
     def is_assembled(self) -> bool:
-        """Whether our own kernels can read it, rather than pyarrow."""
-        return can_assemble(self.column.field, self.chunks)
+        """Whether our own kernels will read it, as they do lists faster than pyarrow."""
+        if not all(chunk.column.max_repetition_level for chunk in self.chunks):
+            return False
+        pages = [page for chunk in self.chunks for page in chunk.pages]
+        return (
+            all(has_usual_pages(chunk) for chunk in self.chunks)
+            and all(p.values <= _MAX_PAGE_VALUES and p.encoding != DELTA_BYTE_ARRAY for p in pages)
+            and bool(stored_types_of(self.column, [chunk.column for chunk in self.chunks]))
+        )
 
     @property
     def page_bytes(self) -> int:
@@ -73,7 +90,8 @@ def _sets_within(columns: Sequence[ColumnChunks], cap_bytes: int) -> list[Column
     column_sets: list[ColumnSet] = []
     for column in columns:
         size, inflated_size = sum(map(_reader_bytes, column.chunks)), _inflated_bytes(column.chunks)
-        size += sum(map(decoded_page_bytes, column.chunks)) * column.is_assembled
+        if column.is_assembled:
+            size = sum(held_bytes(ListedPages(chunk)) + _READER_BYTES for chunk in column.chunks)
         is_inflated = size > cap_bytes and inflated_size < size * 3 // 4
         size = inflated_size if is_inflated else size
         if (

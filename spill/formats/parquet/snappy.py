@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from spill.formats.parquet.varints import read_number, write_number
+from spill.formats.varints import read_number, write_number
 from spill_kernels import Address, Record, kernel
 from spill_kernels.intrinsics import copy_bytes, load8, store8
 from spill_kernels.raw import low_bits, peek
@@ -33,6 +33,16 @@ def block_header(uncompressed_bytes: int) -> bytes:
 def literal_tag(size: int) -> bytes:
     """What goes before bytes that a block holds as they are."""
     return struct.pack("<BI", 63 << 2, size - 1) if size else b""
+
+
+def is_one_literal(head: bytes, size: int) -> bool:
+    """Whether a block that starts so goes on with this many bytes, just as they are."""
+    stated, at = read_number(head + b"\0", 0)
+    tag, length = head[at : at + 1], int.from_bytes(head[at + 1 :], "little")
+    if stated != size or not tag or tag[0] & 3 != _LITERAL:
+        return False
+    width = max((tag[0] >> 2) - 59, 0)
+    return len(head) == at + 1 + width and (length if width else tag[0] >> 2) == size - 1
 
 
 def elements_of(block: pa.Buffer) -> pa.Buffer:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spill.formats.parquet.varints import read_number, write_number
+from spill.formats.varints import read_number, write_number
 
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID = range(1, 14)
 _FIXED_SIZES = {BYTE: 1, DOUBLE: 8, UUID: 16}

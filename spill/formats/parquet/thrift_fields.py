@@ -18,7 +18,7 @@ from spill.formats.parquet.thrift import (
     UUID,
     read_list_header,
 )
-from spill.formats.parquet.varints import read_varint
+from spill.formats.varints import read_varint
 from spill_kernels import Address, Int64s, Record, address_of, helper, inline, kernel
 from spill_kernels.intrinsics import load8, load64, read_file, store64
 from spill_kernels.raw import allocate

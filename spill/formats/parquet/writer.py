@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import marshal
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,14 +11,15 @@ import pyarrow.parquet as pq
 
 from spill.errors import check_choice
 from spill.formats.parquet import annotations, footer
-from spill.formats.parquet.chunks import GroupEncoder, can_encode, leaves_of
-from spill.formats.parquet.footer import Chunk
+from spill.formats.parquet.chunks import MAX_PAGE_ROWS, GroupEncoder, can_encode, leaves_of
+from spill.formats.parquet.footer import Chunk, PlacedGroup
+from spill.formats.parquet.joining import Column, GroupJoiner, RowGroup
 from spill.formats.parquet.leaves import leaf_types, leaves_by_field
 from spill.formats.parquet.thrift import STRUCT, Struct, read_struct
 from spill.formats.parquet.trailer import MAGIC, TRAILER
-from spill.formats.writing import Encoder, Piece
+from spill.formats.writing import Encoder, FileOptions, Piece
 from spill.io.staging import OutputFile
-from spill.runtime.tail import Tail
+from spill.runtime.tail import Shelf, Tail
 from spill_kernels.raw import POOL, moved
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.parts import empty_batch
@@ -29,7 +31,7 @@ COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 _GROUPS_BETWEEN_TRIALS = 32
 # With more columns, chunks are short, and pyarrow sets about each one faster.
 _MAX_OWN_SCALARS = 64
-_MAX_PAGE_ROWS, _MAX_PAGE_LEVELS = 1 << 17, 1 << 19
+_MAX_PAGE_LEVELS = 1 << 18
 # pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to
 # this size of dictionary, and takes 20 to 30 MB at the default size, which is just past a step.
 _MAX_DICTIONARY_BYTES = 500_000
@@ -41,11 +43,13 @@ class ParquetEncoder(Encoder):
     table_bytes = 6_000_000
     dictionary_copies = 6
     column_bytes = 6000
+    has_compression_levels = has_row_groups = True
 
-    def __init__(self, schema: PlainSchema, compression: str | None) -> None:
-        super().__init__(schema)
-        self._compression = compression or "snappy"
+    def __init__(self, schema: PlainSchema, options: FileOptions) -> None:
+        super().__init__(schema, options)
+        self._compression, self._level = options.compression or "snappy", options.compression_level
         check_choice("compression", self._compression, COMPRESSIONS)
+        self._codec = options.codec("lz4_raw" if self._compression == "lz4" else self._compression)
         if not schema.converters:
             raise UnsupportedTypeError("a Parquet file needs at least one column")
         self._check_storable("Parquet", _reads_back)
@@ -75,6 +79,13 @@ class ParquetEncoder(Encoder):
         self._template = self._template.changed({footer.FILE_ROW_GROUPS: (STRUCT, [])})
         self._template_bytes = len(self._template.to_bytes()) + 64
         self._leaves = leaves_by_field(schema.original)
+        self._columns = list(map(Column, leaves, templates))
+        self._sorting = []
+        for column, descends in options.sorted_by:
+            leaf = self._leaves[column].start
+            if pa.types.is_nested(schema.plain[column].type) or leaf in unordered:
+                break
+            self._sorting.append(footer.sorting_column(leaf, descends))
         self._ours = [
             index
             for index, span in enumerate(self._leaves)
@@ -109,8 +120,16 @@ class ParquetEncoder(Encoder):
         else:
             yield self._encode_group(batches, others, trim_heap)
 
+    def in_groups(
+        self, pieces: Iterator[Piece], most_bytes: float, hold: Callable[[int], None]
+    ) -> Iterator[Piece]:
+        assert self.group_rows
+        joiner = GroupJoiner(self._columns, self._codec, self.new_shelf)
+        return joiner.groups(pieces, self.group_rows, most_bytes, hold)
+
     def open(self, file: OutputFile) -> "_ParquetWriter":
-        return _ParquetWriter(file, self._template, self._template_bytes, self.new_tail())
+        template = self._template, self._template_bytes
+        return _ParquetWriter(file, *template, self._sorting, self.new_shelf)
 
     def _encode_group(
         self, batches: list[pa.RecordBatch], others: pa.Table, trim_heap: Callable[[], None]
@@ -121,7 +140,9 @@ class ParquetEncoder(Encoder):
             others, dictionary_paths, self._page_rows(batches), trim_heap
         )
         ours = [self._our_tree.bind(batch.select(self._ours)) for batch in batches]
-        encoder, tried_paths = GroupEncoder(ours, self._compression, trim_heap), {*dictionary_paths}
+        whole_bytes = sum(batch.get_total_buffer_size() for batch in batches)
+        encoder = GroupEncoder(ours, whole_bytes, self._codec, trim_heap)
+        tried_paths = set(dictionary_paths)
         chunks: list[Chunk] = []
         for index, leaves in enumerate(self._leaves):
             if own := self._our_leaves.get(index):
@@ -133,15 +154,16 @@ class ParquetEncoder(Encoder):
             path for path, keep, chunk in outcomes if keep or chunk.gains_by_dictionary
         ]
         rows = sum(batch.num_rows for batch in batches)
-        return Piece(rows, sum(chunk.nbytes for chunk in chunks) + 64, chunks)
+        group = RowGroup(chunks, [[page for chunk in chunks for page in chunk.pages]])
+        return Piece(rows, sum(chunk.nbytes for chunk in chunks) + 64, group)
 
     def _page_rows(self, batches: list[pa.RecordBatch]) -> int:
         """pyarrow holds a page's levels, and ends it by its values, of which nulls have none."""
         if not self._other_lists:
-            return _MAX_PAGE_ROWS
+            return MAX_PAGE_ROWS
         lists = (self._lists_tree.bind(batch.select(self._other_lists)) for batch in batches)
         nbytes, rows = sum(map(bound_bytes, lists)), sum(map(len, batches))
-        return min(rows * _MAX_PAGE_LEVELS // max(nbytes, 1) + 1, _MAX_PAGE_ROWS)
+        return min(rows * _MAX_PAGE_LEVELS // max(nbytes, 1) + 1, MAX_PAGE_ROWS)
 
     def _encode_with_pyarrow(
         self,
@@ -154,7 +176,12 @@ class ParquetEncoder(Encoder):
             file := _PageCollector(trim_heap),
             table.schema,
             compression=self._compression,
+            compression_level=self._level,
             use_dictionary=dictionary_paths,
+            # Pages that are recoded as their groups are joined become ours, which are of version 1.
+            data_page_version="1.0" if self.group_rows else "2.0",
+            write_page_index=True,
+            write_page_checksum=True,
             dictionary_pagesize_limit=_MAX_DICTIONARY_BYTES,
             write_statistics=self._statistics_paths,
             store_schema=False,
@@ -167,31 +194,57 @@ class ParquetEncoder(Encoder):
 
 
 class _ParquetWriter:
+    """The indexes of all groups go together before the footer, since readers fetch them at once."""
+
     def __init__(
-        self, file: OutputFile, template: Struct, template_bytes: int, groups: Tail
+        self,
+        file: OutputFile,
+        template: Struct,
+        template_bytes: int,
+        sorting: list[Struct],
+        new_shelf: Callable[[], Shelf],
     ) -> None:
-        self._file, self._template, self._groups = file, template, groups
+        self._file, self._template, self._sorting = file, template, sorting
+        self._groups, self._indexes = Tail(new_shelf()), Tail(new_shelf())
         self._rows = self._group_count = 0
-        self.footer_bytes = template_bytes + 16
+        self._template_bytes, self._sorting_bytes = template_bytes + 16, 16 * len(sorting)
+        self._metadata_bytes = 0
         file.append([MAGIC])
 
     @property
+    def footer_bytes(self) -> int:
+        """With room for the next group's sorting columns, of which a piece knows nothing."""
+        sorting_bytes = self._sorting_bytes * (self._group_count + 1)
+        return self._template_bytes + self._metadata_bytes + sorting_bytes
+
+    @property
     def held_bytes(self) -> int:
-        return self._groups.held_bytes
+        return self._groups.held_bytes + self._indexes.held_bytes
 
     def add(self, piece: Piece) -> None:
-        group = footer.place_row_group(piece.contents, piece.rows, self._file.size)
-        self._file.append([page for chunk in piece.contents for page in chunk.pages])
-        self._groups.append(group)
+        group, indexes = PlacedGroup.of(piece.contents.chunks, piece.rows, self._file.size)
+        for buffers in piece.contents.writes:
+            self._file.append(buffers)
+        self._groups.append(marshal.dumps(tuple(group)))
+        self._indexes.append(indexes)
         self._rows, self._group_count = self._rows + piece.rows, self._group_count + 1
-        self.footer_bytes += len(group)
+        self._metadata_bytes += piece.nbytes - group.stored_bytes
 
     def finish(self) -> None:
+        index_start = self._file.size
+        for part in self._indexes.drained():
+            self._file.append([part])
         start = self._file.size
         before, after = footer.footer_around(self._template, self._group_count, self._rows)
-        for part in itertools.chain([before], self._groups.drained(), [after]):
-            self._file.append([part])
-        self._file.append([TRAILER.pack(self._file.size - start, MAGIC)])
+        self._file.append([before])
+        for part in self._groups.drained():
+            stream, written = io.BytesIO(part), []
+            while stream.tell() < len(part):
+                group = PlacedGroup(*marshal.load(stream))
+                written.append(group.to_bytes(index_start, self._sorting))
+                index_start += group.index_bytes
+            self._file.append(written)
+        self._file.append([after, TRAILER.pack(self._file.size + len(after) - start, MAGIC)])
 
 
 class _PageCollector(io.RawIOBase):

@@ -66,20 +66,24 @@ class CheckedBlock:
 
     def read_spans(self, base: int, starts: Int64s, stops: Int64s, size: int) -> pa.Buffer:
         """Ascending spans, counted from `base`, end to end. `size` is the sum of their lengths."""
+        data = allocate(size)
+        self.check_spans(base, starts, stops, data.address)
+        return data
+
+    def check_spans(self, base: int, starts: Int64s, stops: Int64s, out: Address = 0) -> None:
+        """And copy them, if there is somewhere to."""
         self._reader.file.fetch(
             starts, stops, self.entry.offset + base, margin=self.container.range_bytes
         )
         if len(starts) > 1:
             self._reader.file.will_need(starts, stops, self.entry.offset + base)
-        data = allocate(size)
-        result = _read_spans(self._block, base, starts, stops, len(starts), data.address)
+        result = _read_spans(self._block, base, starts, stops, len(starts), out)
         if result == _UNREADABLE:
             self._reader.file.read(self.entry.offset + base + int(starts[0]), 1)  # For its error.
             raise ValueError("part of it cannot be read")
         if result == _DAMAGED:
             raise self.container.failed_checksum(self.entry)
         self._reader.bytes_read += result
-        return data
 
 
 @kernel
@@ -113,6 +117,8 @@ def _read_spans(
                 ):
                     return _DAMAGED
                 checked += step
-            copy_bytes(out, block.window + at - low, size)
-            at, out = at + size, out + size
+            if out != 0:
+                copy_bytes(out, block.window + at - low, size)
+                out += size
+            at += size
     return total

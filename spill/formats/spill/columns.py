@@ -34,14 +34,14 @@ class Layout:
         self.has_offsets = kind == Kind.BINARY
 
     def held_bytes(self, entry: BlockEntry) -> int:
-        if self._is_sparse(entry):
+        if self.is_sparse(entry):
             return entry.length // 128 + entry.rows // 8
         return entry.length + 2 * entry.body_bytes  # Its buffers may be moved into alignment.
 
     def open(self, block: CheckedBlock) -> "StoredColumn":
-        return (_SparseColumn if self._is_sparse(block.entry) else _WholeColumn)(block, self)
+        return (SparseColumn if self.is_sparse(block.entry) else _WholeColumn)(block, self)
 
-    def _is_sparse(self, entry: BlockEntry) -> bool:
+    def is_sparse(self, entry: BlockEntry) -> bool:
         return self.width > 0 and not entry.is_compressed
 
 
@@ -68,7 +68,7 @@ class _WholeColumn:
         return Located(sizes + self._width, lambda part: _take(self._array, rows[part]))
 
 
-class _SparseColumn:
+class SparseColumn:
     """Only its validity is held."""
 
     def __init__(self, block: CheckedBlock, layout: Layout) -> None:
@@ -96,19 +96,30 @@ class _SparseColumn:
         width = self._layout.width
         if not self._layout.has_offsets:
             return Located(width, lambda part: self._take_values(rows[part]))
-        if isinstance(rows, range):
-            offsets = self._read(self._offsets_start, range(rows.start, rows.stop + 1), 1)
-        else:
-            offsets = self._read(self._offsets_start, rows, 2)
-        ends = np.frombuffer(offsets, f"<i{width}").astype(np.int64, copy=False)
-        self._check(ends[0] >= 0 and ends[-1] <= self._data_bytes and (ends[1:] >= ends[:-1]).all())
-        starts, stops = (
-            (ends[:-1], ends[1:]) if isinstance(rows, range) else ends.reshape(-1, 2).T.copy()
-        )
+        starts, stops = self._ends(rows)
         return Located(
             stops - starts + width,
             lambda part: self._take_bytes(rows[part], starts[part], stops[part]),
         )
+
+    def addresses(self, rows: Rows) -> tuple[Int64s, Int64s]:
+        """As a `Locator` gives them, for a column that has offsets."""
+        starts, stops = self._ends(rows)
+        self._block.check_spans(self._data_start, starts, stops)
+        is_present = 1 if self._is_valid is None else np.asarray(_take(self._is_valid, rows))
+        return self._block.entry.offset + self._data_start + starts, (stops - starts) * is_present
+
+    def _ends(self, rows: Rows) -> tuple[Int64s, Int64s]:
+        if isinstance(rows, range):
+            offsets = self._read(self._offsets_start, range(rows.start, rows.stop + 1), 1)
+        else:
+            offsets = self._read(self._offsets_start, rows, 2)
+        ends = np.frombuffer(offsets, f"<i{self._layout.width}").astype(np.int64, copy=False)
+        self._check(ends[0] >= 0 and ends[-1] <= self._data_bytes and (ends[1:] >= ends[:-1]).all())
+        starts, stops = (
+            (ends[:-1], ends[1:]) if isinstance(rows, range) else ends.reshape(-1, 2).T.copy()
+        )
+        return starts, stops
 
     def _take_values(self, rows: Rows) -> pa.Array:
         data = self._read(self._data_start, rows, 1)

@@ -12,13 +12,14 @@ from spill.batches.sizing import stops_by_size
 from spill.blocks.block import HEADER, codec_tagged
 from spill.blocks.container import ContainerReader
 from spill.expressions.pruning import Bounds
-from spill.formats.reading import Context, Cursor, DataFile, StoredPart, Wanted, schema_of
+from spill.formats.reading import Context, Cursor, DataFile, Locator, StoredPart, Wanted, schema_of
 from spill.formats.spill.checked_block import WINDOW_BYTES, BlockReader, CheckedBlock
-from spill.formats.spill.columns import Layout, StoredColumn
+from spill.formats.spill.columns import Layout, SparseColumn, StoredColumn
 from spill.formats.spill.table import TableFooter, is_stored_lazily
 from spill.formats.windows import admit_row
-from spill.io.files import InputFile
+from spill.io.files import InputFile, OpenFile
 from spill.runtime.decoding import JointDecoder
+from spill_kernels import Int64s
 from spill_memory import format_size
 from spill_rowformat.decoder import RowDecoder
 from spill_rowformat.parts import batch_of
@@ -55,6 +56,17 @@ class SpillTableFile(DataFile):
     def cursor(self, groups: range, columns: Sequence[Wanted], context: Context) -> Cursor:
         return _SpillCursor(self, groups.start, columns, context)
 
+    def addressed_bytes(self, group: int, column: Wanted) -> int:
+        entry, layout = (
+            self.container.entries(group)[column.position],
+            self.layouts[column.position],
+        )
+        is_as_stored = column.is_lazy or column.position not in self.lazy_columns
+        return entry.body_bytes * (is_as_stored and layout.has_offsets and layout.is_sparse(entry))
+
+    def locator(self, group: int, column: Wanted, context: Context) -> Locator | None:
+        return _SpillLocator(self, group, column) if self.addressed_bytes(group, column) else None
+
     def stored_parts(self) -> Iterator[StoredPart]:
         with self.file.open() as opened:
             for group in range(len(self.container.segment_rows)):
@@ -73,6 +85,19 @@ class SpillTableFile(DataFile):
     def _read(self, offset: int, size: int) -> memoryview:
         with self.file.open() as opened:
             return memoryview(opened.read(offset, size))
+
+
+class _SpillLocator(Locator):
+    def __init__(self, file: SpillTableFile, group: int, column: Wanted) -> None:
+        self._file, self._column = file, column
+        self._entry = file.container.entries(group)[column.position]
+        self._layout = file.layouts[column.position]
+        self.working_bytes = WINDOW_BYTES + self._layout.held_bytes(self._entry)
+
+    def locate(self, file: OpenFile, rows: Rows) -> tuple[Int64s, Int64s]:
+        self._file.footer.teach_orders(self._column.position, self._column.converter)
+        block = CheckedBlock(BlockReader(file, self._file.container), self._entry)
+        return SparseColumn(block, self._layout).addresses(rows)
 
 
 class _SpillCursor(Cursor):

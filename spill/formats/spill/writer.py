@@ -10,7 +10,7 @@ from spill.errors import check_choice
 from spill.formats.ipc.writer import survives_ipc
 from spill.formats.spill.statistics import Statistics
 from spill.formats.spill.table import RANGE_BYTES, stream_schemas, table_sections
-from spill.formats.writing import Encoder, Piece
+from spill.formats.writing import Encoder, FileOptions, Piece
 from spill.io.staging import OutputFile
 from spill_compression import CODECS, Compressor
 from spill_rowformat.parts import batch_of
@@ -23,9 +23,9 @@ class SpillEncoder(Encoder):
     stores_lazy_rows = True
     dictionary_copies = 2
 
-    def __init__(self, schema: PlainSchema, compression: str | None) -> None:
-        super().__init__(schema)
-        check_choice("compression", codec := compression or "none", CODECS)
+    def __init__(self, schema: PlainSchema, options: FileOptions) -> None:
+        super().__init__(schema, options)
+        check_choice("compression", codec := options.compression or "none", CODECS)
         self._check_storable("A .spill file", survives_ipc, needs_items=False)
         # A reader holds all of a compressed segment.
         self.batches_per_piece = 8 if codec == "none" else 1

@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
-from spill.formats.parquet import delta, leaf_reader
+from spill.formats.parquet import delta
+from spill.formats.parquet import values as values_module
 from support.guard_page import guarded
 
 LEAF = "x.list.element"
@@ -106,10 +107,10 @@ def test_we_read_pyarrows_deltas(seed, tmp_path, monkeypatch):
         data_page_version=str(rng.choice(["1.0", "2.0"])),
     )
     monkeypatch.setattr(
-        leaf_reader, "decode_deltas", lambda *page: calls.append(1) or delta.decode_deltas(*page)
+        values_module, "decode_deltas", lambda *page: calls.append(1) or delta.decode_deltas(*page)
     )
     assert spill.scan(path).to_reader().read_all().equals(pq.read_table(path))
-    assert calls
+    assert calls or not count
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 33, 128, 129, 130, 257])
@@ -117,7 +118,7 @@ def test_we_read_pyarrows_deltas(seed, tmp_path, monkeypatch):
 def test_every_remainder_of_a_block_comes_back(dtype, count):
     values = random_integers(np.random.default_rng(count), dtype, count, 26)
     encoded = delta.encode_deltas(guarded(values.tobytes()), values.itemsize)
-    decoded = delta.decode_deltas(guarded(encoded.to_pybytes()), count, values.itemsize)
+    decoded, _ = delta.decode_deltas(guarded(encoded.to_pybytes()), count, values.itemsize)
     assert decoded.to_pybytes() == values.tobytes()
 
 
@@ -129,7 +130,7 @@ def test_damaged_deltas_are_refused_or_stay_in_bounds():
         data = bytearray(sound[: rng.choice([len(sound), rng.randrange(1, len(sound))])])
         data[rng.randrange(min(len(data), rng.choice([30, 9999])))] = rng.randrange(256)
         try:
-            assert delta.decode_deltas(guarded(data), 300, 8).size == values.nbytes
+            assert delta.decode_deltas(guarded(data), 300, 8)[0].size == values.nbytes
         except ValueError:
             errors += 1
     assert 1500 < errors < 3000

@@ -7,12 +7,15 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
-from spill.formats.parquet import leaf_reader
-from spill.formats.parquet.assembly import ListReader, can_assemble
+from spill.formats.parquet import values
+from spill.formats.parquet.assembly import ColumnReader
 from spill.formats.parquet.leaves import leaves_by_field
 from spill.formats.parquet.metadata import Footer
+from spill.formats.parquet.page_table import ListedPages
 from spill.formats.parquet.profile import ChunkPages
+from spill.formats.reading import Wanted
 from spill.io.files import InputFile
+from spill_rowformat.plain import converter_of
 from support.guard_page import guarded
 from support.random_lists import random_field, random_value
 
@@ -21,10 +24,10 @@ def write_random_file(rng, path, rows, compressions):
     while True:
         field = random_field(rng, "x", rng.randint(1, 3), ("list", "large", "fixed", "map"))
         nulls = rng.choice([0, 0.1, 0.8])
-        values = pa.array([random_value(rng, field, nulls) for _ in range(rows)], field.type)
+        lists = pa.array([random_value(rng, field, nulls) for _ in range(rows)], field.type)
         try:
             pq.write_table(
-                pa.table([values], pa.schema([field])),
+                pa.table([lists], pa.schema([field])),
                 path,
                 compression=rng.choice(compressions),
                 data_page_version=rng.choice(["1.0", "2.0"]),
@@ -40,18 +43,18 @@ def write_random_file(rng, path, rows, compressions):
 
 def read_in_steps(rng, path, replace_reads=None):
     parquet = pq.ParquetFile(path)
-    field, left = parquet.schema_arrow.field(0), parquet.metadata.num_rows
+    field, rows = parquet.schema_arrow.field(0), range(parquet.metadata.num_rows)
     with InputFile.at(path).open() as file:
         (leaves,) = leaves_by_field(parquet.schema_arrow)
         chunks = ChunkPages.read(file, Footer(file), 0, leaves)
-        assert can_assemble(field, chunks)
         if replace_reads:
             file.read = replace_reads(file.read)
-        reader, parts = ListReader(file, field, chunks), []
-        while left:
-            parts.append(reader.read(count := min(rng.choice([1, 5, 64, 1000]), left)))
+        column = Wanted(0, field, converter_of(field))
+        reader, parts = ColumnReader(file, column, list(map(ListedPages, chunks)), int), []
+        while rows:
+            parts.append(reader.take(rows[: rng.choice([1, 5, 64, 1000])], int))
             parts[-1].validate()
-            left -= count
+            rows = rows[len(parts[-1]) :]
     return pa.chunked_array(parts)
 
 
@@ -90,7 +93,7 @@ def test_damaged_pages_give_an_error_or_sound_arrays(seed, tmp_path):
 def test_an_index_beyond_the_dictionary_is_an_error(tmp_path, monkeypatch):
     pq.write_table(pa.table({"tokens": [[5, 6, 5]]}), path := tmp_path / "t.parquet")
     indices = pa.array([0, 2, 0], pa.uint32())
-    monkeypatch.setattr(leaf_reader, "decode_indices", lambda data, count: indices)
+    monkeypatch.setattr(values, "decode_indices", lambda data, count: indices)
     with pytest.raises(spill.InputError, match="outside its dictionary"):
         spill.scan(path).to_reader().read_all()
 

@@ -1,4 +1,4 @@
-"""The varints of Thrift and of Parquet's encodings: seven bits to a byte, the lowest first.
+"""The varints of Parquet and of ORC: seven bits to a byte, the lowest first.
 
 Kernels use `read_varint` and `write_varint`, and Python the other two.
 """

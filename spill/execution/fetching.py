@@ -1,0 +1,147 @@
+"""A column that was left in its files takes the place of its addresses."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from spill.batches.gather import MIN_ROW_BYTES
+from spill.batches.sizing import SomeColumns, compact, held_bytes, stops_by_size
+from spill.execution.operator import Operator, Tasks, Transform
+from spill.execution.packing import Select
+from spill.execution.rows import Stamp
+from spill.execution.sort import Sort
+from spill.runtime.job import Job
+from spill.runtime.tasks import Task, abandon, drained
+from spill.sources.payload import Payload
+from spill_kernels import Int64s
+from spill_rowformat.parts import schema_at
+
+_ADDRESS = pa.field("address", pa.int64())
+# A batch as it is read, and as it is put in order with the rows that had no address.
+_FETCHING_BATCHES = 2
+
+
+class Fetch(Operator):
+    """The column goes last.
+
+    If reads turn out slow, the rest of the rows are put in the order of the files, fetched so, and
+    sorted back, which spills them as they would have been had they never been left.
+    """
+
+    fills_parts = True
+
+    def __init__(
+        self, source: Operator, column: int, payload: Payload, may_give_way: bool = True
+    ) -> None:
+        kept = [index for index in range(len(source.schema)) if index != column]
+        super().__init__(schema_at(source.schema, kept).append(payload.field), source)
+        self._column, self._payload, self._may_give_way = column, payload, may_give_way
+        self._kept = SomeColumns(source.schema, kept)
+        self._instead: Operator | None = None
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        job.close_at_end(self._payload.close)
+
+    def tasks(self) -> Tasks:
+        batches = self.job.run(self.inputs[0].tasks(), feeds_tasks=True)
+        try:
+            parts = self._parts(batches)
+            for part in parts:
+                yield self._task(part)
+                if self._may_give_way and self._payload.is_slow:
+                    self._instead = self._in_file_order(itertools.chain.from_iterable(parts))
+                    yield from self._instead.tasks()
+        finally:
+            abandon(batches)
+
+    def close(self) -> None:
+        if self._instead is not None:
+            self._instead.close()
+        if self._may_give_way:  # Otherwise it has only borrowed it.
+            self._payload.close()
+        super().close()
+
+    def _parts(self, batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+        """Each makes about a part of the output, once it is fetched."""
+        part, part_bytes, held = list[pa.RecordBatch](), 0, 0
+        for batch in filter(len, batches):
+            ends, start = self._sizes(batch).cumsum(), 0
+            while start < len(batch):
+                before, room_bytes = ends[start - 1] if start else 0, self.job.part_bytes()
+                stop = int(ends.searchsorted(before + room_bytes - part_bytes, "right"))
+                if (stop := max(stop, start + (not part))) > start:
+                    part.append(compact(batch[start:stop]))
+                    part_bytes, held = (
+                        part_bytes + ends[stop - 1] - before,
+                        held + held_bytes(part[-1]),
+                    )
+                if (start := stop) < len(batch) or held > self.job.batch_bytes:
+                    yield part
+                    part, part_bytes, held = [], 0, 0
+            del batch
+        if part:
+            yield part
+
+    def _sizes(self, batch: pa.RecordBatch) -> Int64s:
+        other_bytes = (batch.nbytes - batch.column(self._column).nbytes) // len(batch)
+        return self._payload.sizes(batch.column(self._column)) + max(other_bytes, MIN_ROW_BYTES)
+
+    def _task(self, part: list[pa.RecordBatch]) -> Task[pa.RecordBatch]:
+        sizes = list(map(self._sizes, part))
+        (task,) = self.job.as_tasks(drained(part), lambda: sys.maxsize)
+        nbytes = int(sum(map(np.sum, sizes)))
+        room_bytes = self.job.policy.held_row_room_bytes(int(max(map(np.max, sizes))))
+        working_bytes = nbytes + _FETCHING_BATCHES * self.job.batch_bytes + room_bytes
+        task = task.through(functools.partial(self._fetched, sizes), working_bytes)
+        purpose = f"fetching a row of {self._payload.field.name!r}"
+        return replace(task, nbytes=nbytes, purpose=purpose, room_bytes=room_bytes)
+
+    def _fetched(
+        self, sizes: list[Int64s], batches: Iterator[pa.RecordBatch]
+    ) -> Iterator[pa.RecordBatch]:
+        """They are all read first, so that one look at the files shows that none has changed."""
+        fetched = []
+        for batch, own in zip(batches, sizes, strict=True):
+            kept, addressed = self._kept.of(batch), batch.column(self._column)
+            stops = self.job.checked(stops_by_size(own, self.job.batch_bytes))
+            for start, stop in itertools.pairwise(itertools.chain([0], stops)):
+                values, read_bytes = self._payload.fetch(addressed[start:stop])
+                self.job.count("input_bytes", read_bytes)
+                fetched.append(compact(kept[start:stop]).append_column(self._payload.field, values))
+                del values
+        self._payload.check_unchanged()
+        yield from drained(fetched)
+
+    def _in_file_order(self, rest: Iterator[pa.RecordBatch]) -> Operator:
+        count = len(self.inputs[0].schema)
+        keyed = _WithAddress(Stamp(_Given(self.inputs[0].schema, rest)), self._column)
+        by_address = Sort(keyed, [(count + 1, False)], name="ordering addresses")
+        fetched = Fetch(by_address, self._column, self._payload, may_give_way=False)
+        restored = Sort(fetched, [(count - 1, False)], name="fetched rows")
+        for operator in (last := Select(restored, [*range(count - 1), count + 1])).walk():
+            operator.prepare(self.job)
+        return last
+
+
+class _Given(Operator):
+    def __init__(self, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
+        super().__init__(schema)
+        self._batches = batches
+
+    def tasks(self) -> Tasks:
+        return self.regrouped(self._batches)
+
+
+class _WithAddress(Transform):
+    def __init__(self, source: Operator, column: int) -> None:
+        super().__init__(source.schema.append(_ADDRESS), source)
+        self._column = column
+
+    def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        yield batch.append_column(_ADDRESS, batch.column(self._column).flatten()[0])
