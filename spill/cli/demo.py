@@ -32,7 +32,9 @@ def run_demo(memory_bytes: int, table_bytes: int, folder: str | None) -> None:
     with tempfile.TemporaryDirectory(prefix="spill-demo-", dir=folder) as scratch:
         source, result = Path(scratch, "samples.parquet"), Path(scratch, "sorted.parquet")
         click.echo(f"Making {row_count:,} nested rows, {format_size(table_bytes)} in memory.")
-        with pq.ParquetWriter(source, _rows(np.arange(1)).schema, use_dictionary=False) as writer:
+        # In pages of version 2, the vectors would stay in the file, and little would be spilled.
+        options = {"use_dictionary": False, "data_page_version": "1.0"}
+        with pq.ParquetWriter(source, _rows(np.arange(1)).schema, **options) as writer:
             for batch in _table(row_count):
                 writer.write_batch(batch)
 

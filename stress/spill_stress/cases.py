@@ -175,6 +175,8 @@ def make_case(seed: int, operator: str | None = None) -> Case:
         is_measured=size == "measured",
         is_child=is_child,
     )
+    if output == "parquet" and rng.random() < 0.2:
+        output_options["row_group_size"] = row_count(relation) // choose(rng, [1, 2, 9]) + 1
     if operator:
         stream = Layout("arrows" if is_child else "stream", choose(rng, [50, 200]))
         job = Job([stream], [], limit_bytes // 2 if is_child else 4 * limit_bytes, "reader")

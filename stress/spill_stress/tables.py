@@ -65,6 +65,7 @@ def _write_parquet(table: pa.Table, layout: Layout, path: Path) -> None:
         data_page_size=layout.page_bytes,
         dictionary_pagesize_limit=layout.page_bytes,
         write_batch_size=min(layout.page_bytes // 100, 1024),
+        write_page_index=layout.page_bytes == 20_000,
         data_page_version="1.0" if layout.writer == "pyarrow 1" else "2.0",
     )
 

@@ -191,7 +191,7 @@ PAYLOAD_KINDS: dict[str, Callable[[Rng], tuple[pa.Array, Dress]]] = {
     "giants": lambda rng: (_rare_giants(rng), _as_it_is),
     "view": lambda rng: (_text(rng, _POOL_ROWS, 40), _view),
     "dictionary": lambda rng: (_text(rng, _POOL_ROWS, 200), pc.dictionary_encode),
-    "embedding": lambda rng: (_vectors(rng, 256), _as_it_is),
+    "embedding": lambda rng: (_vectors(rng, 300), _as_it_is),
     "tensor": lambda rng: (_vectors(rng, 64), _tensor),
     "tokens": lambda rng: (_lists(rng, _POOL_ROWS, 200, lambda n: _tokens(rng, n)), _as_it_is),
     "events": lambda rng: (_lists(rng, _POOL_ROWS, 12, lambda n: _events(rng, n)), _as_it_is),

@@ -84,10 +84,10 @@ def test_contiguous_matches_across_batches(open_reader):
     assert 270 <= reader.metrics.payload_rows <= 400
 
 
-def test_alternating_matches(open_reader, suffix):
+def test_alternating_matches(open_reader):
     (reader := open_reader()).set_read_schema(predicate=PARITY == 0)
     assert_gives(reader, IDS[::2])
-    assert reader.metrics.payload_rows == (ROWS if suffix == ".parquet" else ROWS // 2)
+    assert reader.metrics.payload_rows == ROWS // 2
 
 
 def test_matches_are_intersected_with_the_selection(open_reader):

@@ -31,7 +31,8 @@ def cli(*arguments, **options):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     path = tmp_path_factory.mktemp("input") / "large.parquet"
-    workloads.write("embeddings", 0.3, str(path))
+    # In pages of this version, its vectors cannot be left in the file, and so are spilled.
+    pq.write_table(workload("embeddings", 300), path, 20_000, data_page_version="1.0")
     return path
 
 
@@ -153,7 +154,7 @@ def test_the_limit_holds_as_seen_from_outside(name, tmp_path):
     reported = json.loads(stats.read_text())
     assert run.peak_bytes <= 256_000_000
     assert reported["peak_memory_bytes"] == pytest.approx(run.peak_bytes, rel=0.02)
-    assert reported["spilled_bytes"] > 0
+    assert (reported["spilled_bytes"] > 0) == (name != "embeddings")  # They stay in the file.
     assert pq.read_table(output).equals(table.sort_by("key"))
 
 

@@ -83,6 +83,7 @@ STEPS = {
 
 @pytest.mark.parametrize("layout", ["parquet 1.0", "parquet 2.0", "parquet ours", "arrow", "spill"])
 @pytest.mark.parametrize("kind", ["list", "fixed", "tensor", "binary", "text"])
+@pytest.mark.sampled(2)
 def test_a_sort_moves_only_addresses(kind, layout, tmp_path, manager):
     plan = spill.scan(write_input(tmp_path, kind, layout)).sort("key")
     assert is_left(plan)
@@ -94,6 +95,7 @@ def test_a_sort_moves_only_addresses(kind, layout, tmp_path, manager):
 
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 @pytest.mark.parametrize("layout", ["parquet 2.0", "spill"])
+@pytest.mark.sampled(3)
 def test_plans_give_the_same_rows_either_way(layout, step, tmp_path, manager):
     plan = step(spill.scan(write_input(tmp_path, "list", layout)))
     assert is_left(plan)
@@ -138,7 +140,8 @@ class SlowDisk(filesystem.FileSystem):
         time.sleep(0.002)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [3, 1])
+@pytest.mark.sampled(2)
 def test_slow_reads_give_way_to_spilling(threads, tmp_path, manager, monkeypatch):
     table = pa.concat_tables([wide_table("fixed")] * 6)
     plan = spill.scan(path := write_file(tmp_path / "t.arrow", table, 2000)).shuffle(seed=1)

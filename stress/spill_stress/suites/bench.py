@@ -54,10 +54,10 @@ class Bench:
         return pa.ListArray.from_arrays(np.arange(rows + 1) * _DIMENSIONS, values)
 
     def save(self, table: pa.Table, name: str = "in.parquet", **options: Any) -> str:
-        """Returns its path, quoted for a command."""
+        """Returns its path, quoted for a command. By default, no column can be left in Parquet."""
         (path := self.folder / name).parent.mkdir(exist_ok=True)
         if path.suffix == ".parquet":
-            pq.write_table(table, path, **options)
+            pq.write_table(table, path, **{"data_page_version": "1.0"} | options)
         else:
             with pa.ipc.new_stream(path, table.schema) as writer:
                 writer.write_table(table, **options)

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from spill_stress.suites.bench import Bench, by_key, check, hard_case
 from spill_stress.tables import read_output
@@ -18,6 +19,26 @@ def _one_row_group(bench: Bench) -> pa.Table:
 def one_row_group(bench: Bench) -> None:
     """A gigabyte of embeddings in one row group."""
     bench.sorts(table := _one_row_group(bench), bench.save(table, row_group_size=len(table)))
+
+
+@hard_case
+def left_in_the_file(bench: Bench) -> None:
+    """The same in pages that are not compressed, into row groups larger than the limit."""
+    table = _one_row_group(bench)
+    bench.sorts(table, source := bench.save(table, data_page_version="2.0"))
+    check(not bench.stats["spilled_bytes"], "nothing is spilled")
+    output = bench.spill(f"sort {source} --by key --row-group-size 300000", "out.parquet")
+    bench.expect(output, by_key(table))
+    check(pq.read_metadata(output).row_group(0).num_rows == 300_000, "groups have their size")
+
+
+@hard_case
+def orc_stripes(bench: Bench) -> None:
+    """The same in ORC's usual stripes of 64 MiB, and back to ORC."""
+    orc, table = importlib.import_module("pyarrow.orc"), _one_row_group(bench)
+    orc.write_table(table, path := bench.folder / "in.orc", compression="snappy")
+    output = bench.spill(f"sort {path} --by key", "out.orc")
+    check(orc.read_table(output).equals(by_key(table)), "the rows are right")
 
 
 @hard_case

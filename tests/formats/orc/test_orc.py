@@ -1,5 +1,6 @@
 """ORC, against pyarrow's reading and writing of whole files."""
 
+import functools
 import random
 
 import numpy as np
@@ -21,6 +22,7 @@ def write_stripes(path, table, rows, **options):
     return path
 
 
+@functools.cache
 def numbered(count=10_000):
     ids = np.arange(count)
     return pa.table(

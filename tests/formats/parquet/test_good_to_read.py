@@ -1,5 +1,6 @@
 """What we write to help readers: indexes, checksums, sorting columns and row groups."""
 
+import functools
 import random
 
 import duckdb
@@ -19,6 +20,7 @@ from support.random_data import random_batch, random_schema
 from support.values import rows_of
 
 
+@functools.cache
 def mixed_table(count=120_000):
     rng, ids = np.random.default_rng(1), np.arange(count)
     words = pa.array([f"word {n}" for n in range(count)])
@@ -47,7 +49,7 @@ def group_rows(path):
 
 @pytest.mark.parametrize("size", [900, 50_000, 10**9])
 @pytest.mark.parametrize("compression", ["snappy", "zstd", "lz4", "none"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_groups_of_an_asked_size(compression, size, tmp_path):
     table, path = mixed_table(), tmp_path / "t.parquet"
     options = {"row_group_size": size, "compression": compression, "sync": False}
@@ -72,7 +74,7 @@ def test_groups_of_an_asked_size(compression, size, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(200))
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(25)
 def test_groups_of_any_type_from_many_pieces(seed, tmp_path):
     rng, path = random.Random(seed), tmp_path / "t.parquet"
     schema = random_schema(rng, 3, depth=2)

@@ -49,7 +49,7 @@ def check_selections(rng, path, memory="64MB"):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 3000, 30))
-@pytest.mark.sampled(25)
+@pytest.mark.sampled(50)
 def test_files_of_every_layout_from_pyarrow_and_from_us(first_seed, tmp_path):
     path, exact = tmp_path / "t.parquet", 0
     for rng in map(random.Random, range(first_seed, first_seed + 30)):
@@ -88,7 +88,7 @@ def everyday_table(rng, count):
 
 @pytest.mark.parametrize("codec", ["uncompressed", "snappy", "zstd", "gzip", "lz4", "brotli"])
 @pytest.mark.parametrize("writer", ["duckdb 1", "duckdb 2", "polars", "fastparquet", "int96"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(7)
 def test_files_from_other_writers(writer, codec, tmp_path, monkeypatch):
     rng, path = random.Random(writer + codec), tmp_path / "t.parquet"
     table = everyday_table(rng, 2500)
@@ -109,12 +109,13 @@ def test_files_from_other_writers(writer, codec, tmp_path, monkeypatch):
 
 
 @each_public_file
+@pytest.mark.sampled(3)
 def test_public_files(path):
     if path.suffix == ".parquet":
         try:
             expected = collect(spill.scan(path))
         except (spill.InputError, spill.MemoryLimitError):
-            return  # Other tests say which files are to be refused.
+            pytest.skip("it cannot be read whole either")
         with spill.open_reader(path, memory="256MB") as reader:
             for rows in selections(random.Random(1), len(expected)) if len(expected) else ():
                 wanted = pa.concat_tables(
@@ -178,6 +179,7 @@ def test_a_scattered_filter_reads_under_a_tenth_of_the_payload(writer, tmp_path)
     "condition",
     ["id BETWEEN 150000 AND 150010", "name = 'n0222222' OR id = 3", "rare IS NOT NULL", "x < 0"],
 )
+@pytest.mark.sampled(5)
 def test_the_column_index_rules_out_pages(condition, writer, tmp_path):
     ids, path = np.arange(300_000), tmp_path / "t.parquet"
     table = pa.table(
