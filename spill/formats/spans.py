@@ -35,8 +35,9 @@ class Spans(NamedTuple):
             starts, stops = starts[is_kept], stops[is_kept]
         if len(starts) < 2:
             return cls(starts, stops)
-        is_apart = starts[1:] != stops[:-1]
-        return cls(starts[np.append(True, is_apart)], stops[np.append(is_apart, True)])
+        is_apart = np.ones(len(starts) + 1, np.bool_)
+        np.not_equal(starts[1:], stops[:-1], out=is_apart[1:-1])
+        return cls(starts[is_apart[:-1]], stops[is_apart[1:]])
 
     @classmethod
     def of_rows(cls, rows: Rows) -> Self:
@@ -62,7 +63,8 @@ class Spans(NamedTuple):
         )
 
     def scaled(self, factor: int) -> Self:
-        return self.of(self.starts * factor, self.stops * factor)
+        kept = slice(None if factor else 0)
+        return type(self)(self.starts[kept] * factor, self.stops[kept] * factor)
 
     def indices(self) -> Int64s:
         totals = running_totals(self.sizes)

@@ -4,10 +4,12 @@ run:     count << 1,      the value, in whole bytes
 packed:  groups << 1 | 1, eight values for each group, lowest bits first
 """
 
+import numpy as np
 import pyarrow as pa
 
+from spill.formats.spans import Spans
 from spill.formats.varints import read_varint
-from spill_kernels import Address, Record, inline, kernel
+from spill_kernels import Address, Record, address_of, inline, kernel
 from spill_kernels.intrinsics import fill_bytes, load64, shift_right, store32, store64
 from spill_kernels.raw import allocate, low_bits, peek
 
@@ -25,6 +27,9 @@ class Hybrid(Record):
     run_left: int
     repeated: int  # The run's value, or -1 if it is packed.
     spare_bytes: int  # Of the latest run, in whole groups after the last value.
+    # If set, the start and stop of each wanted stretch, and then a stop that is never reached.
+    # Runs outside them are passed over, and their part of the output is left as it is.
+    wanted: Address
 
 
 def decode_levels(data: pa.Buffer, count: int, highest: int) -> pa.Buffer:
@@ -32,9 +37,12 @@ def decode_levels(data: pa.Buffer, count: int, highest: int) -> pa.Buffer:
     return _decode_all(data, Hybrid(highest.bit_length(), 1, count), "levels")
 
 
-def decode_indices(data: pa.Buffer, count: int) -> pa.Array:
-    """They follow a byte that gives their width."""
+def decode_indices(data: pa.Buffer, count: int, wanted: Spans | None = None) -> pa.Array:
+    """They follow a byte that gives their width. Any but the `wanted` ones may be garbage."""
     state = Hybrid(data[0] if data.size else MAX_WIDTH + 1, 4, count)
+    if wanted is not None:
+        edges = np.full((len(wanted.starts) + 1, 2), count + 1)
+        edges[:-1, 0], edges[:-1, 1], state.wanted = *wanted, address_of(edges)
     out = _decode_all(data[1:], state, "indices")
     return pa.Array.from_buffers(pa.uint32(), count, [None, out])
 
@@ -80,6 +88,16 @@ def _unpack(state: Hybrid, at: Address, end: Address, count: int, out: Address) 
             store32(out + 4 * index, unpacked(at, end, index, width))
 
 
+@inline
+def _is_wanted(state: Hybrid, count: int) -> bool:
+    """Whether any of the next values is."""
+    if state.wanted == 0:
+        return True
+    while load64(state.wanted + 8) <= state.decoded:
+        state.wanted += 16
+    return load64(state.wanted) < state.decoded + count
+
+
 @kernel
 def decode_hybrid(state: Hybrid, at: Address, end: Address, room: int, out: Address) -> Address:
     """Up to `room` values. Returns how far it has read, or DAMAGED."""
@@ -99,14 +117,16 @@ def decode_hybrid(state: Hybrid, at: Address, end: Address, room: int, out: Addr
             at, state.run_left = data + size, min(stated, state.left)
             state.spare_bytes = (header & 1) * ((stated - state.run_left) >> 3) * width
         count = min(state.run_left, room - state.decoded)
+        is_wanted = _is_wanted(state, count)
         if state.repeated < 0:
             count = min(count, 8 * (end - at) // width) if width else count
             count = count if count == state.run_left else count & ~7
-            _unpack(state, at, end, count, out)
+            if is_wanted:
+                _unpack(state, at, end, count, out)
             at += (count * width + 7) >> 3
         elif state.out_bytes == 1:
             fill_bytes(out, state.repeated, count)
-        else:
+        elif is_wanted:
             value = state.repeated
             for index in range(count):
                 store32(out + 4 * index, value)

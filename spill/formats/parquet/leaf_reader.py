@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from spill.batches.row_sets import Rows, as_array, shifted, split
 from spill.formats.parquet import pages
-from spill.formats.parquet.levels import LevelDecoder, PageRows, Shape
+from spill.formats.parquet.levels import EvenRows, LevelDecoder, PageRows, Shape
 from spill.formats.parquet.metadata import miscount
 from spill.formats.parquet.page_bytes import PageBytes, may_be_stored_as_is, open_page
 from spill.formats.parquet.page_table import PageTable
@@ -22,6 +22,7 @@ from spill.formats.parquet.values import (
     numbers,
     plain_values,
 )
+from spill.formats.parquet.vector_runs import VectorRun, Vectors, vector_run
 from spill.formats.spans import Spans, read_spans
 from spill.formats.steps import Spend
 from spill.io.files import OpenFile
@@ -29,11 +30,14 @@ from spill_kernels import Int64s
 from spill_kernels.raw import POOL
 
 _LEVEL_BYTES, _INDEX_BYTES, _OFFSET_BYTES = 2, 4, 8
+# Pages of rows this wide are many, and have few bytes of levels.
+_VECTOR_BYTES, _MAX_RUN_PAGES = 256, 64
 
 
 def held_bytes(table: PageTable) -> int:
     """What its reader is likely to hold: a page, and the dictionary."""
-    sizes = [(page.is_dictionary, _open_bytes(table, page)) for page in table.likely_pages]
+    distinct = {page[2:]: page for page in table.likely_pages}.values()
+    sizes = [(page.is_dictionary, _open_bytes(table, page)) for page in distinct]
     return sum(max((n for own, n in sizes if own == kind), default=0) for kind in (True, False))
 
 
@@ -58,6 +62,12 @@ class _OpenPage:
     rows: PageRows
     body: PageBytes
     values: Values | None = None
+    run: VectorRun | None = None
+    """If it stands for some of the pages after it too."""
+
+    @property
+    def count(self) -> int:
+        return len(self.run.offsets) if self.run else 1
 
 
 class LeafReader:
@@ -89,7 +99,10 @@ class LeafReader:
             shape, spans = self._current.rows.pick(own)
             spend(shape.size * (self._width or _OFFSET_BYTES))
             shapes.append(shape)
-            if (start := self._start_in_file()) is not None:
+            if run := self._current.run:
+                unread.append(Spans.of(*run.spans_of(own)))
+                continue
+            if (start := self._start_in_file(self._current)) is not None:
                 unread.append(Spans(*(start + self._width * each for each in spans)))
                 continue
             parts += self._read(unread)
@@ -108,19 +121,24 @@ class LeafReader:
         """
         (offsets, sizes), done, table = np.zeros((2, len(rows)), np.int64), 0, self._table
         while done < len(rows):
-            number = table.page_of(rows[done])
-            first, stop = table.first_rows[number : number + 2].tolist()
+            number, count = table.page_of(rows[done]), 1
+            if may_have_places := is_addressable(table, table.page(self._file, number)):
+                page = self._open(number, rows[-1])
+                number, count = page.number, page.count
+            first, stop = table.first_rows[[number, number + count]].tolist()
             own = as_array(split(rows[done:], stop)[0]) - first
-            if is_addressable(table, table.page(self._file, number)):
+            if may_have_places:
                 found = slice(done, done + len(own))
-                offsets[found], sizes[found] = self._locate_in(number, own)
-                if own[-1] == stop - first - 1 and self._begins_mid_row(number + 1):
+                offsets[found], sizes[found] = self._locate_in(page, own)
+                if own[-1] == stop - first - 1 and self._begins_mid_row(number + count):
                     sizes[found.stop - 1] = 0
             done += len(own)
         return offsets * (sizes > 0), sizes
 
-    def _locate_in(self, number: int, rows: Int64s) -> tuple[Int64s | int, Int64s | int]:
-        page = self._open(number)
+    def _locate_in(self, page: _OpenPage, rows: Int64s) -> tuple[Int64s | int, Int64s | int]:
+        if page.run:
+            spans = page.run.spans_of(rows)
+            return spans.starts, spans.sizes
         if page.body.offset is None or not page.rows.values:
             return 0, 0
         levels, values = page.rows.places(np.stack([rows, rows + 1], axis=1).ravel())
@@ -147,18 +165,19 @@ class LeafReader:
         table = self._table
         number = table.page_of(rows[0])
         while True:
-            first, stop = table.first_rows[number : number + 2].tolist()
-            rows = split(rows, first - self._open(number).rows.begins_mid_row)[1]
+            page = self._open(number, rows[-1])
+            number = page.number + page.count
+            first, stop = int(table.first_rows[page.number]), int(table.first_rows[number])
+            rows = split(rows, first - page.rows.begins_mid_row)[1]
             own, later = split(rows, stop)
             if len(own):
                 yield shifted(own, -first)
             is_dense = len(later) and later[0] == stop
-            if len(own) and own[-1] == stop - 1 and (is_dense or self._begins_mid_row(number + 1)):
-                number += 1
-            elif len(later):
-                number = table.page_of(later[0])
-            else:
+            if len(own) and own[-1] == stop - 1 and (is_dense or self._begins_mid_row(number)):
+                continue
+            if not len(later):
                 return
+            number = table.page_of(later[0])
 
     def _begins_mid_row(self, number: int) -> bool:
         table = self._table
@@ -168,26 +187,44 @@ class LeafReader:
         self._read_bytes += nbytes
         return not rows
 
-    def _open(self, number: int) -> _OpenPage:
-        if self._page and self._page.number == number:
+    def _open(self, number: int, last_row: int) -> _OpenPage:
+        """`last_row` is the last that is wanted for now."""
+        if self._page and 0 <= number - self._page.number < self._page.count:
             return self._page
-        table, self._read_bytes, self._page = self._table, self.read_bytes, None
-        header = table.page(self._file, number)
-        self._admit(_open_bytes(table, header))
-        levels, body = open_page(
-            PageBytes.stored(self._file, header), header, table.codec, self._levels.highest
-        )
+        self._read_bytes, self._page = self.read_bytes, None
+        self._page = page = self._load(number)
+        stop = min(self._table.page_of(last_row) + 1, number + _MAX_RUN_PAGES)
+        if stop > number + 1 and (first := self._as_vectors(page)):
+            numbers = range(number, stop)
+            page.run = vector_run(self._file, self._table, numbers, first, self._vectors_in)
+            self._read_bytes += page.run.read_bytes
+        return page
+
+    def _load(self, number: int) -> _OpenPage:
+        table = self._table
+        self._admit(_open_bytes(table, header := table.page(self._file, number)))
+        stored = PageBytes.stored(self._file, header)
+        levels, body = open_page(stored, header, table.codec, self._levels.highest)
         rows = self._levels.decode(levels[0], levels[1], header.values)
         may_begin_mid_row = table.has_rows_across_pages and table.first_rows[number] > 0
         stated = table.first_rows[number + 1] - table.first_rows[number]
         if rows.rows != stated or rows.begins_mid_row > may_begin_mid_row:
             raise miscount(table.column)
-        self._page = _OpenPage(number, header, rows, body)
-        return self._page
+        return _OpenPage(number, header, rows, body)
 
-    def _start_in_file(self) -> int | None:
-        """Of the open page's values, if they are best read from there as they are wanted."""
-        page = self._current
+    def _vectors_in(self, number: int) -> Vectors | None:
+        header = self._table.page(self._file, number)
+        is_cheap = header.crc is None and is_addressable(self._table, header)
+        return self._as_vectors(self._load(number)) if is_cheap else None
+
+    def _as_vectors(self, page: _OpenPage) -> Vectors | None:
+        row_bytes = page.rows.length * self._width if isinstance(page.rows, EvenRows) else 0
+        if row_bytes < _VECTOR_BYTES or (offset := self._start_in_file(page)) is None:
+            return None
+        return Vectors(offset, row_bytes)
+
+    def _start_in_file(self, page: _OpenPage) -> int | None:
+        """Of its values, if they are best read from there as they are wanted."""
         is_plain = self._has_plain_numbers and page.header.encoding == pages.PLAIN
         if not (is_plain and page.body.data is None and self._file.is_in_place):
             return None

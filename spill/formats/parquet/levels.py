@@ -13,7 +13,7 @@ from spill_kernels.intrinsics import bytes_below, count_ones, trailing_zeros
 from spill_kernels.raw import allocate, fill, low_bits
 
 MAX_LEVEL = 127
-_MAX_REMEMBERED_BYTES = 1 << 16
+_REMEMBERED_PAGES, _MAX_REMEMBERED_BYTES = 4, 1 << 14
 
 
 class Levels(NamedTuple):
@@ -99,7 +99,7 @@ class _Counts(Record):
 class LevelDecoder:
     """For the pages of one column.
 
-    Pages of vectors have the same bytes for their levels, so all but the first go undecoded.
+    Pages of as many vectors have the same bytes for their levels, so only the first is decoded.
     """
 
     def __init__(self, highest_repetition: int, highest_definition: int) -> None:
@@ -115,7 +115,7 @@ class LevelDecoder:
         key = bytes(repetitions), bytes(definitions), count
         found = self._even.get(key) or self._decoded(repetitions, definitions, count)
         if isinstance(found, EvenRows):
-            self._even = {key: found}
+            self._even = dict([*self._even.items()][1 - _REMEMBERED_PAGES :]) | {key: found}
         return found
 
     def _decoded(self, repetitions: pa.Buffer, definitions: pa.Buffer, count: int) -> PageRows:

@@ -29,6 +29,7 @@ from spill.formats.parquet.trailer import MAGIC, TRAILER, Readable
 
 _CODECS = "UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "LZ4_HADOOP", "ZSTD", "LZ4"
 _ROWS_FIELD_BYTES = 12  # With the header of the field after it.
+_FEW_LEAVES = 200
 _FILE = Fields(schema=(2, LIST), rows=(3, I64), groups=(4, LIST), orders=(7, LIST))
 _ELEMENT = Fields(type=(1, I32), children=(5, I32), converted=(6, I32), logical=(10, STRUCT))
 _ORDER = Fields(by_type=(1, STRUCT), of_floats=(2, STRUCT))
@@ -113,6 +114,7 @@ class Footer:
             _shared[rest] = shared = Shared(self.for_pyarrow([]))
         self.shared, self.without_groups, self.columns = shared, shared.metadata, shared.columns
         self.leaf_count = len(self.columns)
+        self._latest: tuple[int, list[ChunkPlace]] = -1, []
 
     def for_pyarrow(self, groups: Sequence[bytes]) -> pq.FileMetaData:
         """With these row groups in place of the file's."""
@@ -125,6 +127,17 @@ class Footer:
         return self.data[self._group_starts[group] : self._group_starts[group + 1]]
 
     def chunks(self, group: int, leaves: Sequence[int]) -> list[ChunkPlace]:
+        """Each cursor of a group asks for some, so those of a narrow one are found together."""
+        if self.leaf_count > _FEW_LEAVES:
+            return self._chunks(group, leaves)
+        if (latest := self._latest)[0] != group:
+            try:
+                self._latest = latest = group, self._chunks(group, range(self.leaf_count))
+            except (ValueError, IndexError):  # The damage may be to a column that nobody wants.
+                return self._chunks(group, leaves)
+        return [latest[1][leaf] for leaf in leaves]
+
+    def _chunks(self, group: int, leaves: Sequence[int]) -> list[ChunkPlace]:
         places = []
         for row in self.chunk_table(range(group, group + 1), leaves)[0].tolist():
             _, codec, *sizes, offset, first, counts = row[:-4]

@@ -1,6 +1,6 @@
 """Which page of a column chunk holds which rows: by its offset index, or else by its pages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -42,6 +42,14 @@ class PageTable:
 
     def dictionary(self, file: Readable) -> Page | None:
         raise NotImplementedError
+
+    def likenesses(self, numbers: range) -> tuple[Int64s, Sequence[Hashable]]:
+        """A place in each of these pages, and all that is known of it but for where it is.
+
+        Two that are alike in that, and in their bytes from there to their values, have one shape.
+        """
+        own = slice(numbers.start, numbers.stop)
+        return self.starts[own], (self.stops[own] - self.starts[own]).tolist()
 
     def page_of(self, row: int) -> int:
         return int(self.first_rows.searchsorted(row, "right")) - 1
@@ -127,6 +135,11 @@ class ListedPages(PageTable):
         if self.first_rows[-1] != self._chunk.rows:
             raise miscount(self.column)
         return int(counts[:, 1].sum())
+
+    def likenesses(self, numbers: range) -> tuple[Int64s, Sequence[Hashable]]:
+        """From after their headers, whose statistics differ."""
+        pages = self._chunk.data[numbers.start : numbers.stop]
+        return np.array([page.offset for page in pages]), [page[2:] for page in pages]
 
     def page(self, file: Readable, number: int) -> Page:
         return self._chunk.data[number]

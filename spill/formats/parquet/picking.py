@@ -16,6 +16,7 @@ from spill.formats.parquet.leaf_reader import held_bytes
 from spill.formats.parquet.page_bytes import CODECS
 from spill.formats.parquet.page_index import OffsetIndex
 from spill.formats.parquet.page_table import IndexedPages, ListedPages, PageTable
+from spill.formats.parquet.pages import pages_of
 from spill.formats.parquet.profile import ChunkPages
 from spill.formats.parquet.row_groups import RowGroups
 from spill.formats.parquet.sizes import BATCH_SLACK, has_usual_pages
@@ -53,7 +54,9 @@ def paged_column(
             continue
         if _touches_most_pages(first_wanted, rows, chunk.stored_bytes):
             _fetch(opened, chunk.offset, chunk.offset + chunk.stored_bytes)
-        (pages,) = ChunkPages.read(opened, footer, group, [leaf])
+        pages = ChunkPages(
+            leaf, footer.columns[leaf], chunk.codec, rows, [*pages_of(opened, chunk)]
+        )
         if not has_usual_pages(pages):
             return None
         tables.append(table := ListedPages(pages))

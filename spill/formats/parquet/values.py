@@ -22,6 +22,8 @@ from spill_rowformat.plain.converter import running_totals
 from spill_rowformat.type_tree import MAX_ITEMS
 
 _LENGTH_BYTES = 4
+# For less than one in this many of its indices, a page is not decoded whole.
+_SPARSE_SHARE = 32
 _ENDS_TOO_SOON = "a page ends too soon"
 _BAD_INDEX = "a page's indices are outside its dictionary"
 
@@ -72,15 +74,20 @@ class Strings(NamedTuple):
 Plain: TypeAlias = Numbers | Strings
 
 
-class Indices(NamedTuple):
-    data: pa.Buffer
-    dictionary: Plain
+class Indices:
+    def __init__(self, encoded: pa.Buffer, count: int, dictionary: Plain) -> None:
+        self._encoded, self._count, self._dictionary = encoded, count, dictionary
+        self._decoded: pa.Buffer | None = None
 
     def take(self, spans: Spans, spend: Spend, may_share: bool) -> pa.Array:
-        own = spans.scaled(4)
-        if len(own.starts) == 1:
-            return self.dictionary.look_up(self.data.slice(own.starts[0], own.total), spend)
-        return self.dictionary.look_up(copy_spans(self.data, own), spend)
+        if self._decoded is None and spans.total * _SPARSE_SHARE < self._count:
+            decoded = decode_indices(self._encoded, self._count, spans).buffers()[1]
+        else:
+            decoded = self._decoded or decode_indices(self._encoded, self._count).buffers()[1]
+            self._decoded = decoded
+        if len((own := spans.scaled(4)).starts) == 1:
+            return self._dictionary.look_up(decoded.slice(own.starts[0], own.total), spend)
+        return self._dictionary.look_up(copy_spans(decoded, own), spend)
 
 
 Values: TypeAlias = Plain | Indices
@@ -112,7 +119,7 @@ def decode_values(
 ) -> Values:
     """`admit` is told of strings that take more than their page."""
     if page.uses_dictionary:
-        return Indices(decode_indices(data, count).buffers()[1], dictionary())
+        return Indices(data, count, dictionary())
     match page.encoding, physical_type:
         case pages.PLAIN, "BOOLEAN":
             bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")

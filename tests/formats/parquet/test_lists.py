@@ -93,7 +93,7 @@ def test_damaged_pages_give_an_error_or_sound_arrays(seed, tmp_path):
 def test_an_index_beyond_the_dictionary_is_an_error(tmp_path, monkeypatch):
     pq.write_table(pa.table({"tokens": [[5, 6, 5]]}), path := tmp_path / "t.parquet")
     indices = pa.array([0, 2, 0], pa.uint32())
-    monkeypatch.setattr(values, "decode_indices", lambda data, count: indices)
+    monkeypatch.setattr(values, "decode_indices", lambda *page: indices)
     with pytest.raises(spill.InputError, match="outside its dictionary"):
         spill.scan(path).to_reader().read_all()
 

@@ -163,6 +163,26 @@ def test_rows_that_span_pages(seed, tmp_path):
     assert check_selections(rng, path)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_vectors_among_which_a_few_differ(seed, tmp_path):
+    rng, path = random.Random(seed), tmp_path / "t.parquet"
+    lists = [[rng.random() for _ in range(40)] for _ in range(600)]
+    lists[200], lists[201] = lists[200][:39], [*lists[201], 0.5]  # Its page keeps its size.
+    lists[333], lists[444][7] = None, None
+    pq.write_table(
+        pa.table({"x": lists}),
+        path,
+        compression="none",
+        use_dictionary=seed & 1 == 0,
+        dictionary_pagesize_limit=100,
+        max_rows_per_page=10,
+        write_page_index=bool(seed & 2),
+        data_page_version="2.0" if seed & 4 else "1.0",
+    )
+    assert collect(spill.scan(path))["x"].to_pylist() == lists
+    assert check_selections(rng, path)
+
+
 @pytest.mark.parametrize("writer", ["spill", "pyarrow"])
 def test_a_scattered_filter_reads_under_a_tenth_of_the_payload(writer, tmp_path):
     table, path = workload("embeddings", 60), tmp_path / "t.parquet"
