@@ -49,7 +49,7 @@ def open_reader(
     late_materialization: bool = True,
     spill_dir: str | os.PathLike[str] | None = None,
 ) -> "Reader":
-    """Open a Parquet, Arrow or `.spill` file, or any set of them that `scan` takes.
+    """Open a Parquet, ORC, Arrow or `.spill` file, or any set of them that `scan` takes.
 
     Up to `threads` groups of rows are read ahead at once, inside `memory`.
     """

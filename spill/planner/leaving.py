@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import pyarrow as pa
+
 from spill.formats.reading import Wanted
 from spill.logical.grouping import Aggregate, Distinct
 from spill.logical.join import Join
@@ -12,7 +14,10 @@ from spill.logical.scan import Scan
 from spill.logical.spreading import Partition
 from spill.planner.lowering import can_read_again
 from spill.runtime.policy import is_worth_leaving
+from spill_rowformat.parts import storage_of
 from spill_rowformat.plain import converter_of
+
+_MAX_CANDIDATES = 32
 
 
 def leave_payload(root: Node, room_bytes: int) -> Node:
@@ -24,7 +29,7 @@ def _marked(node: Node, is_held: Sequence[bool], room_bytes: int) -> Node:
     if isinstance(node, Scan):
         probed = {position for condition in node.conditions for position in condition.columns}
         held = {p for p, flag in zip(node.columns, is_held, strict=True) if flag} - probed
-        left = (p for p in held if p < len(node.source.schema) and _is_worth(node, p, room_bytes))
+        left = (p for p in _candidates(node, held) if _is_worth(node, p, room_bytes))
         return replace(node, left=frozenset(left))
     holds = isinstance(node, Sort | Shuffle | Join) or (
         isinstance(node, Distinct) and not can_read_again(node.input)
@@ -35,6 +40,13 @@ def _marked(node: Node, is_held: Sequence[bool], room_bytes: int) -> Node:
             if origin and origin.column not in node.reads[origin.input]:
                 below[origin.input][origin.column] |= flag or holds
     return node.over(*(_marked(*pair, room_bytes) for pair in zip(node.inputs, below, strict=True)))
+
+
+def _candidates(scan: Scan, held: set[int]) -> list[int]:
+    """Each costs a look at a file, so of very many, lists go before strings."""
+    types = {p: t for p, t in enumerate(scan.source.schema.types) if p in held}
+    possible = (p for p, t in types.items() if not pa.types.is_primitive(t))
+    return sorted(possible, key=lambda p: not storage_of(types[p]).num_fields)[:_MAX_CANDIDATES]
 
 
 def _is_worth(scan: Scan, position: int, room_bytes: int) -> bool:

@@ -1,5 +1,6 @@
 import io
 import struct
+import weakref
 
 import cramjam
 import numpy as np
@@ -8,7 +9,12 @@ import pytest
 
 import spill
 from benchmarks import workloads
+from spill.blocks.block import framed
+from spill.blocks.body import write_body
+from spill.blocks.plain_reader import plain_reader
+from spill_compression import Compressor
 from spill_rowformat.parts import batches_of
+from spill_rowformat.plain import plain_schema
 from support.guard_page import guarded
 from support.public_files import each_public_file, read_public
 from support.random_data import seeded_batch
@@ -45,6 +51,32 @@ def test_random_schemas(seed):
     batch = seeded_batch(seed)
     block = spill.encode_block(batch, codec=list(CODECS)[seed % 4])
     assert_same(spill.decode_block(guarded(block), batch.schema), batch)
+
+
+@pytest.mark.parametrize("codec", ["none", "zstd"])
+def test_the_kernels_make_and_take_the_same_bytes_as_the_general_code(codec):
+    tried = 0
+    for seed in range(150):
+        whole = seeded_batch(seed)
+        batch = plain_schema(whole.schema).to_plain(whole)[seed % 11 :]
+        schema, block = plain_schema(batch.schema), spill.encode_block(batch, codec=codec)
+        pieces = write_body(batch, schema)
+        expected = framed(batch.num_columns, *Compressor(codec).compress(pieces))
+        assert bytes(block) == b"".join(expected)
+        body = memoryview(guarded(b"".join(pieces))).cast("B")
+        assert_same(plain_reader(schema).read(body, validate=True), batch)
+        tried += len(batch) > 0
+    assert tried > 50
+
+
+def test_a_decoded_batch_keeps_its_block_alive_and_then_lets_it_go():
+    batch = pa.record_batch({"x": range(1000)})
+    block = np.frombuffer(spill.encode_block(batch), np.uint8).copy()
+    alive, column = weakref.ref(block), spill.decode_block(block, batch.schema)["x"]
+    del block
+    assert (alive() is not None, column.equals(batch["x"])) == (True, True)
+    del column
+    assert alive() is None
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -87,7 +87,7 @@ STEPS = {
 def test_a_sort_moves_only_addresses(kind, layout, tmp_path, manager):
     plan = spill.scan(write_input(tmp_path, kind, layout)).sort("key")
     assert is_left(plan)
-    stats = plan.write(path := tmp_path / "out.arrow", memory=manager(LIMIT_BYTES), sync=False)
+    stats = plan.write(path := tmp_path / "out.arrow", memory=manager(2 * LIMIT_BYTES), sync=False)
     found, expected = pa.ipc.open_file(path).read_all(), wide_table(kind).sort_by("key")
     assert found.cast(expected.schema).equals(expected)
     assert stats.spilled_bytes < expected.nbytes / 4

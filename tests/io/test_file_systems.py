@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import s3fs
-from pyarrow import fs
+from pyarrow import fs, orc
 
 import spill
 from spill.io import files, stores
@@ -222,6 +222,29 @@ def test_only_what_is_needed_is_fetched(suffix, s3, bucket, tmp_path, monkeypatc
         reader.set_read_schema(selection=[5000, 5001])
         assert pa.Table.from_batches(reader).equals(table[5000:5002])
     assert sum(fetched) < table.nbytes / 3
+
+
+@pytest.mark.parametrize("writer", ["spill", "pyarrow", "orc"])
+def test_only_the_wanted_pages_are_fetched_and_neighbours_together(
+    writer, s3, bucket, tmp_path, monkeypatch
+):
+    table, path = workload("embeddings", 24), tmp_path / "t"
+    if writer == "spill":
+        spill.scan(table).write(path, format="parquet", row_group_size=len(table), sync=False)
+    elif writer == "orc":
+        orc.write_table(table, path, stripe_size=1, batch_size=200)
+    else:
+        pq.write_table(table, path, data_page_size=200_000, write_batch_size=64)
+    key, fetched, read = upload(s3, path, f"{bucket}/t"), [], files._RemoteFile._read_some
+    monkeypatch.setattr(
+        files._RemoteFile, "_read_some", lambda f, at, n: fetched.append(n) or read(f, at, n)
+    )
+    with spill.open_reader(key, filesystem=s3) as reader:
+        reader.set_read_schema(["embedding"], selection=(rows := [3000, *range(5000, 5400), 7000]))
+        found = pa.Table.from_batches(reader)["embedding"]
+    assert found.to_pylist() == table["embedding"].take(rows).to_pylist()
+    assert sum(fetched) < table.nbytes / (3 if writer == "pyarrow" else 5)
+    assert writer != "spill" or (len(fetched) < 12 and max(fetched) > 1_000_000)
 
 
 def test_the_command_takes_uris(s3, bucket, endpoint, tmp_path):

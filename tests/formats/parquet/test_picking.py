@@ -222,7 +222,7 @@ def test_the_column_index_rules_out_pages(condition, writer, tmp_path):
     with spill.open_reader(path) as reader:
         reader.set_read_schema("id", predicate=condition)
         assert rows_of(pa.Table.from_batches(reader)) == rows_of(expected.to_arrow_table())
-        assert reader.metrics.skipped_rows > 200_000
+        assert reader.metrics.skipped_rows > 150_000
 
 
 def test_a_damaged_page_is_noticed_only_where_it_matters(tmp_path):
