@@ -28,6 +28,7 @@ class Ledger:
     def __init__(self, account: Account, memory: Reservation, policy: Policy) -> None:
         self._account, self._memory, self._policy = account, memory, policy
         self.tabs: list[Tab] = []
+        self.slack_bytes = policy.slack_bytes
         self.idle_bytes, self.largest_room_bytes = policy.idle_bytes, 0
         """Where one task has needed more than it said, the next may too."""
         self.sized_bytes_at_refusal = 0
@@ -48,7 +49,10 @@ class Ledger:
             task_bytes = sum(tab.largest_task_bytes for tab in busy)
             room_bytes = min(room_bytes, self._policy.filling_bytes(task_bytes))
         streams = max(len(busy), 1 + (is_regrouped or any(tab.feeds_tasks for tab in busy)))
-        return max(room_bytes - self.largest_room_bytes, 0) // streams
+        room_bytes = max(room_bytes - self.largest_room_bytes, 0)
+        # A task that feeds it may need more than an equal part.
+        feeding_bytes = sum(tab.largest_task_bytes for tab in busy if tab.feeds_tasks)
+        return min(room_bytes // streams, max(room_bytes - feeding_bytes * is_regrouped, 0))
 
     def try_charge(self, tab: Tab, nbytes: int) -> bool:
         """For work that only makes the job faster."""

@@ -346,10 +346,24 @@ class Scheduler:
 
     def _insist(self, attempt: _Attempt, nbytes: int, purpose: str) -> None:
         if not self._ledger.try_take(nbytes):
-            self.persist(functools.partial(self._ledger.insist, nbytes, purpose))
+            try:
+                self.persist(functools.partial(self._ledger.insist, nbytes, purpose))
+            except MemoryLimitError as error:
+                if not 0 < error.missing_bytes <= self._borrowable_bytes():
+                    raise
+                self._ledger.insist(nbytes := max(nbytes - error.missing_bytes, 0), purpose)
         with self._changed:
             attempt.charged_bytes += nbytes
             attempt.stream.used_bytes += nbytes
+
+    def _borrowable_bytes(self) -> int:
+        """Tasks that all wait for memory hold what a single thread would have had free.
+
+        They use little of it meanwhile, so the slack can stand in for it.
+        """
+        with self._changed:
+            waiting_bytes = sum(a.charged_bytes for a in self._attempts() if a.lacks_memory)
+        return min(waiting_bytes, self._ledger.slack_bytes)
 
     def persist(self, request: Callable[[], None]) -> None:
         """Ask for memory until it is granted, or no other task could free any by going on."""
