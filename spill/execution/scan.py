@@ -70,10 +70,14 @@ class Scan(Operator):
 
     def tasks(self) -> Tasks:
         if not self.source.is_parallel:
-            return self.regrouped(self._batches(list(self._reads)))
+            return self.regrouped(self._read_by_the_driver())
         if self._has_few_reads:
             return self.regrouped(self.job.run(self._chained(), feeds_tasks=True))
         return self._chained()
+
+    def _read_by_the_driver(self) -> Iterator[pa.RecordBatch]:
+        yield from self._batches(list(self._reads))
+        self.job.leave_room()
 
     def _chained(self) -> Tasks:
         """Small reads share a task, so that their batches can be joined."""

@@ -218,6 +218,10 @@ class Job:
         if self._scheduler.make_room(nbytes, purpose):
             release_free_memory()
 
+    def leave_room(self) -> None:
+        """On the driver, which has no task to end."""
+        self._scheduler.leave_room()
+
     def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
         if row_bytes > self.policy.slack_bytes:  # The slack cannot take a freed copy of it.
             self.heap.largest_row_bytes = max(self.heap.largest_row_bytes, row_bytes)

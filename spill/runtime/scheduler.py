@@ -121,6 +121,11 @@ class Scheduler:
             attempt.room_bytes = nbytes
         return more_bytes > 0
 
+    def leave_room(self) -> None:
+        """On the driver, once it has no more use for the room that it has made."""
+        nbytes, self._drivers_own.room_bytes = self._drivers_own.room_bytes, 0
+        self.release(nbytes)
+
     def hold(self, nbytes: int, purpose: str) -> None:
         """On the driver: for what a task that is still to be drawn will have as `input_bytes`."""
         self._insist(self._drivers_own, nbytes, purpose)

@@ -45,7 +45,7 @@ def test_a_large_row_is_written_in_the_memory_that_its_task_has_for_a_piece():
     assert (verdict.problems, verdict.counts["refusals for memory"]) == ([], 0)
 
 
-@pytest.mark.parametrize("seed", [1529107, 1530070])
+@pytest.mark.parametrize("seed", [1529107, 1530070, 1531066])
 def test_tasks_that_run_side_by_side_leave_each_other_room(seed):
     assert run_seed(seed).problems == []
 
