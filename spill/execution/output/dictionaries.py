@@ -8,6 +8,8 @@ from spill_memory import format_size
 _LAZY_GROWTH, _RESTORED_COPIES = 1.2, 1.25
 # A reader that has its own copy, or is learning its order, may be waiting meanwhile.
 _READERS_COPIES = 2
+# The pieces of a row group have theirs merged, with an offset for each entry.
+_JOINED_COPIES = 4
 
 
 class OrderedDictionaries:
@@ -17,6 +19,7 @@ class OrderedDictionaries:
         """`stored_bytes` is their size in the inputs, as far as that is known beforehand."""
         self._job, self._converters = job, output.schema.ordered_dictionaries
         self._copies = output.dictionary_copies
+        self._joined_copies = _JOINED_COPIES * bool(output.group_rows)
         self._expected_bytes = nbytes = int(_LAZY_GROWTH * stored_bytes)
         self._memory = job.reserve("an ordered dictionary", int((1 + _RESTORED_COPIES) * nbytes))
         self._expected_task_bytes = (self._copies + _READERS_COPIES) * nbytes
@@ -53,4 +56,6 @@ class OrderedDictionaries:
     def _unexpected_bytes(self) -> int:
         granted_bytes = max(self._expected_task_bytes, self._job.policy.least_task_bytes // 2)
         in_tasks = self._copies * self._nbytes - granted_bytes
-        return max(self._kept_bytes - self._memory.minimum_bytes, 0) + max(in_tasks, 0)
+        joined_bytes = self._joined_copies * max(self._nbytes, self._expected_bytes)
+        kept_bytes = max(self._kept_bytes - self._memory.minimum_bytes, 0)
+        return kept_bytes + max(in_tasks, 0) + joined_bytes
