@@ -20,6 +20,7 @@ FORMATS = {each.name: each for each in (PARQUET, IPC_FILE, IPC_STREAM, SPILL, OR
 
 _SNIFFED_BYTES = 512
 _FEATHER_1_MAGIC = b"FEA1"
+_NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _TEXT_NAME = re.compile(r"\.(?:(csv|tsv)|jsonl?|ndjson)(\.(gz|bz2|zst|lz4))?$", re.IGNORECASE)
 
 
@@ -39,7 +40,12 @@ def format_for_output(path: Path, is_folder: bool) -> Format:
 
 
 def has_data(file: InputFile) -> bool:
-    return _start_of(file).startswith(tuple(each.magic for each in FORMATS.values()))
+    return _format_of(_start_of(file)) is not None
+
+
+def _format_of(start: bytes) -> Format | None:
+    found = next((each for each in FORMATS.values() if start.startswith(each.magic)), None)
+    return None if found is ORC and not _NOT_TEXT.search(start) else found  # As in "ORCID,name".
 
 
 def _start_of(file: InputFile) -> bytes:
@@ -66,10 +72,8 @@ def _check_text(fields: Iterable[pa.Field]) -> None:
 
 
 def _open_by_content(file: InputFile) -> DataFile:
-    start = _start_of(file)
-    for each in FORMATS.values():
-        if start.startswith(each.magic):
-            return each.open(file)
+    if found := _format_of(start := _start_of(file)):
+        return found.open(file)
     name = repr(str(file))
     if not start:
         raise InputError(f"{name} is empty")
@@ -89,7 +93,7 @@ def _open_by_content(file: InputFile) -> DataFile:
 def _text_format(name: str, start: bytes) -> str | None:
     if named := _TEXT_NAME.search(name):
         return "csv" if named[1] else "json"
-    if re.search(rb"[\x00-\x08\x0e-\x1f]", start):
+    if _NOT_TEXT.search(start):
         return None
     if start.lstrip().startswith((b"{", b"[")):
         return "json"

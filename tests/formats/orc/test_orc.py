@@ -131,3 +131,12 @@ def test_a_file_that_is_cut_short(size, tmp_path):
 def test_no_rows(tmp_path):
     spill.scan(table := numbered()[:0]).write(path := tmp_path / "t.orc")
     assert collect(spill.scan(path)).schema.names == table.schema.names
+
+
+def test_text_that_starts_like_it_is_not_taken_for_it(tmp_path):
+    orc.write_table(table := pa.table({"a.b": [1], "a": [{"c": 2}]}), tmp_path / "t.orc")
+    (tmp_path / "README.md").write_text("ORC files, one for each day")
+    assert collect(spill.scan(tmp_path)).equals(table)
+    (path := tmp_path / "people").write_text("ORCID,name\n1,a\n")
+    with pytest.raises(spill.InputError, match="looks like CSV"):
+        spill.scan(path)
