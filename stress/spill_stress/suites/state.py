@@ -59,13 +59,15 @@ def sizes_around_the_limit(bench: Bench) -> None:
     table = bench.table(40 * tenth, emb=bench.embeddings(40 * tenth))
     paths = [bench.save(table[i * tenth :][:tenth], f"{i}.arrows") for i in range(40)]
     for tenths in range(5, 41):
-        bench.sorts(table[: tenths * tenth], " ".join(paths[:tenths]))
+        # By default the embeddings would stay in their files, and nothing would be spilled.
+        bench.sorts(table[: tenths * tenth], " ".join([*paths[:tenths], "--lazy always"]))
 
 
 _MANY_RUNS = """
 import sys, spill
 with spill.MemoryManager("1500KB", spill_dir=sys.argv[3]) as memory:
-    print(spill.scan(sys.argv[1]).sort("key").write(sys.argv[2], memory=memory, threads=1).runs)
+    plan = spill.scan(sys.argv[1]).sort("key")
+    print(plan.write(sys.argv[2], memory=memory, threads=1, lazy="always").runs)
 """
 
 
