@@ -9,7 +9,6 @@ import bisect
 import contextlib
 import errno
 import os
-import resource
 import secrets
 import tempfile
 import threading
@@ -43,8 +42,7 @@ class SpillSpace:
         max_open_files: int | None,
     ) -> None:
         if max_open_files is None:  # Closing a file frees its space far faster than a hole does.
-            allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            max_open_files = 256 if allowed == resource.RLIM_INFINITY else min(allowed // 4, 256)
+            max_open_files = system.descriptor_share(4, 256)
         if max_open_files < 1:
             raise ValueError(f"max_open_files must be at least 1, not {max_open_files}")
         if folder is not None and not os.path.isdir(folder):

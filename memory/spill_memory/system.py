@@ -129,3 +129,9 @@ def _text(path: Path) -> str:
 def _counters(path: Path) -> dict[str, int]:
     rows = (line.replace(":", " ").split() for line in _text(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def descriptor_share(divisor: int, most: int) -> int:
+    """A part of the files that this process may have open."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return most if allowed == resource.RLIM_INFINITY else min(allowed // divisor, most)

@@ -1,7 +1,8 @@
 """Sets of row numbers. A stretch of rows is a range, so that it takes no memory."""
 
+import bisect
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -34,6 +35,15 @@ def split(rows: Rows, at: int) -> tuple[Rows, Rows]:
     """Those before `at`, and the rest."""
     count = max(at - rows.start, 0) if isinstance(rows, range) else int(rows.searchsorted(at))
     return rows[:count], rows[count:]
+
+
+def clipped_to(stretches: Iterable[Rows], ranges: Sequence[range]) -> Iterator[Rows]:
+    """The parts of some stretches that lie in these ranges, which ascend and are apart."""
+    starts, stops = [each.start for each in ranges], [each.stop for each in ranges]
+    for rows in filter(len, stretches):
+        touched = ranges[bisect.bisect(stops, rows[0]) : bisect.bisect(starts, rows[-1])]
+        parts = (split(split(rows, each.start)[1], each.stop)[0] for each in touched)
+        yield from filter(len, parts)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,20 @@ _ADDRESS = pa.field("address", pa.int64())
 _FETCHING_BATCHES = 2
 
 
+class _Part:
+    """Addresses that make about a part of the output, once they are fetched."""
+
+    def __init__(self) -> None:
+        self.batches, self.sizes = list[pa.RecordBatch](), list[Int64s]()
+        self.nbytes = self.address_bytes = 0
+
+    def add(self, batch: pa.RecordBatch, sizes: Int64s) -> None:
+        self.batches.append(batch)
+        self.sizes.append(sizes.copy())
+        self.nbytes += int(sizes.sum())
+        self.address_bytes += held_bytes(batch)
+
+
 class Fetch(Operator):
     """The column goes last.
 
@@ -55,7 +69,8 @@ class Fetch(Operator):
             for part in parts:
                 yield self._task(part)
                 if self._may_give_way and self._payload.is_slow:
-                    self._instead = self._in_file_order(itertools.chain.from_iterable(parts))
+                    rest = (batch for later in parts for batch in drained(later.batches))
+                    self._instead = self._in_file_order(rest)
                     yield from self._instead.tasks()
         finally:
             abandon(batches)
@@ -63,44 +78,36 @@ class Fetch(Operator):
     def close(self) -> None:
         if self._instead is not None:
             self._instead.close()
-        if self._may_give_way:  # Otherwise it has only borrowed it.
-            self._payload.close()
         super().close()
 
-    def _parts(self, batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
-        """Each makes about a part of the output, once it is fetched."""
-        part, part_bytes, held = list[pa.RecordBatch](), 0, 0
+    def _parts(self, batches: Iterator[pa.RecordBatch]) -> Iterator[_Part]:
+        part = _Part()
         for batch in filter(len, batches):
-            ends, start = self._sizes(batch).cumsum(), 0
-            while start < len(batch):
-                before, room_bytes = ends[start - 1] if start else 0, self.job.part_bytes()
-                stop = int(ends.searchsorted(before + room_bytes - part_bytes, "right"))
-                if (stop := max(stop, start + (not part))) > start:
-                    part.append(compact(batch[start:stop]))
-                    part_bytes, held = (
-                        part_bytes + ends[stop - 1] - before,
-                        held + held_bytes(part[-1]),
-                    )
-                if (start := stop) < len(batch) or held > self.job.batch_bytes:
+            ends = (sizes := self._sizes(batch)).cumsum()
+            while len(batch):
+                before, room_bytes = ends[0] - sizes[0], self.job.part_bytes() - part.nbytes
+                count = max(int(ends.searchsorted(before + room_bytes, "right")), not part.batches)
+                if count:
+                    part.add(compact(batch[:count]), sizes[:count])
+                    batch, sizes, ends = batch[count:], sizes[count:], ends[count:]
+                if len(batch) or part.address_bytes > self.job.batch_bytes:
                     yield part
-                    part, part_bytes, held = [], 0, 0
+                    part = _Part()
             del batch
-        if part:
+        if part.batches:
             yield part
 
     def _sizes(self, batch: pa.RecordBatch) -> Int64s:
         other_bytes = (batch.nbytes - batch.column(self._column).nbytes) // len(batch)
         return self._payload.sizes(batch.column(self._column)) + max(other_bytes, MIN_ROW_BYTES)
 
-    def _task(self, part: list[pa.RecordBatch]) -> Task[pa.RecordBatch]:
-        sizes = list(map(self._sizes, part))
-        (task,) = self.job.as_tasks(drained(part), lambda: sys.maxsize)
-        nbytes = int(sum(map(np.sum, sizes)))
-        room_bytes = self.job.policy.held_row_room_bytes(int(max(map(np.max, sizes))))
-        working_bytes = nbytes + _FETCHING_BATCHES * self.job.batch_bytes + room_bytes
-        task = task.through(functools.partial(self._fetched, sizes), working_bytes)
+    def _task(self, part: _Part) -> Task[pa.RecordBatch]:
+        (task,) = self.job.as_tasks(drained(part.batches), lambda: sys.maxsize)
+        room_bytes = self.job.policy.held_row_room_bytes(int(max(map(np.max, part.sizes))))
+        working_bytes = part.nbytes + _FETCHING_BATCHES * self.job.batch_bytes + room_bytes
+        task = task.through(functools.partial(self._fetched, part.sizes), working_bytes)
         purpose = f"fetching a row of {self._payload.field.name!r}"
-        return replace(task, nbytes=nbytes, purpose=purpose, room_bytes=room_bytes)
+        return replace(task, nbytes=part.nbytes, purpose=purpose, room_bytes=room_bytes)
 
     def _fetched(
         self, sizes: list[Int64s], batches: Iterator[pa.RecordBatch]

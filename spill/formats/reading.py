@@ -116,8 +116,8 @@ class Context:
         self.job.count("input_bytes", int(stored_bytes))
 
 
-class Cursor:
-    """Reads some columns of one group, forwards. Until the first `take` it holds nothing."""
+class Reading:
+    """The memory that reading some columns of one group takes."""
 
     working_bytes = 0
     room_bytes = 0
@@ -127,19 +127,23 @@ class Cursor:
     purpose = "scan"
     """What its memory is for, in case there is not enough."""
 
+    def weigh_like(self, *cursors: "Reading") -> None:
+        """For one that reads through these."""
+        self.working_bytes = sum(cursor.working_bytes for cursor in cursors)
+        self.room_bytes = max(cursor.room_bytes for cursor in cursors)
+        self.decoded_bytes = sum(cursor.decoded_bytes for cursor in cursors)
+        self.purpose = max(cursors, key=lambda cursor: cursor.working_bytes).purpose
+
+
+class Cursor(Reading):
+    """It goes only forwards. Until the first `take` it holds nothing."""
+
     def take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
         """These rows of the group, all after any taken before, in plain batches of bounded size."""
         raise NotImplementedError
 
     def close(self) -> None:
         pass
-
-    def weigh_like(self, *cursors: "Cursor") -> None:
-        """For one that reads through these."""
-        self.working_bytes = sum(cursor.working_bytes for cursor in cursors)
-        self.room_bytes = max(cursor.room_bytes for cursor in cursors)
-        self.decoded_bytes = sum(cursor.decoded_bytes for cursor in cursors)
-        self.purpose = max(cursors, key=lambda cursor: cursor.working_bytes).purpose
 
 
 class Locator:

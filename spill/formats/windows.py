@@ -1,7 +1,7 @@
 """From batches as an input has them to the plain, bounded ones that operators take."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -20,6 +20,16 @@ def admit_row(context: Context, names: Sequence[str], sizes: Sequence[int]) -> N
         size, name = max(zip(sizes, names, strict=True))
         purpose = f"a row with {format_size(size)} in column {name!r}"
         context.job.make_room_for_row(sum(sizes), purpose)
+
+
+@contextlib.contextmanager
+def through_disk(
+    context: Context, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
+) -> Iterator[Iterator[pa.RecordBatch]]:
+    """Reads them all at once, so that their reader's memory is free for that of other columns."""
+    run = context.job.run_format(schema).write(batches)
+    with contextlib.closing(run), contextlib.closing(run.drained()) as drained:
+        yield drained
 
 
 class PlainRows:

@@ -1,5 +1,6 @@
 """What every output format offers to the sink."""
 
+import io
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,6 +53,29 @@ class FileOptions:
 _DEFAULTS = FileOptions()
 
 
+class Writes(io.RawIOBase):
+    """What one of pyarrow's writers writes, as a list.
+
+    One growing buffer would fragment the heap, and a file's errors would lose their types.
+    """
+
+    def __init__(self, kept: Callable[[Any], Any] = lambda data: data) -> None:
+        """`kept` copies what the writer would go on to reuse."""
+        self._kept, self._pending = kept, list[Any]()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if len(data):
+            self._pending.append(self._kept(data))
+        return len(data)
+
+    def take(self) -> list[Any]:
+        pending, self._pending = self._pending, []
+        return pending
+
+
 class FileWriter(Protocol):
     @property
     def footer_bytes(self) -> int:
@@ -76,6 +100,8 @@ class Encoder:
     table_bytes: ClassVar[int] = 0
     # And how many copies of an ordered dictionary it makes, since each piece has all of it.
     dictionary_copies: ClassVar[int] = 0
+    # Or, as it joins the pieces of a group, with an offset for each entry.
+    joined_dictionary_copies: ClassVar[int] = 0
     # What it takes for each array of the schema, however few the rows.
     column_bytes: ClassVar[int] = 1000
     is_file: ClassVar[bool] = True

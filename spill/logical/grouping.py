@@ -22,6 +22,8 @@ class Distinct(Node):
     order_by: Sequence[SortKey]
     keep: str
 
+    holds_rows = True
+
     def __post_init__(self) -> None:
         if not self.keys:
             raise PlanError("distinct needs at least one column")
@@ -59,6 +61,8 @@ class Aggregate(Node):
 
     keys: Sequence[int]
     aggregations: Sequence[Aggregation]
+
+    holds_rows, takes_addresses = True, False
 
     @classmethod
     def of(cls, node: Node, keys: Sequence[int], specs: Mapping[str, object]) -> Self:

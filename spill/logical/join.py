@@ -25,6 +25,8 @@ class Join(Node):
     right_names: Mapping[int, str]
     """Of the right's columns that it gives."""
 
+    holds_rows = True
+
     @classmethod
     def of(
         cls,

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import pyarrow as pa
 
@@ -31,6 +31,11 @@ class Node:
     inputs: tuple["Node", ...]
     is_order_seen: bool = field(default=True, kw_only=True)
     """If not, its rows may come in any order, but for that of sort keys."""
+
+    holds_rows: ClassVar[bool] = False
+    """Whether it may have to keep its input's rows, and spill them."""
+    takes_addresses: ClassVar[bool] = True
+    """Whether the columns that it carries may still be in their files."""
 
     @property
     def input(self) -> "Node":

@@ -20,6 +20,8 @@ class _Reordering(Node):
     limit: int | None = field(default=None, kw_only=True)
     """With one, it keeps no more rows than it may yet give."""
 
+    holds_rows = True
+
     @functools.cached_property
     def schema(self) -> pa.Schema:
         return metadata.of_reordered_rows(self.input.schema)

@@ -24,6 +24,8 @@ class Partition(Node):
     keys: Sequence[int]
     partitions: int
 
+    holds_rows, takes_addresses = True, False
+
     @classmethod
     def of(cls, node: Node, keys: Sequence[int], partitions: int | None) -> Self:
         if not keys or partitions is None:

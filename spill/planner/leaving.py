@@ -6,12 +6,9 @@ from dataclasses import replace
 import pyarrow as pa
 
 from spill.formats.reading import Wanted
-from spill.logical.grouping import Aggregate, Distinct
-from spill.logical.join import Join
+from spill.logical.grouping import Distinct
 from spill.logical.node import Node
-from spill.logical.ordering import Shuffle, Sort
 from spill.logical.scan import Scan
-from spill.logical.spreading import Partition
 from spill.planner.lowering import can_read_again
 from spill.runtime.policy import is_worth_leaving
 from spill_rowformat.parts import storage_of
@@ -31,11 +28,9 @@ def _marked(node: Node, is_held: Sequence[bool], room_bytes: int) -> Node:
         held = {p for p, flag in zip(node.columns, is_held, strict=True) if flag} - probed
         left = (p for p in _candidates(node, held) if _is_worth(node, p, room_bytes))
         return replace(node, left=frozenset(left))
-    holds = isinstance(node, Sort | Shuffle | Join) or (
-        isinstance(node, Distinct) and not can_read_again(node.input)
-    )
+    holds = node.holds_rows and not (isinstance(node, Distinct) and can_read_again(node.input))
     below = [[False] * len(each.schema) for each in node.inputs]
-    if not isinstance(node, Aggregate | Partition):  # These take no addresses.
+    if node.takes_addresses:
         for origin, flag in zip(node.origins, is_held, strict=True):
             if origin and origin.column not in node.reads[origin.input]:
                 below[origin.input][origin.column] |= flag or holds

@@ -106,7 +106,7 @@ class Lowering:
         """An input of an operator that holds rows."""
         below = _readers_below(node, readers, side)
         plan = self.in_order(node.inputs[side], below)
-        plan.fetch(plan.columns if isinstance(node, Partition) else [])
+        plan.fetch([] if node.takes_addresses else plan.columns)
         plan.pack_carried(below, node.reads[side], self._lazy, name)
         return plan
 

@@ -12,12 +12,9 @@ from spill.execution.program import Program
 from spill.execution.scan import Scan
 from spill.formats.spill.table import is_stored_lazily
 from spill.logical import scan as logical
-from spill.logical.grouping import Aggregate, Distinct
 from spill.logical.join import Join
 from spill.logical.names import SortKey
 from spill.logical.node import Node
-from spill.logical.ordering import Shuffle, Sort
-from spill.logical.spreading import Partition
 from spill.planner.detector import LAZY_MODES, OUTPUT, ROOMY, STORAGE
 from spill.planner.distribution import Cluster, distribute
 from spill.planner.leaving import leave_payload
@@ -29,7 +26,6 @@ from spill.text import printable
 from spill_rowformat.plain import PlainSchema, converter_of
 
 REWRITES = drop_needless_sorts, push_down, drop_unused_columns
-_HOLDERS = Sort, Shuffle, Join, Aggregate, Distinct, Partition
 
 
 @dataclass(frozen=True)
@@ -110,7 +106,7 @@ def make_blueprint(
 def _fits_unpacked(root: Node, room_bytes: int) -> bool:
     """A join's output may be any size, so a plan that holds it is not known to fit."""
     nodes = list(root.walk())
-    holders = [node for node in nodes if isinstance(node, _HOLDERS)]
+    holders = [node for node in nodes if node.holds_rows]
     if not holders or any(isinstance(n, Join) for h in holders for i in h.inputs for n in i.walk()):
         return False
     sizes = [node.source.decoded_bytes for node in nodes if isinstance(node, logical.Scan)]

@@ -26,10 +26,9 @@ class Ledger:
     """The scheduler's lock guards it, but for `insist`."""
 
     def __init__(self, account: Account, memory: Reservation, policy: Policy) -> None:
-        self._account, self._memory, self._policy = account, memory, policy
+        self._account, self._memory, self.policy = account, memory, policy
         self.tabs: list[Tab] = []
-        self.slack_bytes = policy.slack_bytes
-        self.idle_bytes, self.largest_room_bytes = policy.idle_bytes, 0
+        self.largest_room_bytes = 0
         """Where one task has needed more than it said, the next may too."""
         self.sized_bytes_at_refusal = 0
         """What tasks held then, but for large rows: under a higher limit they would hold more."""
@@ -38,7 +37,7 @@ class Ledger:
     def lacking_bytes(self) -> int:
         """What stores should leave free."""
         tabs = list(self.tabs)
-        most_bytes = self._policy.filling_bytes(sum(tab.largest_task_bytes for tab in tabs))
+        most_bytes = self.policy.filling_bytes(sum(tab.largest_task_bytes for tab in tabs))
         return max(min(sum(tab.wanted_bytes for tab in tabs), most_bytes) - self._charged_bytes, 0)
 
     def room_bytes(self, is_regrouped: bool = False) -> int:
@@ -47,7 +46,7 @@ class Ledger:
         room_bytes = self._charged_bytes + self._account.free_bytes
         if any(tab.is_filling for tab in self.tabs):
             task_bytes = sum(tab.largest_task_bytes for tab in busy)
-            room_bytes = min(room_bytes, self._policy.filling_bytes(task_bytes))
+            room_bytes = min(room_bytes, self.policy.filling_bytes(task_bytes))
         streams = max(len(busy), 1 + (is_regrouped or any(tab.feeds_tasks for tab in busy)))
         room_bytes = max(room_bytes - self.largest_room_bytes, 0)
         # A task that feeds it may need more than an equal part.
@@ -78,7 +77,7 @@ class Ledger:
     def claim_fair_share(self) -> None:
         """Or a store that filled the budget first would keep the job on one thread."""
         wanted_bytes = sum(tab.wanted_bytes for tab in list(self.tabs))
-        fair_bytes = min(wanted_bytes, self._policy.fair_task_bytes)
+        fair_bytes = min(wanted_bytes, self.policy.fair_task_bytes)
         self._account.free_up(self._memory, fair_bytes - self._charged_bytes)
 
     @property

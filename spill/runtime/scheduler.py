@@ -113,7 +113,7 @@ class Scheduler:
             if attempt is not self._drivers_own:
                 self._ledger.largest_room_bytes = max(self._ledger.largest_room_bytes, nbytes)
             with self._changed:  # While it waits, another task may have a use for this.
-                idle_bytes = min(self._ledger.idle_bytes, attempt.charged_bytes // 2)
+                idle_bytes = min(self._ledger.policy.idle_bytes, attempt.charged_bytes // 2)
                 idle_bytes *= attempt is not self._drivers_own
                 attempt.charged_bytes -= idle_bytes
                 self._ledger.release(attempt.stream, idle_bytes)
@@ -368,7 +368,7 @@ class Scheduler:
         """
         with self._changed:
             waiting_bytes = sum(a.charged_bytes for a in self._attempts() if a.lacks_memory)
-        return min(waiting_bytes, self._ledger.slack_bytes)
+        return min(waiting_bytes, self._ledger.policy.slack_bytes)
 
     def persist(self, request: Callable[[], None]) -> None:
         """Ask for memory until it is granted, or no other task could free any by going on."""

@@ -1,6 +1,5 @@
 """Files as one table, whose rows are numbered from the first file's to the last's."""
 
-import resource
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -114,11 +113,9 @@ class Dataset(Source):
     def addressed_bytes(self, column: Wanted) -> int:
         """Going by one group. The files must stay open, and fit in the system's cache."""
         _, index, group = self._heaviest
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_PER_INPUT_FILE
+        most_files = system.descriptor_share(_DESCRIPTORS_PER_INPUT_FILE, _MAX_LEFT_FILES)
         if (
-            not 0
-            < len(self._files)
-            <= (most_files if 0 < most_files < _MAX_LEFT_FILES else _MAX_LEFT_FILES)
+            not 0 < len(self._files) <= most_files
             or any(file.is_remote for file in self._files)
             or not has_addressable_type(column.plain_field.type)
         ):

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from spill.batches.row_sets import Rows, split
+from spill.batches.row_sets import Rows, clipped_to
 from spill.expressions.pruning import Bounds
 from spill.formats.reading import DataFile
 from spill.io.files import reading
@@ -35,9 +35,7 @@ class Hopes:
         if len(groups) > 1 or not (self._request.is_late and self._request.conditions):
             return stretches
         with reading(self._file.file):
-            hopeful = self._hopeful_pages(groups[0])
-        kept = (split(split(rows, r.start)[1], r.stop)[0] for rows in stretches for r in hopeful)
-        return list(filter(len, kept))
+            return list(clipped_to(stretches, self._hopeful_pages(groups[0])))
 
     def _hopeful_pages(self, group: int) -> list[range]:
         """Each column has pages of its own, so the group is cut wherever any of them is."""

@@ -13,14 +13,14 @@ import pyarrow as pa
 from spill.batches.gather import keep_rows
 from spill.batches.row_sets import Rows, as_array, picked, shifted
 from spill.batches.sizing import beside, compact
-from spill.formats.reading import Context, DataFile, schema_of
+from spill.formats.reading import Context, DataFile, Reading, schema_of
 from spill.io.files import REQUEST_BYTES, reading
 from spill.sources.request import Request
 from spill_rowformat.parts import int64s, with_schema
 from spill_rowformat.plain import plain_schema
 
 
-class GroupRead:
+class GroupRead(Reading):
     """The rows of some groups that meet a request. With nothing to gain, it has only one phase."""
 
     def __init__(self, file: DataFile, groups: range, request: Request, context: Context) -> None:
@@ -42,11 +42,8 @@ class GroupRead:
         read = [column.position for own in columns for column in own]
         self._places = {position: place for place, position in enumerate(read)}
 
-        self.working_bytes = sum(cursor.working_bytes for cursor in self._cursors)
+        self.weigh_like(*self._cursors)
         self.working_bytes += 2 * REQUEST_BYTES * file.file.is_remote
-        self.room_bytes = max(cursor.room_bytes for cursor in self._cursors)
-        self.decoded_bytes = sum(cursor.decoded_bytes for cursor in self._cursors)
-        self.purpose = max(self._cursors, key=lambda cursor: cursor.working_bytes).purpose
 
     def batches(self, stretches: Sequence[Rows], first_row: int) -> Iterator[pa.RecordBatch]:
         """`first_row` is the number of the first group's first row in the whole input."""

@@ -138,11 +138,9 @@ class _ConformedCursor(Cursor):
         context: Context,
     ) -> None:
         self._inner, self._sources, self._schema = inner, sources, schema
-        self.working_bytes = 2 * context.batch_bytes
         if inner is not None:
-            self.working_bytes += inner.working_bytes
-            self.room_bytes = inner.room_bytes
-            self.decoded_bytes, self.purpose = inner.decoded_bytes, inner.purpose
+            self.weigh_like(inner)
+        self.working_bytes += 2 * context.batch_bytes
         # Constants take no room in a file, nor does a column of the null type.
         row_bytes = least_row_bytes(pa.struct(schema))
         row_bytes += sum(len(str(each)) for each in sources if isinstance(each, pa.StringScalar))

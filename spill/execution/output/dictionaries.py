@@ -8,8 +8,6 @@ from spill_memory import format_size
 _LAZY_GROWTH, _RESTORED_COPIES = 1.2, 1.25
 # A reader that has its own copy, or is learning its order, may be waiting meanwhile.
 _READERS_COPIES = 2
-# The pieces of a row group have theirs merged, with an offset for each entry.
-_JOINED_COPIES = 4
 
 
 class OrderedDictionaries:
@@ -19,7 +17,7 @@ class OrderedDictionaries:
         """`stored_bytes` is their size in the inputs, as far as that is known beforehand."""
         self._job, self._converters = job, output.schema.ordered_dictionaries
         self._copies = output.dictionary_copies
-        self._joined_copies = _JOINED_COPIES * bool(output.group_rows)
+        self._joined_copies = output.joined_dictionary_copies * bool(output.group_rows)
         self._expected_bytes = nbytes = int(_LAZY_GROWTH * stored_bytes)
         self._memory = job.reserve("an ordered dictionary", int((1 + _RESTORED_COPIES) * nbytes))
         self._expected_task_bytes = (self._copies + _READERS_COPIES) * nbytes

@@ -1,6 +1,5 @@
 """Arrow IPC files and streams."""
 
-import io
 import itertools
 import operator
 import struct
@@ -12,7 +11,7 @@ import pyarrow as pa
 from spill.errors import check_choice
 from spill.flatbuffers import Table
 from spill.formats.ipc.layout import BLOCK, FOOTER_BATCHES, FOOTER_DICTIONARIES, Outline
-from spill.formats.writing import Encoder, FileOptions, FileWriter, Piece
+from spill.formats.writing import Encoder, FileOptions, FileWriter, Piece, Writes
 from spill.io.staging import OutputFile
 from spill.runtime.tail import Tail
 from spill_rowformat.errors import UnsupportedTypeError
@@ -53,9 +52,9 @@ class IpcStreamEncoder(Encoder):
         return (_DictionaryWriter if self.schema.dictionaries else _MessageWriter)(file, self)
 
     def _message(self, batch: pa.RecordBatch) -> Piece:
-        writer = pa.ipc.new_stream(written := _Appender(), batch.schema, options=self.options)
+        writer = pa.ipc.new_stream(written := Writes(), batch.schema, options=self.options)
         writer.write_batch(batch)
-        _, (_, message) = written.take_messages()
+        _, (_, message) = _messages(written.take())
         return Piece(batch.num_rows, sum(map(len, message)) + _FOOTER_BYTES_PER_BATCH, message)
 
 
@@ -68,31 +67,13 @@ def survives_ipc(field: pa.Field) -> bool:
     return bool(pa.ipc.read_schema(pa.schema([field]).serialize()).field(0).type == field.type)
 
 
-class _Appender(io.RawIOBase):
-    """pyarrow writes each buffer and its padding apart. They go to the file a batch at a time."""
-
-    def __init__(self) -> None:
-        self._pending: list[Any] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        if len(data):  # Messages are told apart by counting bytes.
-            self._pending.append(data)
-        return len(data)
-
-    def take(self) -> list[Any]:
-        pending, self._pending = self._pending, []
-        return pending
-
-    def take_messages(self) -> Iterator[tuple[Outline, list[Any]]]:
-        writes = self.take()
-        while writes:
-            header = b"".join(_leading(writes, _header_bytes(writes)))
-            outline = Outline.of(header[8:])
-            yield outline, (message := _leading(writes, len(header) + outline.body_bytes))
-            del writes[: len(message)]
+def _messages(writes: list[Any]) -> Iterator[tuple[Outline, list[Any]]]:
+    """pyarrow writes each buffer and its padding apart. Messages are told apart by their sizes."""
+    while writes:
+        header = b"".join(_leading(writes, _header_bytes(writes)))
+        outline = Outline.of(header[8:])
+        yield outline, (message := _leading(writes, len(header) + outline.body_bytes))
+        del writes[: len(message)]
 
 
 def _header_bytes(writes: list[Any]) -> int:
@@ -109,7 +90,7 @@ class _MessageWriter:
 
     def __init__(self, file: OutputFile, encoder: IpcStreamEncoder) -> None:
         new_writer = pa.ipc.new_file if encoder.has_footer else pa.ipc.new_stream
-        new_writer(written := _Appender(), encoder.schema.original, options=encoder.options).close()
+        new_writer(written := Writes(), encoder.schema.original, options=encoder.options).close()
         empty, self._file, self._blocks = b"".join(written.take()), file, Tail(encoder.new_shelf())
         self._footer, self._count = bytearray(), 0
         if encoder.has_footer:
@@ -167,7 +148,7 @@ class _DictionaryWriter(_MessageWriter):
         super().__init__(file, encoder)
         schema, self._options = encoder.schema, encoder.options
         self._schema = schema.with_growing_dictionaries() if encoder.has_footer else schema
-        self._written, self._latest = _Appender(), None
+        self._written, self._latest = Writes(), None
         self._stream = pa.ipc.new_stream(self._written, schema.original, options=self._options)
         self._dictionaries: list[bytes] = []  # Entries for the footer, while none has changed.
         self._sent_bytes = 0
@@ -186,7 +167,7 @@ class _DictionaryWriter(_MessageWriter):
     def add(self, piece: Piece) -> None:
         for batch in self._schema.from_plain_in_parts(piece.contents):
             self._stream.write_batch(batch)
-            *others, (_, message) = self._written.take_messages()
+            *others, (_, message) = _messages(self._written.take())
             for outline, dictionary in others:
                 if outline.dictionary_id is not None:
                     self._add_dictionary(outline, dictionary)
@@ -216,7 +197,7 @@ class _DictionaryWriter(_MessageWriter):
         if self._latest is not None and not self._dictionaries:
             whole = pa.ipc.new_stream(self._written, self._schema.original, options=self._options)
             whole.write_batch(self._latest)
-            for outline, message in self._written.take_messages():
+            for outline, message in _messages(self._written.take()):
                 if outline.dictionary_id is not None:
                     self._dictionaries.append(self._append(message))
         self._begin_list(FOOTER_DICTIONARIES, len(self._dictionaries))

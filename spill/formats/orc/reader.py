@@ -14,7 +14,7 @@ from spill.expressions.pruning import Bounds
 from spill.formats.orc.statistics import column_bounds, column_sizes, has_null_key, types_in
 from spill.formats.orc.tail import Tail
 from spill.formats.reading import Context, Cursor, DataFile, StoredPart, Wanted, converters_of
-from spill.formats.windows import StreamCursor
+from spill.formats.windows import StreamCursor, through_disk
 from spill.io.files import InputFile, OpenFile
 from spill_kernels.raw import POOL
 from spill_memory import format_size
@@ -109,9 +109,8 @@ class _StripeCursor(StreamCursor):
                 parts = cut(
                     self._decoded(columns), plain, self._context.batch_bytes // len(earlier)
                 )
-                run = job.run_format(plain.plain).write(job.checked(parts))
-                cleanup.callback(run.close)
-                streams.append(cleanup.enter_context(contextlib.closing(run.drained())))
+                spooled = through_disk(self._context, plain.plain, job.checked(parts))
+                streams.append(cleanup.enter_context(spooled))
                 del parts
             self._context.count(rows=self._file.group_rows(self._group))
             yield from side_by_side([*streams, iter([self._decoded(last)])])

@@ -29,7 +29,7 @@ from spill.formats.reading import (
     converters_of,
     schema_of,
 )
-from spill.formats.windows import StreamCursor
+from spill.formats.windows import StreamCursor, through_disk
 from spill.io.files import OpenFile
 from spill_kernels import Int64s
 from spill_memory import format_size
@@ -100,7 +100,7 @@ class GroupCursor(StreamCursor):
         )
 
     def _read(self) -> Generator[pa.RecordBatch, None, None]:
-        context, job = self._context, self._context.job
+        context = self._context
         with context.open(self._file.file) as opened, contextlib.ExitStack() as cleanup:
             if self._file.file.is_remote:
                 self._fetch(opened)
@@ -113,10 +113,10 @@ class GroupCursor(StreamCursor):
                 if column_set is self._column_sets[-1]:
                     column_sets.append(batches)
                 else:
-                    run = job.run_format(schema_of([c.column for c in column_set.columns]))
-                    spooled = cleanup.enter_context(contextlib.closing(run.write(batches)))
-                    drained = spooled.drained()
-                    column_sets.append(cleanup.enter_context(contextlib.closing(drained)))
+                    schema = schema_of([each.column for each in column_set.columns])
+                    column_sets.append(
+                        cleanup.enter_context(through_disk(context, schema, batches))
+                    )
             rows = pages = 0
             for batch in side_by_side(column_sets):
                 rows += batch.num_rows

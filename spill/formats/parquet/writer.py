@@ -1,10 +1,10 @@
 """Parquet on every core: threads encode row groups in memory, and one file takes them in order."""
 
+import functools
 import io
 import itertools
 import marshal
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +17,7 @@ from spill.formats.parquet.joining import Column, GroupJoiner, RowGroup
 from spill.formats.parquet.leaves import leaf_types, leaves_by_field
 from spill.formats.parquet.thrift import STRUCT, Struct, read_struct
 from spill.formats.parquet.trailer import MAGIC, TRAILER
-from spill.formats.writing import Encoder, FileOptions, Piece
+from spill.formats.writing import Encoder, FileOptions, Piece, Writes
 from spill.io.staging import OutputFile
 from spill.runtime.tail import Shelf, Tail
 from spill_kernels.raw import POOL, moved
@@ -41,7 +41,7 @@ class ParquetEncoder(Encoder):
     batches_per_piece = 16
     working_factor = 2.1
     table_bytes = 6_000_000
-    dictionary_copies = 6
+    dictionary_copies, joined_dictionary_copies = 6, 4
     column_bytes = 6000
     has_compression_levels = has_row_groups = True
 
@@ -173,7 +173,7 @@ class ParquetEncoder(Encoder):
         trim_heap: Callable[[], None],
     ) -> Iterator[Chunk]:
         with pq.ParquetWriter(
-            file := _PageCollector(trim_heap),
+            file := Writes(functools.partial(_kept_page, trim_heap)),
             table.schema,
             compression=self._compression,
             compression_level=self._level,
@@ -190,7 +190,7 @@ class ParquetEncoder(Encoder):
             memory_pool=POOL,
         ) as writer:
             writer.write_table(table, row_group_size=table.num_rows)
-        yield from footer.lift_chunks(file.writes)
+        yield from footer.lift_chunks(file.take())
 
 
 class _ParquetWriter:
@@ -247,22 +247,11 @@ class _ParquetWriter:
         self._file.append([after, TRAILER.pack(self._file.size + len(after) - start, MAGIC)])
 
 
-class _PageCollector(io.RawIOBase):
-    """A file in memory as a list of its writes. One growing buffer would fragment the heap."""
-
-    def __init__(self, trim_heap: Callable[[], None]) -> None:
-        self._trim_heap = trim_heap
-        self.writes: list[bytes | pa.Buffer] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        if isinstance(data, pa.Buffer):  # The encoder goes on to reuse it.
-            self._trim_heap()  # However small the page: each column leaves its tables behind.
-            data = moved(data, data.size, data.size)
-        self.writes.append(data)
-        return len(data)
+def _kept_page(trim_heap: Callable[[], None], data: bytes | pa.Buffer) -> bytes | pa.Buffer:
+    if not isinstance(data, pa.Buffer):
+        return data
+    trim_heap()  # However small the page: each column leaves its tables behind.
+    return moved(data, data.size, data.size)
 
 
 def _reads_back(field: pa.Field) -> bool:
