@@ -1,15 +1,13 @@
 """ORC as an output. pyarrow's writer makes a whole file, so it runs on the plan's own thread."""
 
-import io
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import pyarrow as pa
 
 from spill.batches.gather import joined
 from spill.batches.sizing import held_bytes
 from spill.errors import check_choice
-from spill.formats.writing import Encoder, FileOptions, Piece
+from spill.formats.writing import Encoder, FileOptions, Piece, Writes
 from spill.io.staging import OutputFile
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.parts import empty_batch, with_schema
@@ -24,6 +22,9 @@ COMPRESSIONS = {
     "none": "uncompressed",
 }
 _BLOCK_BYTES = 1 << 16
+# For each list of a step, pyarrow copies the items of all before it. Its own steps of 1,024 rows
+# make vectors 30 times slower, and these cost narrow rows next to nothing.
+_STEP_ROWS = 64
 # A stripe is this many times what a shelf holds, and so about two batches before it is compressed.
 _STRIPE_SHELVES = 8
 # For each type: its streams' buffers; and its statistics, index and streams in a stripe.
@@ -70,13 +71,15 @@ class _OrcWriter:
         from pyarrow import orc
 
         self._file, self._schema = file, encoder.schema.plain
+        self._writes = Writes(bytes)
         self._writer = orc.ORCWriter(
-            sink := _Collector(),
+            self._writes,
+            batch_size=_STEP_ROWS,
             compression=encoder.codec,
             compression_block_size=_BLOCK_BYTES,
             stripe_size=max(stripe_bytes, _BLOCK_BYTES),
         )
-        self._writes, types = sink.writes, len(encoder.schema.tree.types)
+        types = len(encoder.schema.tree.types)
         self._stripe_bytes, self._type_bytes = stripe_bytes, _TYPE_FILE_BYTES * types
         self._ending_bytes = len(self._schema.serialize()) + 2 * self._type_bytes
         self._pending_bytes = 0
@@ -96,26 +99,10 @@ class _OrcWriter:
 
     def finish(self) -> None:
         self._writer.close()
-        self._file.append(self._writes)
+        self._file.append(self._writes.take())
 
     def _write(self, batch: pa.RecordBatch) -> bool:
         """Returns whether that ended a stripe."""
         self._writer.write(pa.Table.from_batches([batch]))
-        self._file.append(self._writes)
-        has_written = bool(self._writes)
-        self._writes.clear()
-        return has_written
-
-
-class _Collector(io.RawIOBase):
-    """Errors would not keep their types through pyarrow, so the file is written outside it."""
-
-    def __init__(self) -> None:
-        self.writes: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.writes.append(bytes(data))
-        return len(data)
+        self._file.append(written := self._writes.take())
+        return bool(written)
