@@ -14,17 +14,20 @@ class Job:
     """Of its inputs and its output."""
     limit_bytes: int | None = None
     """If it is not the run's."""
+    is_cold: bool = False
+    """Whether its input starts out of the page cache."""
 
     @property
     def name(self) -> str:
         name = "pipeline" if self.operation == "pipeline" else f"{self.operation}-{self.tables[0]}"
         name += f"@{self.limit_bytes // 10**9}GB" if self.limit_bytes else ""
+        name += "-cold" * self.is_cold
         return name if self.suffix == ".parquet" else name + self.suffix
 
     @property
     def has_peers(self) -> bool:
         """The others are compared with other runs of spill, or with the peers' Parquet jobs."""
-        return self.suffix == ".parquet" and self.operation != "copy"
+        return self.suffix == ".parquet" and self.operation != "copy" and not self.is_cold
 
     @property
     def has_wide_rows(self) -> bool:
@@ -59,6 +62,7 @@ JOBS = {
         Job("distinct", ("nested",)),
         Job("group", ("flat",)),
         Job("copy", ("embeddings",)),
+        Job("sort", ("embeddings",), is_cold=True),
         Job("pipeline", ("nested", "embeddings"), ".arrow"),
         Job("sort", ("nested",), ".spill"),
     )

@@ -16,6 +16,7 @@ from benchmarks.catalog import JOBS, Job
 SETTINGS = {
     "spill": ["auto"],
     "spill-never": ["never"],
+    "spill-always": ["always"],
     "duckdb": ["all-threads", "one-thread"],
     "polars": ["streaming"],
     "datafusion": ["all-partitions", "one-partition"],
@@ -184,6 +185,7 @@ def run_chdb(setting: str, job: Job, limit: int, output: Path, inputs: list[str]
 _RUNNERS = {
     "spill": run_spill,
     "spill-never": run_spill,
+    "spill-always": run_spill,
     "duckdb": run_duckdb,
     "polars": run_polars,
     "datafusion": run_datafusion,

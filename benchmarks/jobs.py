@@ -67,8 +67,10 @@ def run_once(
         os.sync()  # Nobody pays for the writes of the run before, nor for what it pushed out.
         for path in inputs:
             with path.open("rb") as file:
-                while file.read(1 << 24):
+                while not job.is_cold and file.read(1 << 24):
                     pass
+                if job.is_cold:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         run = measure(
             [sys.executable, "-m", "benchmarks.engines", *arguments], timeout=options.timeout
         )
@@ -114,7 +116,8 @@ def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
     reused = SETTINGS if options.resume else PEERS if options.saved_peers else ()
     journal = Journal(options.data / "runs.json", reused)
     conditions = f"{job.name}, {options.gigabytes:g} GB in {job.limit_bytes or options.memory}"
-    ours = ["spill", "spill-never"][: 1 + (job.operation == "pipeline")]
+    ours = ["spill", *["spill-never"] * (job.operation == "pipeline")]
+    ours += ["spill-always"] * job.is_cold
     contenders = {
         engine: [journal.entry(conditions, engine, setting) for setting in SETTINGS[engine]]
         for engine in (options.engines if job.has_peers else ours)
@@ -145,7 +148,7 @@ def main() -> None:
     load_kernels()
     peers = [engine for engine in options.engines if engine in PEERS]
     print_setting(["lazyspill", "pyarrow", *peers])
-    engines = [*options.engines, *["spill-never"] * ("spill-never" not in options.engines)]
+    engines = list(dict.fromkeys([*options.engines, "spill-never", "spill-always"]))
     print_header(["Job", *engines, "Encoded / decoded values"])
     results = {}
     for name in options.jobs:

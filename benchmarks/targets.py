@@ -62,8 +62,9 @@ def of_jobs(results: Mapping[str, Mapping[str, Entry]]) -> Iterator[Row]:
         (f"{job}, against the fastest peer", seconds(job, *PEERS) / seconds(job, "spill"), target)
         for job, target in _AGAINST_PEERS.items()
     ]
-    ipc, lazy = "pipeline.arrow", "sort-nested.spill"
+    ipc, lazy, cold = "pipeline.arrow", "sort-nested.spill", "sort-embeddings-cold"
     ratios += [
+        (f"{cold}, against spilling", seconds(cold, "spill-always") / seconds(cold, "spill"), 0.9),
         (f"{ipc}, against never packing", seconds(ipc, "spill-never") / seconds(ipc, "spill"), 2),
         (
             f"{lazy}, against the fastest peer's Parquet",
