@@ -5,6 +5,7 @@ dictionaries are merged, and their indices renumbered; or, once that is full, re
 """
 
 import itertools
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,8 @@ from spill_rowformat.parts import assemble, offsets_of
 _MAX_DICTIONARY_BYTES = 1 << 20
 # All the dictionaries may take this many times what a shelf holds.
 _DICTIONARY_SHELVES = 8
-_SECTION_BYTES, _PAGE_BYTES = 1500, 400
+# What stays in memory: a section's ticket, and a page's place in the finished chunk.
+_SECTION_BYTES, _PAGE_BYTES = 170, 80
 _WRITE_BYTES = 1 << 21
 
 
@@ -50,7 +52,7 @@ class Column(NamedTuple):
 
 
 class _Section(NamedTuple):
-    """What one piece adds to one chunk."""
+    """What one piece adds to one chunk. There may be very many, so they wait on the shelf."""
 
     pages: list[WrittenPage]
     """Without their buffers."""
@@ -105,7 +107,7 @@ class GroupJoiner:
 
     def _start(self) -> None:
         self._shelf, self._rows, self._nbytes, self._index_bytes = self._new_shelf(), 0, 0, 0
-        self._sections: list[list[_Section]] = []
+        self._sections: list[list[Ticket]] = [[] for _ in self._columns]
         self._dictionaries = [_NO_DICTIONARY] * len(self._columns)
 
     @property
@@ -122,7 +124,8 @@ class GroupJoiner:
         nbytes -= sum(sum(chunk.page_sizes) for chunk in piece.contents.chunks)
         if self._rows and nbytes > most_bytes:
             return False
-        self._sections.append(list(sections))
+        for tickets, section in zip(self._sections, sections, strict=True):
+            tickets.append(self._shelf.put(pickle.dumps(section)))
         self._dictionaries, self._rows = list(dictionaries), self._rows + piece.rows
         self._nbytes = nbytes
         self._index_bytes += _PAGE_BYTES * len(new_pages)
@@ -214,9 +217,9 @@ class GroupJoiner:
     def _finished(self, partition: int) -> Iterator[Piece]:
         if not self._rows:
             return
-        by_column = list(zip(*self._sections, strict=True))
+        by_column = (list(self._shelved(tickets)) for tickets in self._sections)
         chunks = list(map(self._chunk, self._columns, by_column, self._dictionaries))
-        group = RowGroup(chunks, self._writes(chunks, by_column))
+        group = RowGroup(chunks, self._writes(chunks))
         yield Piece(self._rows, sum(chunk.nbytes for chunk in chunks) + 64, group, partition)
         self._shelf.close()
         self._start()
@@ -235,12 +238,13 @@ class GroupJoiner:
             joined_column_index([section.column_index for section in own]),
         )
 
-    def _writes(
-        self, chunks: list[Chunk], by_column: Sequence[Sequence[_Section]]
-    ) -> Iterator[list[bytes | pa.Buffer]]:
+    def _shelved(self, tickets: list[Ticket]) -> Iterator[_Section]:
+        return (pickle.loads(self._shelf.get(ticket)) for ticket in tickets)
+
+    def _writes(self, chunks: list[Chunk]) -> Iterator[list[bytes | pa.Buffer]]:
         buffers, nbytes = list[bytes | pa.Buffer](), 0
         most_bytes = min(2 * self._shelf.most_bytes, _WRITE_BYTES)
-        for chunk, sections in zip(chunks, by_column, strict=True):
+        for chunk, sections in zip(chunks, map(self._shelved, self._sections), strict=True):
             buffers += chunk.pages
             for ticket in (ticket for section in sections for ticket in section.tickets):
                 buffers.append(self._shelf.get(ticket))

@@ -202,3 +202,11 @@ def test_options_that_cannot_be_kept_are_refused(name, options, message, tmp_pat
     with pytest.raises(ValueError, match=message):
         spill.scan(pa.table({"a": [1]})).write(tmp_path / name, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_group_of_many_pieces_and_columns_keeps_their_metadata_on_disk(tmp_path):
+    table = pa.table({f"c{n}": np.arange(8000.0) for n in range(20)})
+    with spill.MemoryManager("1.5MB") as memory:
+        spill.scan(table).write(path := tmp_path / "t.parquet", memory=memory, row_group_size=8000)
+    assert group_rows(path) == [8000]
+    assert pq.read_table(path).equals(table)
