@@ -54,7 +54,7 @@ _BUCKET_STRETCH_BYTES, _BUCKETS_RANGE = 8192, (16, 512)
 _OVERLAP_SHARE, _INDEX_SHARE, _INDEX_ENTRY_BYTES = 1 / 8, 0.05, 64
 _RUN_BYTES = 2500  # Of index, however short the run.
 # The small batches of a tiny budget make a long index, so this much may go on `LIBRARY_BYTES`.
-_UNCOUNTED_INDEX_BYTES = 6_000_000
+_UNCOUNTED_INDEX_BYTES, _UNCOUNTED_GROUP_BYTES = 6_000_000, 1_000_000
 # Twice the budget holds twice the entries, each of twice the rows, less that allowance's part.
 _INDEX_EXPONENT = 0.6
 _LEAST_SLAB_BYTES, _RUNS_TO_COME, _MAX_OVERLAP_SHARE = 16_000, 16, 1 / 4
@@ -214,6 +214,10 @@ class Policy:
         """Of a store's index. Only one that has far outgrown its share is not all counted."""
         allowed_bytes = _UNCOUNTED_INDEX_BYTES // max(self._holders, 1)
         return index_bytes - _within(index_bytes - self._counted_index_bytes, 0, allowed_bytes)
+
+    def counted_group_bytes(self, index_bytes: int) -> int:
+        """The same for the pages of a row group that is put together from many pieces."""
+        return index_bytes - _within(index_bytes - self.batch_bytes, 0, _UNCOUNTED_GROUP_BYTES)
 
     def missing_for_index(self, growth: float) -> int:
         """For an index that fills the budget to cover `growth` times as many rows."""

@@ -74,8 +74,7 @@ class Sink:
             tasks = regrouped(job, source, group_rows, self._arriving_bytes)
         pieces: Iterator[Piece] = job.run(map(self._encoding, tasks))
         if group_rows:
-            hold = functools.partial(self._hold, self._group, "a row group")
-            pieces = self._format.in_groups(pieces, self._most_group_bytes, hold)
+            pieces = self._format.in_groups(pieces, self._most_group_bytes, self._hold_group)
         for piece in pieces:
             self._job.count("write", piece.rows)
             yield piece
@@ -86,6 +85,9 @@ class Sink:
     def hold_metadata(self, nbytes: int) -> None:
         """A file's footer grows with its pieces."""
         self._hold(self._footer, "the output's footer", nbytes)
+
+    def _hold_group(self, nbytes: int) -> None:
+        self._hold(self._group, "a row group", self._job.policy.counted_group_bytes(nbytes))
 
     def _hold(self, memory: Reservation, purpose: str, nbytes: int) -> None:
         if (more_bytes := nbytes - memory.held_bytes) > 0:
