@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 import pyarrow as pa
 
@@ -70,14 +70,10 @@ class Scan(Operator):
 
     def tasks(self) -> Tasks:
         if not self.source.is_parallel:
-            return self.regrouped(self._read_by_the_driver())
+            return self.regrouped(self.job.on_the_driver(self._batches(list(self._reads))))
         if self._has_few_reads:
             return self.regrouped(self.job.run(self._chained(), feeds_tasks=True))
         return self._chained()
-
-    def _read_by_the_driver(self) -> Iterator[pa.RecordBatch]:
-        yield from self._batches(list(self._reads))
-        self.job.leave_room()
 
     def _chained(self) -> Tasks:
         """Small reads share a task, so that their batches can be joined."""
@@ -105,6 +101,6 @@ class Scan(Operator):
             rows=sum(read.rows for read in reads),
         )
 
-    def _batches(self, reads: list[Read]) -> Iterator[pa.RecordBatch]:
+    def _batches(self, reads: list[Read]) -> Generator[pa.RecordBatch, None, None]:
         batches = itertools.chain.from_iterable(read.results for read in drained(reads))
         yield from coalesce(self.job.checked(batches), self._tree, self.job.batch_bytes)

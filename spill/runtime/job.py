@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -218,9 +219,15 @@ class Job:
         if self._scheduler.make_room(nbytes, purpose):
             release_free_memory()
 
-    def leave_room(self) -> None:
-        """On the driver, which has no task to end."""
-        self._scheduler.leave_room()
+    def on_the_driver(self, results: Generator[T, None, None]) -> Iterator[T]:
+        """Of work that only the driver can do. Room for a large row lasts until that is made."""
+        with contextlib.closing(results):
+            while True:
+                with self._scheduler.brief_room():
+                    made = list(itertools.islice(results, 1))
+                if not made:
+                    return
+                yield made.pop()
 
     def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
         if row_bytes > self.policy.slack_bytes:  # The slack cannot take a freed copy of it.

@@ -10,6 +10,7 @@ ever waits for a task that has none.
 """
 
 import collections
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -121,10 +122,16 @@ class Scheduler:
             attempt.room_bytes = nbytes
         return more_bytes > 0
 
-    def leave_room(self) -> None:
-        """On the driver, once it has no more use for the room that it has made."""
-        nbytes, self._drivers_own.room_bytes = self._drivers_own.room_bytes, 0
-        self.release(nbytes)
+    @contextlib.contextmanager
+    def brief_room(self) -> Iterator[None]:
+        """On the driver, which has no task to end: room that it makes in here is freed after."""
+        own = self._drivers_own
+        kept_bytes, own.room_bytes = own.room_bytes, 0
+        try:
+            yield
+        finally:
+            self.release(own.room_bytes)
+            own.room_bytes = kept_bytes
 
     def hold(self, nbytes: int, purpose: str) -> None:
         """On the driver: for what a task that is still to be drawn will have as `input_bytes`."""
