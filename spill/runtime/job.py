@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Self, TypeVar
 
 import pyarrow as pa
@@ -57,7 +58,7 @@ class Job:
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
         self._input_checks: set[Callable[[], None]] = set()
         self._is_admitted = False
-        self._minimum_bytes = 0
+        self._minimum_bytes = self._largest_row_bytes = 0
         self._stores: list[Reservation] = []
         self._foreseen: list[Callable[[], int]] = []
 
@@ -181,7 +182,9 @@ class Job:
             nbytes, largest_bytes = sum(sizes), max(sizes)
             sizes.clear()
             room_bytes = min(self.policy.row_room_bytes(largest_bytes), largest_bytes)
-            return Task(drained(group), 0, nbytes, rows, room_bytes=room_bytes, input_bytes=nbytes)
+            made = Task(drained(group), 0, nbytes, rows, room_bytes=room_bytes, input_bytes=nbytes)
+            # What a task has been given cannot be spilled, so none may queue behind a huge row.
+            return replace(made, is_barrier=self.policy.is_huge(largest_bytes))
 
         try:
             for result in results:
@@ -230,6 +233,7 @@ class Job:
                 yield made.pop()
 
     def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
+        self._largest_row_bytes = max(self._largest_row_bytes, row_bytes)
         if row_bytes > self.policy.slack_bytes:  # The slack cannot take a freed copy of it.
             self.heap.largest_row_bytes = max(self.heap.largest_row_bytes, row_bytes)
         try:
@@ -359,8 +363,12 @@ class Job:
         reason = (
             "the interpreter and libraries leave too little"
             if self._budget_bytes < min(1e6, self.limit_bytes)
-            else error
+            else str(error)
         )
+        if self.policy.is_huge(self._largest_row_bytes):  # It may be what holds the memory.
+            reason = (
+                f"{reason}. The largest row so far takes {format_size(self._largest_row_bytes)}"
+            )
         return MemoryLimitError(
             f"the memory limit of {format_size(self.limit_bytes)} is too small: {reason}. "
             f"A limit of {enough} would do for this",

@@ -201,6 +201,10 @@ class Policy:
         """What a task needs for a row, beyond its batches."""
         return max(_COPIES_OF_A_LARGE_ROW * row_bytes - self.idle_bytes, 0)
 
+    def is_huge(self, row_bytes: int) -> bool:
+        """Whether a few such rows at once would leave no room for the rest of the job."""
+        return self.row_room_bytes(row_bytes) > self.fair_store_bytes
+
     def held_row_room_bytes(self, row_bytes: int) -> int:
         """The same, where one of the copies is counted already."""
         copies = _COPIES_OF_A_LARGE_ROW

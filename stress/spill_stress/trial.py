@@ -65,19 +65,20 @@ class _Advice(NamedTuple):
     footer_bytes: int
     """What an output's footer could not grow to."""
     dictionary_bytes: int
-    is_for_a_row: bool
+    row_bytes: int
+    """Of the largest that the job had met."""
 
     @classmethod
     def of(cls, message: str) -> "_Advice":
-        patterns = "A limit of", "needs", "footer needs.* footer", "dictionary of"
+        patterns = "A limit of", "needs", "footer needs.* footer", "dictionary of", "far takes"
         found = (re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in patterns)
-        limit, needed, footer, dictionary = (parse_size(size[1]) if size else 0 for size in found)
+        limit, needed, footer, *values = (parse_size(size[1]) if size else 0 for size in found)
         footer += needed * ("footer needs" in message)
-        return cls(limit, needed, footer, dictionary, "a row" in message)
+        return cls(limit, needed, footer, *values)
 
     def is_for_more_than(self, other: "_Advice") -> bool:
         return (
-            self.is_for_a_row > other.is_for_a_row
+            self.row_bytes > other.row_bytes
             or self.footer_bytes > other.footer_bytes
             or self.dictionary_bytes > 1.25 * other.dictionary_bytes
             or self.needed_bytes > 1.25 * other.needed_bytes

@@ -28,10 +28,14 @@ class OrderedDictionaries:
     def purpose(self) -> str:
         return f"an ordered dictionary of {format_size(max(self._nbytes, self._expected_bytes))}"
 
-    def task_bytes(self) -> int:
-        """What encoding a piece takes for them. It also reserves what has been learnt by now."""
+    def reserve(self) -> None:
+        """On the driver: what has been learnt by now."""
         if self._unreserved_bytes:
             self._job.grow(self._memory, self._kept_bytes - self._memory.held_bytes, self.purpose)
+
+    def task_bytes(self) -> int:
+        """What encoding a piece takes for them."""
+        self.reserve()
         return self._copies * self._nbytes
 
     def wanted_bytes(self) -> int:

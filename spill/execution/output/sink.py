@@ -76,6 +76,7 @@ class Sink:
         if group_rows:
             pieces = self._format.in_groups(pieces, self._most_group_bytes, self._hold_group)
         for piece in pieces:
+            self._dictionaries.reserve()
             self._job.count("write", piece.rows)
             yield piece
             del piece
