@@ -32,6 +32,8 @@ _NUMBERS = 1000  # `n` is below this.
 # A tiny case takes a tenth of a second, a measured one a second or two, and a child ten.
 _SIZES = {"tiny": 0.983, "measured": 0.015, "child": 0.002}
 _OPERATOR_SIZES = {"tiny": 0.94, "child": 0.06}
+# A tiny case's table against its limit. The largest take most of the time, so they are few.
+_TINY_SCALES = {0: 0.05, 0.01: 0.15, 0.03: 0.2, 0.1: 0.25, 0.3: 0.2, 0.6: 0.1, 1.2: 0.05}
 _MAX_GROWTH = 3
 _STEP_BYTES = 200_000
 _HOLDERS = {steps.Sort: 1, steps.Shuffle: 1, steps.Group: 2, steps.Join: 3, steps.Distinct: 3}
@@ -134,7 +136,7 @@ def make_case(seed: int, operator: str | None = None) -> Case:
     is_child, is_tiny = size == "child", size == "tiny"
     if is_tiny:
         limit_bytes = int(2e6 * 2 ** rng.uniform(0.5, 4) if operator else 8e5 * 1.5 ** rng.random())
-        scale = choose(rng, [0, 0.01, 0.03, 0.1, 0.1, 0.3, 0.3, 0.6, 0.6, 1.2])
+        scale = float(rng.choice(list(_TINY_SCALES), p=list(_TINY_SCALES.values())))
     else:
         limit_bytes = int(rng.uniform(200e6, 300e6) if is_child else rng.uniform(24e6, 40e6))
         scale = rng.uniform(0.3, 1.2)
