@@ -237,9 +237,10 @@ class Job:
         if row_bytes > self.policy.slack_bytes:  # The slack cannot take a freed copy of it.
             self.heap.largest_row_bytes = max(self.heap.largest_row_bytes, row_bytes)
         try:
-            self.make_room(self.policy.row_room_bytes(row_bytes), purpose)
+            self.make_room(room_bytes := self.policy.row_room_bytes(row_bytes), purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.
             error.missing_bytes += self.policy.dictionary_bytes()
+            error.missing_bytes += room_bytes * self._scheduler.keeps_room_while_feeding
             raise
 
     def obtain(self, store: Reservation, nbytes: int, spare_bytes: int = 0) -> bool:

@@ -81,6 +81,11 @@ class Scheduler:
         with self._changed:
             return sum(attempt.thread is not None for attempt in self._attempts())
 
+    @property
+    def keeps_room_while_feeding(self) -> bool:
+        """Whether the calling task holds its memory while a later one works on its result."""
+        return self._thread_count == 1 and self._calling.stream.feeds_tasks
+
     def run(
         self, tasks: Iterable[Task[T]], *, is_filling: bool = False, feeds_tasks: bool = False
     ) -> Generator[T, None, None]:
@@ -109,7 +114,7 @@ class Scheduler:
 
     def make_room(self, nbytes: int, purpose: str) -> bool:
         """The calling task may hold this much more than it said. Returns whether that is new."""
-        attempt = getattr(self._current, "attempt", None) or self._drivers_own
+        attempt = self._calling
         if (more_bytes := nbytes - attempt.room_bytes) > 0:
             if attempt is not self._drivers_own:
                 self._ledger.largest_room_bytes = max(self._ledger.largest_room_bytes, nbytes)
@@ -153,6 +158,10 @@ class Scheduler:
                 thread.join()
         for stream in list(self._streams):
             self._cancel(stream)
+
+    @property
+    def _calling(self) -> _Attempt:
+        return getattr(self._current, "attempt", None) or self._drivers_own
 
     def _attempts(self) -> Iterator[_Attempt]:
         return (attempt for stream in self._streams for attempt in stream.attempts)
@@ -379,7 +388,7 @@ class Scheduler:
 
     def persist(self, request: Callable[[], None]) -> None:
         """Ask for memory until it is granted, or no other task could free any by going on."""
-        attempt = getattr(self._current, "attempt", None) or self._drivers_own
+        attempt = self._calling
         with self._changed:
             attempt.lacks_memory = True
             self._short_of_memory += 1
