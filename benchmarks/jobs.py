@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def run_once(
     inputs: list[Path],
     expected: Callable[[], Expected],
     options: argparse.Namespace,
+    seconds_to_beat: float,
 ) -> None:
     with tempfile.TemporaryDirectory(dir=options.data) as scratch:
         output = Path(scratch, f"output{job.suffix}")
@@ -71,11 +73,11 @@ def run_once(
                     pass
                 if job.is_cold:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        run = measure(
-            [sys.executable, "-m", "benchmarks.engines", *arguments], timeout=options.timeout
-        )
+        command = sys.executable, "-m", "benchmarks.engines", *arguments
+        run = measure(command, timeout=(timeout := min(options.timeout, seconds_to_beat)))
         if run.exit_code:
-            entry.failure = "times out" if run.seconds >= options.timeout else "fails"
+            late = "times out" if timeout == options.timeout else "is slower"
+            entry.failure = late if run.seconds >= timeout else "fails"
             reason = (run.output.strip().splitlines() or [f"exit code {run.exit_code}"])[-1]
             print(f"{job.name}, {entry.engine}, {entry.setting}: {reason[:200]}", file=sys.stderr)
         elif not entry.runs and (
@@ -124,7 +126,10 @@ def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
     }
 
     def run(entry: Entry) -> None:
-        run_once(entry, job, inputs, expected, options)
+        rivals = (each for peer in PEERS for each in contenders.get(peer, ()) if each is not entry)
+        times = [each.seconds for each in rivals if each.runs]
+        is_racing = options.race and entry.engine in PEERS and times
+        run_once(entry, job, inputs, expected, options, min(times) if is_racing else math.inf)
         journal.record(conditions, entry)
 
     return take_turns(contenders, options.rounds, run)
@@ -141,6 +146,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"))
     parser.add_argument("--resume", action="store_true", help="keep every run that was saved")
     parser.add_argument("--saved-peers", action="store_true", help="keep the peers' saved runs")
+    parser.add_argument("--race", action="store_true", help="stop a peer that another has beaten")
     parser.add_argument("--chart", type=Path, help="draw the README's picture here")
     options = parser.parse_args()
 

@@ -17,6 +17,7 @@ def test_a_job_is_run_and_verified_beside_a_peer(tmp_path):
         data=tmp_path, gigabytes=0.01, engines=["spill", "polars"], rounds=1, timeout=120
     )
     options.memory, options.resume, options.saved_peers = 512_000_000, False, False
+    options.race = False
     entries = jobs.compare(JOBS["pipeline"], options)
     assert {name: entry.failure for name, entry in entries.items()} == dict.fromkeys(
         options.engines
