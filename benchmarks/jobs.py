@@ -74,7 +74,8 @@ def run_once(
                 if job.is_cold:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         command = sys.executable, "-m", "benchmarks.engines", *arguments
-        run = measure(command, timeout=(timeout := min(options.timeout, seconds_to_beat)))
+        timeout = math.ceil(min(options.timeout, seconds_to_beat))
+        run = measure(command, timeout=timeout)
         if run.exit_code:
             late = "times out" if timeout == options.timeout else "is slower"
             entry.failure = late if run.seconds >= timeout else "fails"

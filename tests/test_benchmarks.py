@@ -31,6 +31,17 @@ def test_a_job_is_run_and_verified_beside_a_peer(tmp_path):
     assert jobs.compare(JOBS["pipeline"], options) == again
 
 
+def test_a_peer_that_has_been_beaten_is_stopped(tmp_path, monkeypatch):
+    def measure(command, timeout):
+        timeouts.append(timeout)
+        return Measurement(-9, timeout, 0, "")
+
+    monkeypatch.setattr(jobs, "measure", measure)
+    options, timeouts = argparse.Namespace(data=tmp_path, memory=1, timeout=100), []
+    jobs.run_once(entry := jobs.Entry("duckdb", ""), JOBS["sort-flat"], [], None, options, 7.2)
+    assert (timeouts, entry.failure) == ([8], "is slower")
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
