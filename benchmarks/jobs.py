@@ -23,6 +23,8 @@ from spill_kernels import load_kernels
 from spill_memory import parse_size
 from spill_stress.measure import measure
 
+_BEATEN = "is slower"
+
 
 def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parquet") -> Path:
     path = folder / f"{name}-{gigabytes:g}GB{suffix}"
@@ -77,7 +79,7 @@ def run_once(
         timeout = math.ceil(min(options.timeout, seconds_to_beat))
         run = measure(command, timeout=timeout)
         if run.exit_code:
-            late = "times out" if timeout == options.timeout else "is slower"
+            late = "times out" if timeout == options.timeout else _BEATEN
             entry.failure = late if run.seconds >= timeout else "fails"
             reason = (run.output.strip().splitlines() or [f"exit code {run.exit_code}"])[-1]
             print(f"{job.name}, {entry.engine}, {entry.setting}: {reason[:200]}", file=sys.stderr)
@@ -95,7 +97,7 @@ def run_once(
 
 
 def fastest(entries: list[Entry]) -> Entry:
-    return min(entries, key=lambda entry: entry.seconds)
+    return min(entries, key=lambda entry: (entry.seconds, entry.failure != _BEATEN))
 
 
 def take_turns(
