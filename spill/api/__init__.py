@@ -1,7 +1,7 @@
 """All that `spill` exports, and so all that it promises to keep."""
 
 from spill.api.buffer import SpillBuffer
-from spill.api.plan import GroupBy, Plan, scan
+from spill.api.plan import GroupBy, Plan, concat, scan
 from spill.api.reader import Reader, ReadMetrics, open_reader
 from spill.blocks.block import decode_block, decode_blocks, encode_block
 from spill.errors import (
@@ -54,6 +54,7 @@ __all__ = [
     "Stats",
     "SumOverflowError",
     "UnsupportedTypeError",
+    "concat",
     "decode_block",
     "decode_blocks",
     "decode_rows",

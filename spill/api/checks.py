@@ -3,19 +3,25 @@
 import operator
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from spill.errors import OutputError, PlanError
+from spill.execution.functions import Function
 from spill.execution.output.destination import Destination
+from spill.formats.format import Format
 from spill.logical.node import Node
 from spill.logical.ordering import Shuffle
 from spill.logical.rows import Slice
 from spill.logical.scan import Scan
+from spill.planner.distribution import Cluster
+from spill.planner.planning import Blueprint, make_blueprint
 from spill.runtime.options import RunOptions
 from spill.sources.paths import Listing
+from spill_memory import Size, parse_size
 from spill_rowformat.plain import converter_of
 from spill_rowformat.plain.repeats import OrderedDictionaryConverter
 
@@ -32,6 +38,29 @@ def warn_of_dictionary_order(schema: pa.Schema, compared: Iterable[int]) -> None
                 "the dictionary's own order, join a table of each value's rank, and use the rank",
                 stacklevel=3,
             )
+
+
+def checked_function(
+    call: Callable[..., Any],
+    schema: pa.Schema | None,
+    *,
+    keeps_rows: bool,
+    memory: Size,
+    **counts: int | None,
+) -> Function:
+    if not callable(call):
+        raise TypeError(f"map_batches takes a function or a class, not {call!r}")
+    if not isinstance(schema, pa.Schema):
+        raise TypeError("map_batches needs schema=, a pyarrow Schema of what the function returns")
+    if not len(schema) or len(set(schema.names)) < len(schema):
+        raise PlanError(f"schema= needs columns, each with a name of its own: {schema.names}")
+    for field in schema:
+        converter_of(field)
+    for name, count in counts.items():
+        if count is not None and operator.index(count) < 1:
+            raise PlanError(f"{name} must be at least 1, not {count}")
+    nbytes = parse_size(memory)
+    return Function(call=call, schema=schema, keeps_rows=keeps_rows, memory_bytes=nbytes, **counts)
 
 
 def sharded(node: Node, shard: tuple[int, int] | None, skip_rows: int) -> Node:
@@ -71,3 +100,28 @@ def _stored_bytes_if_all_are_kept(node: Node) -> int:
     *_, leaf = node.walk()
     is_whole = len(sizes) == 1 and isinstance(leaf, Scan) and leaf.source.listing
     return leaf.expected_bytes or 0 if is_whole else 0
+
+
+def blueprint_of(
+    node: Node,
+    lazy: str,
+    ordered: bool,
+    output: Format,
+    client: Any,
+    is_one_file: bool,
+    options: RunOptions | None,
+) -> Blueprint:
+    cluster = None
+    if client is not None:
+        from spill.distributed.driver import worker_count  # Dask is optional.
+
+        cluster = Cluster(worker_count(client), is_one_file)
+    stores_lazy_rows = output.encoder.stores_lazy_rows
+    return make_blueprint(
+        node,
+        lazy=lazy,
+        ordered=ordered,
+        stores_lazy_rows=stores_lazy_rows,
+        cluster=cluster,
+        room_bytes=options.likely_budget_bytes if options else 0,
+    )

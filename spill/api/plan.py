@@ -3,34 +3,46 @@
 import operator
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spill.api.checks import check_destination, listings_of, sharded, warn_of_dictionary_order
+from spill.api.checks import (
+    blueprint_of,
+    check_destination,
+    checked_function,
+    listings_of,
+    sharded,
+    warn_of_dictionary_order,
+)
 from spill.api.plan_reader import PlanReader
 from spill.errors import PlanError
 from spill.execution.output.destination import Destination
+from spill.expressions.movable import Written
 from spill.expressions.predicate import Predicate
-from spill.formats.format import Format
 from spill.formats.registry import format_for_output, format_named
 from spill.formats.writing import FileOptions
 from spill.io.locate import locate
+from spill.logical import sampling
+from spill.logical.computing import Compute, MapBatches, MapColumns
+from spill.logical.concat import Concat
+from spill.logical.exploding import Explode
 from spill.logical.grouping import Aggregate, Distinct
 from spill.logical.join import Join
-from spill.logical.names import OrderSpec, column_indices, sort_key, sort_keys
+from spill.logical.names import OrderSpec, column_index, column_indices, sort_key, sort_keys
 from spill.logical.node import Node
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
 from spill.logical.spreading import Partition
-from spill.planner.distribution import Cluster
-from spill.planner.planning import Blueprint, make_blueprint
+from spill.planner.planning import make_blueprint
+from spill.planner.unused import only, without_reordering
 from spill.runtime.options import RunOptions
 from spill.runtime.stats import Progress, Stats
 from spill.sources.opening import open_source
+from spill.text import printable, shortened
 from spill_memory import MemoryManager, Size, parse_size
 
 Lazy = Literal["auto", "always", "never"]
@@ -54,6 +66,17 @@ def scan(
     if isinstance(source, Plan):
         return source
     return Plan(Scan.of(open_source(source, filesystem, union_by_name), late_materialization))
+
+
+def concat(sources: Iterable[Any], *, union_by_name: bool = False) -> "Plan":
+    """The rows of plans, or of anything that `scan` takes, in turn. They run one at a time.
+
+    Columns are matched and widened as those of files are. With `union_by_name`, one that an input
+    lacks is null there.
+    """
+    if isinstance(sources, str | Plan):
+        raise TypeError("concat takes a list of plans or inputs")
+    return Plan(Concat.of([scan(each)._node for each in sources], union_by_name))
 
 
 class Plan:
@@ -85,6 +108,70 @@ class Plan:
         It is SQL text, which means what it does in DuckDB, or a pyarrow expression.
         """
         return Plan(Filter((self._node,), Predicate(condition, self.schema)))
+
+    def with_columns(
+        self, columns: Mapping[str, Written] | None = None, /, **more: Written
+    ) -> "Plan":
+        """Add columns, or replace those of the same name, from SQL text or pyarrow expressions.
+
+        Each sees the columns as they were before this step.
+        """
+        return Plan(Compute.of(self._node, {**(columns or {}), **more}).in_place())
+
+    def map_batches(
+        self,
+        function: Callable[..., Any],
+        *,
+        columns: str | Sequence[str] | None = None,
+        schema: pa.Schema | None = None,
+        batch_rows: int | None = None,
+        threads: int | None = None,
+        memory: Size = 0,
+    ) -> "Plan":
+        """Call a function on each RecordBatch. It returns a batch, a table, or a dict of columns.
+
+        Args:
+            function: Or a class, which is made once for each thread that calls it.
+            columns: It is given just these, and returns as many rows, whose columns are added.
+                By default it is given whole batches, and its rows take their place.
+            schema: Of what it returns. Without `columns`, by default that of the plan.
+            batch_rows: The most that it is given at once.
+            threads: The most that call it at once. By default the job's, or for a class 1.
+            memory: What it needs for itself on each of those, which the limit then covers.
+        """
+        checked = checked_function(
+            function,
+            self.schema if schema is None and columns is None else schema,
+            keeps_rows=columns is not None,
+            batch_rows=batch_rows,
+            threads=threads,
+            memory=memory,
+        )
+        if columns is None:
+            return Plan(MapBatches((self._node,), checked))
+        given = column_indices(self.schema, columns)
+        return Plan(MapColumns((self._node,), checked, given).in_place())
+
+    def explode(self, column: str, *, keep_empty: bool = False) -> "Plan":
+        """A row for each item of a list, or entry of a map, which takes its place.
+
+        An empty or null one gives no row; or, with `keep_empty`, one with a null.
+        """
+        return Plan(Explode((self._node,), column_index(self.schema, column), keep_empty))
+
+    def sample(
+        self, fraction: float, *, seed: int, by: str | Sequence[str] | None = None
+    ) -> "Plan":
+        """Keep each row with this chance. With `by`, equal keys share their fate in every table."""
+        keys = None if by is None else column_indices(self.schema, by)
+        return Plan(sampling.sample(self._node, fraction, seed, keys))
+
+    def split(
+        self, fractions: Sequence[float], *, seed: int, by: str | Sequence[str] | None = None
+    ) -> list["Plan"]:
+        """A plan for each fraction, and each row in just one. `by` is as in `sample`."""
+        keys = None if by is None else column_indices(self.schema, by)
+        return list(map(Plan, sampling.split(self._node, fractions, seed, keys)))
 
     def limit(self, count: int) -> "Plan":
         """Keep the first rows. After a sort or a shuffle, only that many are ever held."""
@@ -160,7 +247,7 @@ class Plan:
         """
         options = None if memory is None else RunOptions(memory=memory)
         output = format_named(format)
-        return _blueprint(self._node, lazy, ordered, output, client, False, options).explain()
+        return blueprint_of(self._node, lazy, ordered, output, client, False, options).explain()
 
     def write(
         self,
@@ -249,7 +336,7 @@ class Plan:
             timeline=timeline,
         )
         check_destination(node, destination, options)
-        blueprint = _blueprint(node, lazy, ordered, output, client, not is_folder, options)
+        blueprint = blueprint_of(node, lazy, ordered, output, client, not is_folder, options)
         if client is not None:
             from spill.distributed import driver  # Dask is optional.
 
@@ -301,12 +388,26 @@ class Plan:
         ).program()
         return PlanReader(node.schema, program.stream(options, batch_rows))
 
+    def count(self, *, memory: Size | MemoryManager | None = None) -> int:
+        """The number of rows. The plan runs only if its files' footers do not tell."""
+        if (known := self._node.row_count) is not None:
+            return known
+        plan = Plan(only(without_reordering(self._node), []))
+        return sum(map(len, plan.to_reader(memory=memory, ordered=False)))
+
+    def head(self, count: int = 10, *, memory: Size | MemoryManager | None = None) -> pa.Table:
+        """The first rows."""
+        return self.limit(count).to_reader(memory=memory).read_all()
+
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Lets other engines read the plan. Each call runs it afresh, with the default options."""
         return self.to_reader().__arrow_c_stream__(requested_schema)
 
     def __repr__(self) -> str:
-        return f"<Plan: {self._node.describe()}>"
+        count, schema = self._node.row_count, self.schema
+        columns = shortened(", ".join(f"{field.name}: {field.type}" for field in schema), 400)
+        rows = "" if count is None else f"{count:,} rows of "
+        return printable(f"<Plan: {self._node.describe()}; {rows}{columns or 'no columns'}>")
 
 
 class GroupBy:
@@ -327,31 +428,6 @@ class GroupBy:
             self._node.schema, node.columns_of(lambda each: each.function in ("min", "max"))
         )
         return Plan(node)
-
-
-def _blueprint(
-    node: Node,
-    lazy: str,
-    ordered: bool,
-    output: Format,
-    client: Any,
-    is_one_file: bool,
-    options: RunOptions | None,
-) -> Blueprint:
-    cluster = None
-    if client is not None:
-        from spill.distributed.driver import worker_count  # Dask is optional.
-
-        cluster = Cluster(worker_count(client), is_one_file)
-    stores_lazy_rows = output.encoder.stores_lazy_rows
-    return make_blueprint(
-        node,
-        lazy=lazy,
-        ordered=ordered,
-        stores_lazy_rows=stores_lazy_rows,
-        cluster=cluster,
-        room_bytes=options.likely_budget_bytes if options else 0,
-    )
 
 
 def _names(given: Sequence[str | Sequence[str]]) -> list[str]:

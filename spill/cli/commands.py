@@ -7,7 +7,7 @@ import click
 import spill as library
 from spill.cli import options
 from spill.cli.failures import ReportingGroup
-from spill.cli.run import filtered, run, scan, scan_each
+from spill.cli.run import prepared, run, scan, scan_each
 
 
 @click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -55,7 +55,7 @@ def join(left: str, right: str, how: Any, suffix: str | None, **common: Any) -> 
     keys = {name: options.names(texts) for name, texts in given.items() if texts}
     left_plan, right_plan = scan_each([[left], [right]], common)
     joined = left_plan.join(right_plan, how=how, suffix=suffix, **keys)
-    run(filtered(joined, common.pop("where")), **common)
+    run(prepared(joined, common), **common)
 
 
 @spill.command()
@@ -146,6 +146,25 @@ def copy(inputs: tuple[str, ...], **common: Any) -> None:
       spill copy docs/ -o english.arrow --columns id,text --where "lang = 'en'"
     """
     run(scan(inputs, common), **common)
+
+
+@spill.command()
+@options.inputs
+@options.where
+@options.union_by_name
+@options.memory
+def count(inputs: tuple[str, ...], memory: int | None, **common: Any) -> None:
+    """Print the number of rows. Without --where, only the files' footers are read.
+
+    \b
+    Example:
+      spill count docs/ --where "lang = 'en'"
+    """
+    from spill.runtime.options import ProcessLimit
+
+    process: Any = ProcessLimit(memory)
+    plan = scan(inputs, {**common, "quiet": False, "late_materialization": True})
+    click.echo(plan.count(memory=process))
 
 
 @spill.command()

@@ -88,6 +88,18 @@ SIZE = SizeType()
 repeatable = functools.partial(click.option, multiple=True)
 inputs = click.argument("inputs", nargs=-1, required=True, metavar="IN...")
 
+memory = click.option(
+    "--memory",
+    type=SIZE,
+    help="Peak resident size of the process, such as 512MB.  [default: half of what is free]",
+)
+where = repeatable(
+    "--where", metavar="SQL", help="Keep only the input rows that meet each condition."
+)
+union_by_name = click.option(
+    "--union-by-name", is_flag=True, help="Fill columns that some input files lack with nulls."
+)
+
 _COMMON = [
     click.option(
         "-o",
@@ -96,16 +108,14 @@ _COMMON = [
         metavar="OUT",
         help="A .parquet, .arrow or .spill file, or a folder/.",
     ),
-    click.option(
-        "--memory",
-        type=SIZE,
-        help="Peak resident size of the process, such as 512MB.  [default: half of what is free]",
-    ),
+    memory,
     repeatable("--columns", metavar="NAMES", help="Keep only these columns of the result."),
-    repeatable("--where", metavar="SQL", help="Keep only the input rows that meet each condition."),
     click.option(
-        "--union-by-name", is_flag=True, help="Fill columns that some input files lack with nulls."
+        "--limit", type=click.IntRange(min=0), metavar="N", help="Keep only its first rows."
     ),
+    repeatable("--with", metavar="NAME=SQL", help="Add or replace a column, before --where."),
+    where,
+    union_by_name,
     click.option(
         "--late-materialization/--no-late-materialization",
         default=True,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def scan(inputs: Sequence[str], options: dict[str, Any]) -> "Plan":
     """Takes the options that concern the input out of `options`."""
     (plan,) = scan_each([inputs], options)
-    return filtered(plan, options.pop("where"))
+    return prepared(plan, options)
 
 
 def scan_each(sides: Sequence[Sequence[str]], options: dict[str, Any]) -> list["Plan"]:
@@ -32,8 +32,14 @@ def scan_each(sides: Sequence[Sequence[str]], options: dict[str, Any]) -> list["
     return [spill.scan(inputs, **settings) for inputs in sides]
 
 
-def filtered(plan: "Plan", conditions: Sequence[str]) -> "Plan":
-    for condition in conditions:
+def prepared(plan: "Plan", options: dict[str, Any]) -> "Plan":
+    """Takes --with and --where out of `options`."""
+    for column in options.pop("with", ()):
+        name, equals, formula = column.partition("=")
+        if not (name.strip() and equals):
+            raise click.BadParameter(f"{column!r} is not NAME=SQL", param_hint="--with")
+        plan = plan.with_columns({name.strip(): formula})
+    for condition in options.pop("where"):
         plan = plan.filter(condition)
     return plan
 
@@ -44,6 +50,7 @@ def run(
     output: str,
     memory: int | None,
     columns: Sequence[str] = (),
+    limit: int | None = None,
     unordered: bool = False,
     explain: bool = False,
     stats: str | None = None,
@@ -59,12 +66,14 @@ def run(
 
     if columns:
         plan = plan.select(names(columns))
+    if limit is not None:
+        plan = plan.limit(limit)
     if explain:
         name = options["format"] or format_for_output(Path(output), is_folder=True).name
-        limit: Any = None if memory is None else ProcessLimit(memory)
+        process: Any = None if memory is None else ProcessLimit(memory)
         with _connected(scheduler) as client:
             settings = {"lazy": options["lazy"], "ordered": not unordered, "client": client}
-            click.echo(plan.explain(format=name, memory=limit, **settings))
+            click.echo(plan.explain(format=name, memory=process, **settings))
         return
     if stats is not None and stats != "-":
         check_json_output(stats, "stats")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import cloudpickle  # A user's function may be a lambda, or live in their script.
 import distributed
 import numpy as np
 
@@ -54,7 +55,7 @@ def write(
     # Made here first, so that a type or a codec that will not do is refused before any work.
     empty_output = (program := blueprint.program()).encoder_for(destination)
     with destination.staging() as staging:
-        work = pickle.dumps(Work(blueprint, destination, staging))
+        work = cloudpickle.dumps(Work(blueprint, destination, staging))
         # It is closed first, so that tasks stop writing before their folder is removed.
         with contextlib.closing(_Driver(client, work, program.stages, options)) as driver:
             staged = [file for files in driver.run(last_stage(program)) for file in files]

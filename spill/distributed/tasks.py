@@ -45,8 +45,7 @@ class Work(NamedTuple):
             if stage_number == len(program.stages)
             else program.stages[stage_number]
         )
-        for operator in stage.root.walk():
-            operator.bind(task)
+        stage.root.bind(task)
         with new_job(stage.root, host.options) as job:
             if stage_number == len(program.stages):
                 return Finished(self._write(program, task, job), job.stats())

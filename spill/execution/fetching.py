@@ -131,8 +131,7 @@ class Fetch(Operator):
         by_address = Sort(keyed, [(count + 1, False)], name="ordering addresses")
         fetched = Fetch(by_address, self._column, self._payload, may_give_way=False)
         restored = Sort(fetched, [(count - 1, False)], name="fetched rows")
-        for operator in (last := Select(restored, [*range(count - 1), count + 1])).walk():
-            operator.prepare(self.job)
+        (last := Select(restored, [*range(count - 1), count + 1])).prepare_all(self.job)
         return last
 
 

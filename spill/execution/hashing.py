@@ -14,46 +14,14 @@ from spill_kernels.intrinsics import (
     prefetch,
     shift_right,
     store64,
-    wrapping_add,
 )
-from spill_kernels.raw import allocate, copy_padded, low_bits
+from spill_kernels.raw import allocate, copy_padded
+from spill_rowformat.hashes import hashes_of
 from spill_rowformat.keys import WORD_KEY_BYTES, KeyEncoder, Keys, compare_keys, key_at
 from spill_rowformat.parts import batch_of
 
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-_MIX_1, _MIX_2 = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 _NUMBER_MASK = (1 << 32) - 1
 _PREFETCH_ROWS = 12
-
-
-@inline
-def mix(value: int) -> int:
-    """One step of SplitMix64. Shuffles and partitions are defined by it, so it never changes."""
-    value = wrapping_add(value, _GOLDEN)
-    value = (value ^ shift_right(value, 30)) * _MIX_1
-    value = (value ^ shift_right(value, 27)) * _MIX_2
-    return value ^ shift_right(value, 31)
-
-
-@inline
-def _hash_key(key: Address, size: int, state: int) -> int:
-    depth = 0
-    while depth < size:
-        state = mix(state ^ load64(key + depth) & low_bits(8 * min(size - depth, 8)))
-        depth += 8
-    return state
-
-
-@kernel
-def _hash_keys(keys: Keys, seed: int, out: Int64s) -> None:
-    data, count = keys.data, keys.count
-    if keys.width == WORD_KEY_BYTES:  # A constant width lets several rows be mixed at once.
-        for row in range(count):
-            out[row] = _hash_key(data + WORD_KEY_BYTES * row, WORD_KEY_BYTES, seed)
-    else:
-        for row in range(count):
-            key, size = key_at(keys, row)
-            out[row] = _hash_key(key, size, seed)
 
 
 @inline
@@ -97,8 +65,7 @@ class Hasher:
     def hash(self, batch: pa.RecordBatch, seed: int) -> Hashed:
         columns = list(map(widened, batch.select(self.columns).columns, self._schema.types))
         keys = self._encoder.encode(batch_of(self._schema, columns, batch.num_rows))
-        _hash_keys(keys, seed, hashes := np.empty(batch.num_rows, np.int64))
-        return Hashed(batch, keys, hashes)
+        return Hashed(batch, keys, hashes_of(keys, seed))
 
 
 class _Slots(Record):

@@ -49,6 +49,17 @@ class Operator:
 
     def bind(self, assignment: Assignment) -> None:
         """On a cluster, before `prepare`: take on this run's part of the work."""
+        for operator in self.inputs:
+            operator.bind(assignment)
+
+    def most_at_once(self, is_counted: Callable[["Operator"], bool]) -> int:
+        """Of it and those below it."""
+        return is_counted(self) + sum(each.most_at_once(is_counted) for each in self.inputs)
+
+    def prepare_all(self, job: Job) -> None:
+        self.prepare(job)
+        for operator in self.inputs:
+            operator.prepare_all(job)
 
     def prepare(self, job: Job) -> None:
         self.job = job

@@ -20,15 +20,14 @@ from spill_rowformat.plain import PlainSchema
 
 
 def new_job(root: Operator, options: RunOptions) -> Job:
-    holders = sum(operator.holds_rows for operator in root.walk())
-    scans = sum(isinstance(operator, Scan) for operator in root.walk())
+    holders = root.most_at_once(lambda operator: operator.holds_rows)
+    scans = root.most_at_once(lambda operator: isinstance(operator, Scan))
     return Job(options, holders, scans, max(len(operator.schema) for operator in root.walk()))
 
 
 def prepare(root: Operator, job: Job) -> None:
     scans = [each for each in root.walk() if isinstance(each, Scan)]
-    for operator in root.walk():
-        operator.prepare(job)
+    root.prepare_all(job)
     counts = [each.row_count for each in scans]
     job.expected_rows["read"] = None if None in counts else sum(filter(None, counts))
 

@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from spill.batches.gather import keep_rows
 from spill.batches.sizing import compact, with_column
-from spill.execution.hashing import mix
 from spill.execution.operator import Assignment, Operator, Tasks, Transform
 from spill.expressions.predicate import Predicate
 from spill.runtime.tasks import Task
 from spill.sources.request import ValueRange
 from spill_kernels import Int64s, kernel
 from spill_kernels.intrinsics import wrapping_add
+from spill_rowformat.hashes import mix
 from spill_rowformat.type_tree import TypeTree
 
 POSITION = pa.field("position", pa.int64())
@@ -116,6 +116,7 @@ class Number(Operator):
         self.needs = [] if count_stage is None else [count_stage]
 
     def bind(self, assignment: Assignment) -> None:
+        super().bind(assignment)
         if self.needs:
             self._first = sum(assignment.results[self.needs[0]][: assignment.number])
         else:

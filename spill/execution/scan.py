@@ -48,7 +48,7 @@ class Scan(Operator):
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
-        job.reserve("the footers of the input", self.source.metadata_bytes)
+        self._footers = job.reserve("the footers of the input", self.source.metadata_bytes)
         context = Context(job, self.request.meter, is_repeated=self.is_repeated)
         hardest = self.source.hardest_read(self.request, context)
         reads = self.source.reads(self.request, context)
@@ -74,6 +74,9 @@ class Scan(Operator):
         if self._has_few_reads:
             return self.regrouped(self.job.run(self._chained(), feeds_tasks=True))
         return self._chained()
+
+    def close(self) -> None:
+        self._footers.close()
 
     def _chained(self) -> Tasks:
         """Small reads share a task, so that their batches can be joined."""

@@ -74,7 +74,7 @@ def from_arrow(expression: pc.Expression, schema: pa.Schema) -> ArrowExpression:
         if missing := re.match(r"No match for FieldRef\.Name\((.*?)\) in ", reason):
             reason = no_such_column(schema.names, missing[1])
         raise PlanError(
-            f"the filter {described(expression)} does not fit the columns: {reason}"
+            f"the expression {described(expression)} does not fit the columns: {reason}"
         ) from None
     return ArrowExpression(result.type, expression, inputs, names, outline)
 

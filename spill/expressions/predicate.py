@@ -1,8 +1,7 @@
 """A condition on the columns of a schema, which can be moved about a plan in whole or in part."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,29 +9,23 @@ import pyarrow.compute as pc
 
 from spill.errors import ExpressionError, PlanError
 from spill.expressions.from_arrow import described, from_arrow
+from spill.expressions.movable import Movable, Written
 from spill.expressions.pruning import Bounds, Flags, may_hold
 from spill.expressions.sql.binding import bind_conjuncts
-from spill.expressions.tree import Column, Expression, Scope, Values, junction
+from spill.expressions.tree import Expression, junction
 from spill.text import shortened
 from spill_kernels import Int64s
 from spill_rowformat.plain import plain_schema
 
-Condition: TypeAlias = str | pc.Expression
 
+class Predicate(Movable):
+    """Terms that must all hold."""
 
-class Predicate:
-    """Terms that must all hold. It sees plain types, for which Arrow has the most functions."""
-
-    def __init__(self, condition: Condition, schema: pa.Schema) -> None:
+    def __init__(self, condition: Written, schema: pa.Schema) -> None:
         self._origin = condition, schema
         self._all_terms = _terms(condition, schema)
         self._chosen: Sequence[int] = range(len(self._all_terms))
         self._places = {position: position for position in self._expression().columns}
-
-    @property
-    def columns(self) -> list[int]:
-        """The positions that it reads, in the order in which it takes them."""
-        return list(self._places.values())
 
     @property
     def can_fail(self) -> bool:
@@ -40,11 +33,6 @@ class Predicate:
 
     def __str__(self) -> str:
         return shortened(" AND ".join(self._all_terms[term][0] for term in self._chosen))
-
-    def moved(self, new_positions: Mapping[int, int] | Sequence[int]) -> Self:
-        moved = copy.copy(self)
-        moved._places = {own: new_positions[place] for own, place in self._places.items()}
-        return moved
 
     def split(self, is_wanted: Callable[[Self], bool]) -> tuple[Self | None, Self | None]:
         """The terms that are wanted, and the others."""
@@ -56,13 +44,8 @@ class Predicate:
 
     def matches(self, batch: pa.RecordBatch) -> Int64s:
         """The rows for which it is true, in a batch of just its columns."""
-        arrays = dict(zip(self._places, batch.columns, strict=True))
-
-        def find(expression: Expression) -> Values | None:
-            return arrays[expression.position] if isinstance(expression, Column) else None
-
         try:
-            result = self._expression().evaluate_typed(Scope(batch.num_rows, find))
+            result = self._expression().evaluate_typed(self._scope(batch))
         except pa.ArrowInvalid as error:
             raise ExpressionError(f"the filter {self} fails on a row: {error}") from None
         return np.flatnonzero(result.fill_null(False).to_numpy(zero_copy_only=False))
@@ -74,21 +57,17 @@ class Predicate:
         return junction(True, [self._all_terms[term][1] for term in self._chosen])
 
     def _with_terms(self, chosen: Sequence[int]) -> Self:
-        part = copy.copy(self)
+        part = self._copy()
         part._chosen = chosen
         part._places = {own: self._places[own] for own in part._expression().columns}
         return part
-
-    def __copy__(self) -> Self:
-        vars(twin := object.__new__(type(self))).update(vars(self))
-        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A tree holds functions, so it is made again."""
         return type(self), self._origin, {"_chosen": self._chosen, "_places": self._places}
 
 
-def _terms(condition: Condition, schema: pa.Schema) -> list[tuple[str, Expression]]:
+def _terms(condition: Written, schema: pa.Schema) -> list[tuple[str, Expression]]:
     """Each with its text."""
     plain = plain_schema(schema).plain
     if isinstance(condition, str):

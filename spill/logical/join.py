@@ -25,7 +25,7 @@ class Join(Node):
     right_names: Mapping[int, str]
     """Of the right's columns that it gives."""
 
-    holds_rows = True
+    holds_rows = may_grow = True
 
     @classmethod
     def of(

@@ -34,6 +34,8 @@ class Node:
 
     holds_rows: ClassVar[bool] = False
     """Whether it may have to keep its input's rows, and spill them."""
+    may_grow: ClassVar[bool] = False
+    """Whether its rows may take far more room than its inputs' do."""
     takes_addresses: ClassVar[bool] = True
     """Whether the columns that it carries may still be in their files."""
 
@@ -83,7 +85,9 @@ class Node:
     @property
     def expected_bytes(self) -> int | None:
         """A rough bound on its rows once they are packed, if there is one."""
-        return self.inputs[0].expected_bytes if len(self.inputs) == 1 else None
+        return (
+            self.inputs[0].expected_bytes if len(self.inputs) == 1 and not self.may_grow else None
+        )
 
     def describe(self) -> str:
         raise NotImplementedError

@@ -12,6 +12,9 @@ from typing import NamedTuple
 from spill.execution.exchange.routing import ByHash, ByRange, Routing
 from spill.execution.partition import hashed_types
 from spill.logical.aggregates import Aggregation
+from spill.logical.computing import Extension, MapBatches
+from spill.logical.concat import Concat
+from spill.logical.exploding import Explode
 from spill.logical.grouping import Aggregate, Distinct
 from spill.logical.join import Join
 from spill.logical.names import SortKey
@@ -54,6 +57,12 @@ class _Rows(NamedTuple):
 
     def without_hidden(self) -> "_Rows":
         return _Rows(Project.of(self.node, self.visible)) if self.hidden else self
+
+    def with_hidden_last(self, start: int) -> "_Rows":
+        """For those that are still at this place, before the columns that a node has added."""
+        count, stop = len(self.node.schema), start + self.hidden
+        columns = [*range(start), *range(stop, count), *range(start, stop)]
+        return self._replace(node=Project.of(self.node, columns)) if self.hidden else self
 
     def numbered(self) -> "_Rows":
         return self if self.hidden else _Rows(Number((self.node,)), 1)
@@ -98,6 +107,14 @@ class _Distributor:
                 return rows._replace(node=Project((rows.node,), columns, names))
             case Filter():
                 return self._rows(node.input).under(node)
+            case Extension():
+                rows = self._rows(node.input).under(node)
+                return rows.with_hidden_last(len(node.input.schema))
+            case MapBatches() | Explode() | Number():
+                return self.in_order(node.input).under(node)
+            case Concat():
+                inputs = tuple(self.in_order(each).node for each in node.inputs)
+                return _Rows(replace(node, inputs=inputs, is_spread=True))
             case Slice():
                 first = _Rows(sliced(self.in_order(node.input).node, range(node.rows.stop)))
                 return first.gathered().under(node)

@@ -12,13 +12,17 @@ from spill.execution.exchange.stages import Count, Sample, Send, Stage
 from spill.execution.operator import Operator
 from spill.execution.packing import Select
 from spill.formats.reading import Meter, Wanted
+from spill.logical.computing import Extension, MapBatches
+from spill.logical.concat import Concat
+from spill.logical.exploding import Explode
 from spill.logical.grouping import Aggregate, Distinct
 from spill.logical.join import Join
-from spill.logical.node import Node
+from spill.logical.node import Node, Origin
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
 from spill.logical.spreading import Exchange, Number, Partition
+from spill.planner import reshaping
 from spill.planner.aggregation import lower_aggregate
 from spill.planner.detector import (
     Bundle,
@@ -95,6 +99,18 @@ class Lowering:
                 plan = self._held(node, readers, "partition")
                 keys = plan.read(node.keys, "partition")
                 plan.add(partition.Partition(plan.operator, keys, node.partitions), node.describe())
+            case Extension():
+                plan = self._lowered(node.input, _readers_below(node, readers))
+                plan = reshaping.lower_extension(node, plan)
+                self.columns += plan.columns[len(node.input.schema) :]
+            case MapBatches():
+                plan = self.in_order(node.input, _readers_below(node, readers))
+                self.columns += (plan := reshaping.lower_map(node, plan)).columns
+            case Explode():
+                plan = self.in_order(node.input, _readers_below(node, readers))
+                self.columns.append(reshaping.lower_explode(node, plan).columns[node.column])
+            case Concat():
+                return self._concat(node, readers)
             case Number():
                 return self._number(node, readers)
             case _:
@@ -224,6 +240,14 @@ class Lowering:
         plan.keep(columns)
         return plan
 
+    def _concat(self, node: Concat, readers: Readers) -> PartialPlan:
+        parts = []
+        for side, places in zip(node.inputs, node.places, strict=True):
+            own = dict(zip(places, readers, strict=True))
+            parts.append(self.in_order(side, [own[column] for column in range(len(side.schema))]))
+        self.columns += (plan := reshaping.lower_concat(node, parts)).columns
+        return plan
+
     def _number(self, node: Number, readers: Readers) -> PartialPlan:
         plan, count = self.in_order(node.input, readers[:-1]), None
         # A row's place in a shuffle depends on its position among the rows of all tasks.
@@ -315,14 +339,12 @@ def can_read_again(node: Node) -> bool:
 
 def _groups_in_any_order(node: Aggregate) -> bool:
     """Whether the positions of its input's rows are all that it needs of their order."""
-    below, keys = node.input, list(node.keys)
-    while isinstance(below, Project | Filter):
-        origins = [below.origins[key] for key in keys]
-        below, keys = below.input, [origin.column for origin in origins if origin]
+    below, keys = node.input, [Origin(0, key) for key in node.keys]
+    while isinstance(below, Project | Filter | Extension):
+        keys, below = list(filter(None, (below.origins[c] for _, c in keys))), below.input
     # A left row's matches share its position, so they must all be in one group.
-    if isinstance(below, Join) and not all(
-        (origin := below.origins[key]) and origin.input == 0 for key in keys
-    ):
+    from_left = [key for key in keys if (own := below.origins[key.column]) and own.input == 0]
+    if isinstance(below, Join) and len(from_left) < len(node.keys):
         return False
     return not replace(node, is_order_seen=False).shows_order[0]
 

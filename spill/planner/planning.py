@@ -12,7 +12,6 @@ from spill.execution.program import Program
 from spill.execution.scan import Scan
 from spill.formats.spill.table import is_stored_lazily
 from spill.logical import scan as logical
-from spill.logical.join import Join
 from spill.logical.names import SortKey
 from spill.logical.node import Node
 from spill.planner.detector import LAZY_MODES, OUTPUT, ROOMY, STORAGE
@@ -104,10 +103,10 @@ def make_blueprint(
 
 
 def _fits_unpacked(root: Node, room_bytes: int) -> bool:
-    """A join's output may be any size, so a plan that holds it is not known to fit."""
+    """A plan that holds rows which may have grown, as a join's do, is not known to fit."""
     nodes = list(root.walk())
     holders = [node for node in nodes if node.holds_rows]
-    if not holders or any(isinstance(n, Join) for h in holders for i in h.inputs for n in i.walk()):
+    if not holders or any(n.may_grow for h in holders for i in h.inputs for n in i.walk()):
         return False
     sizes = [node.source.decoded_bytes for node in nodes if isinstance(node, logical.Scan)]
     return None not in sizes and fits_unpacked(sum(filter(None, sizes)), room_bytes)

@@ -5,6 +5,9 @@ import sys
 from dataclasses import replace
 
 from spill.expressions.predicate import Predicate
+from spill.logical.computing import Extension
+from spill.logical.concat import Concat
+from spill.logical.exploding import Explode
 from spill.logical.grouping import Aggregate, Distinct, has_floats
 from spill.logical.join import Join
 from spill.logical.node import Node, Places
@@ -27,6 +30,8 @@ def push_down(node: Node) -> Node:
 def filtered(node: Node, predicate: Predicate) -> Node:
     if isinstance(node, Scan) and node.source.can_filter:
         return replace(node, conditions=[*node.conditions, predicate.moved(node.columns)])
+    if isinstance(node, Concat):
+        return _filtered_concat(node, predicate)
     inputs, rest = list(node.inputs), predicate
     for side in range(len(inputs)):
         places = {
@@ -43,13 +48,22 @@ def filtered(node: Node, predicate: Predicate) -> Node:
     return Filter((node.over(*inputs),), rest)
 
 
+def _filtered_concat(node: Concat, predicate: Predicate) -> Node:
+    sides = [node.unchanged(side) for side in range(len(node.inputs))]
+    shared = set.intersection(*map(set, sides))
+    passing, others = predicate.split(lambda term: shared.issuperset(term.columns))
+    if passing:
+        node = node.over(*map(filtered, node.inputs, map(passing.moved, sides)))
+    return Filter((node,), others) if others else node
+
+
 def _may_pass(node: Node, side: int, places: Places, term: Predicate) -> bool:
     if not all(column in places for column in term.columns):
         return False
     match node:
-        case Project() | Sort(limit=None):
+        case Project() | Extension() | Sort(limit=None):
             return True
-        case Filter():
+        case Filter() | Explode():
             return not term.can_fail
         case Join(how=how):
             is_never_padded = how not in (("right", "full"), ("left", "full"))[side]
@@ -63,7 +77,7 @@ def _may_pass(node: Node, side: int, places: Places, term: Predicate) -> bool:
 def sliced(node: Node, rows: range) -> Node:
     """A scan reads only these rows, and a sort or a shuffle holds none that come after them."""
     match node:
-        case Project():
+        case Project() | Extension():
             return node.over(sliced(node.input, rows))
         case Scan(stretch=range() as own) if (
             node.source.can_filter and not (node.conditions or node.splits) and rows.step == 1

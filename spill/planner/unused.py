@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from spill.logical.computing import Extension
+from spill.logical.concat import Concat
+from spill.logical.exploding import Explode
 from spill.logical.grouping import Aggregate
 from spill.logical.node import Node, Places
-from spill.logical.ordering import Sort
-from spill.logical.rows import Project
+from spill.logical.ordering import Shuffle, Sort
+from spill.logical.rows import Filter, Project
 from spill.logical.scan import Scan
 from spill.logical.spreading import Exchange, Number
+from spill_rowformat.parts import schema_at
 
 
 def drop_needless_sorts(node: Node) -> Node:
@@ -16,6 +20,16 @@ def drop_needless_sorts(node: Node) -> Node:
     match node:
         case Sort(keys=keys, limit=None) if list(keys) == list(node.input.order[: len(keys)]):
             return node.input
+    return node
+
+
+def without_reordering(node: Node) -> Node:
+    """For those who only count its rows."""
+    match node:
+        case Sort(limit=None) | Shuffle(limit=None):
+            return without_reordering(node.input)
+        case Project() | Extension() | Filter() | Explode() | Concat():
+            return node.over(*map(without_reordering, node.inputs))
     return node
 
 
@@ -53,12 +67,40 @@ def _narrowed(node: Node, used: Sequence[int]) -> tuple[Node, Places]:
             return Project((inner,), [places[column] for column in below], names), in_turn
         case Number() if len(node.input.schema) not in used:
             return _narrowed(node.input, used)
+        case Extension():
+            return _narrowed_extension(node, used)
+        case Concat():
+            return _narrowed_concat(node, used), in_turn
         case Aggregate():
             kept = sorted({*range(len(node.keys)), *used})
             own = [node.aggregations[column - len(node.keys)] for column in kept[len(node.keys) :]]
             node = replace(node, aggregations=own)
             return _over_only(node, [{*node.keys, *node.columns_of(bool)}]), _in_turn(kept)
 
+    return _narrowed_by_origins(node, used)
+
+
+def _narrowed_extension(node: Extension, used: Sequence[int]) -> tuple[Node, Places]:
+    count = len(node.input.schema)
+    if not (added := [column - count for column in used if column >= count]):
+        return _narrowed(node.input, used)
+    node, kept = node.adding_only(added)
+    now = _in_turn([*range(count), *(count + index for index in kept)])
+    narrowed, places = _narrowed_by_origins(node, [now[column] for column in used])
+    return narrowed, {column: places[now[column]] for column in used}
+
+
+def _narrowed_concat(node: Concat, used: Sequence[int]) -> Node:
+    inputs, places = [], []
+    for side, own in zip(node.inputs, node.places, strict=True):
+        present = {column: place for column in used if (place := own[column]) is not None}
+        inputs.append(only(side, list(present.values())))
+        places.append(list(map(_in_turn(list(present)).get, used)))
+    return replace(node, inputs=tuple(inputs), common=schema_at(node.common, used), places=places)
+
+
+def _narrowed_by_origins(node: Node, used: Sequence[int]) -> tuple[Node, Places]:
+    in_turn = _in_turn(used)
     needed, origins = [set(each) for each in node.reads], node.origins
     for origin in filter(None, (origins[column] for column in used)):
         needed[origin.input].add(origin.column)

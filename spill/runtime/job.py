@@ -126,17 +126,19 @@ class Job:
         return self._cleanup.enter_context(manager)
 
     def reserve(self, name: str, minimum_bytes: int, reclaim: Reclaim | None = None) -> Reservation:
-        return self._account.request(name, minimum_bytes, reclaim)
+        """Once the job runs, there are no more minimums, so it holds these bytes instead."""
+        if not self._is_admitted:
+            return self._account.request(name, minimum_bytes, reclaim)
+        reservation = self._account.request(name, 0, reclaim)
+        self._account.admit()
+        self.grow(reservation, minimum_bytes, name)
+        return reservation
 
     def reserve_store(self, name: str, reclaim: Reclaim) -> Reservation:
-        """A store that is made as the job runs has no minimum of its own."""
-        minimum_bytes = 0 if self._is_admitted else self.policy.least_store_bytes
-        reservation = self.reserve(name, minimum_bytes, reclaim)
         if self._is_admitted:
-            self._account.admit()
-        else:
-            self._stores.append(reservation)
-        return reservation
+            return self.reserve(name, 0, reclaim)
+        self._stores.append(self.reserve(name, self.policy.least_store_bytes, reclaim))
+        return self._stores[-1]
 
     def expect_task(self, working_bytes: int, purpose: str) -> None:
         """Before `admit`, so that a limit that is too small for it is refused at once."""

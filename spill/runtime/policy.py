@@ -146,6 +146,10 @@ class Policy:
     def surely_fits_a_table(self, expected_bytes: int) -> bool:
         return _TABLE_GUESS_MARGIN * expected_bytes < self.table_bytes
 
+    def most_callers(self, each_bytes: int) -> int:
+        """Of a user's function that takes this much on each thread, and cannot spill it."""
+        return 1 + self.fair_task_bytes // max(each_bytes, 1)
+
     def table_piece_bytes(self, task_bytes: int) -> int:
         """For rows of one key, too many for one task."""
         return int(_TABLE_PIECE_SHARE * task_bytes)

@@ -22,7 +22,7 @@ from spill.sources.paths import Listing
 from spill.sources.payload import Payload
 from spill.sources.request import Read, Request, Source
 from spill.sources.shard import Shard
-from spill.sources.unify import UNION_ADVICE, Unifier
+from spill.sources.unify import UNION_ADVICE, Part, Unifier
 from spill_memory import system
 from spill_rowformat.plain.converter import running_totals
 
@@ -57,14 +57,14 @@ class Dataset(Source):
             # Writers often give a file without rows no true types, so it has no say in them.
             if (opened := self._open(file)).row_count:
                 if unifier is None:
-                    unifier = Unifier(opened, union_by_name)
+                    unifier = Unifier(Part.of(opened), union_by_name)
                 else:
-                    unifier.add(opened)
+                    unifier.add(Part.of(opened))
                 self._add(opened)
                 counts.append(opened.row_count)
                 kept.append(index)
         if unifier is None:
-            unifier, kept = Unifier(self._open(listing.files[0]), union_by_name), [0]
+            unifier, kept = Unifier(Part.of(self._open(listing.files[0])), union_by_name), [0]
         self.schema, self.lazy_columns = unifier.schema, unifier.lazy_columns
         self.conflicts = unifier.conflicts
 

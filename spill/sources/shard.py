@@ -106,11 +106,11 @@ class Shard(DataFile):
         field = self._inner.schema.field(place := self._places[column.position])
         if field.type == column.field.type and not pa.types.is_dictionary(field.type):
             return column._replace(position=place, field=field)
-        _share_orders(converter := converter_of(field), column.converter)
+        share_orders(converter := converter_of(field), column.converter)
         return Wanted(place, field, converter, column.is_lazy)
 
 
-def _share_orders(own: Converter, shared: Converter) -> None:
+def share_orders(own: Converter, shared: Converter) -> None:
     if isinstance(own, OrderedDictionaryConverter) and isinstance(
         shared, OrderedDictionaryConverter
     ):
@@ -120,7 +120,7 @@ def _share_orders(own: Converter, shared: Converter) -> None:
         places = zip(own.children, matching_names(own.type.names, shared.type.names), strict=True)
         pairs = [(child, shared.children[place]) for child, place in places if place is not None]
     for pair in pairs:
-        _share_orders(*pair)
+        share_orders(*pair)
 
 
 def _is_same(own: Wanted, wanted: Wanted) -> bool:

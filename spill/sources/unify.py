@@ -1,6 +1,7 @@
 """One schema for the files of a dataset. A column on which they conflict fails only if read."""
 
 import dataclasses
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
@@ -12,11 +13,24 @@ from spill_rowformat.parts import same_schema
 UNION_ADVICE = "to fill the gaps with nulls, give union_by_name=True (--union-by-name)"
 
 
+class Part(NamedTuple):
+    """A file, or a plan, whose rows will follow others."""
+
+    name: str
+    schema: pa.Schema
+    lazy_columns: frozenset[int] = frozenset()
+    exceeds_nanoseconds: bool = False
+
+    @classmethod
+    def of(cls, file: DataFile) -> Self:
+        return cls(repr(str(file.file)), file.schema, file.lazy_columns, file.exceeds_nanoseconds)
+
+
 class Unifier:
     """Columns keep the order in which they first appear."""
 
-    def __init__(self, first: DataFile, union_by_name: bool) -> None:
-        self.schema, self._first_name = first.schema, repr(str(first.file))
+    def __init__(self, first: Part, union_by_name: bool) -> None:
+        self.schema, self._first_name = first.schema, first.name
         self._widening = Widening(union_by_name, avoids_nanoseconds=first.exceeds_nanoseconds)
         self.conflicts: dict[int, str] = {}
         self.incomplete: set[str] = set()
@@ -24,22 +38,22 @@ class Unifier:
         self.lazy_columns = first.lazy_columns
         """Lazy rows pass as they are only if every file has them, for just the same type."""
 
-    def add(self, file: DataFile) -> None:
-        ours, theirs = metadata.of_some_rows(self.schema), metadata.of_some_rows(file.schema)
+    def add(self, part: Part) -> None:
+        ours, theirs = metadata.of_some_rows(self.schema), metadata.of_some_rows(part.schema)
         places = matching_names(ours.names, theirs.names)
         self.lazy_columns = frozenset(
             column
             for column in self.lazy_columns
-            if places[column] in file.lazy_columns
+            if places[column] in part.lazy_columns
             and ours[column].type == theirs[places[column]].type
         )
-        if file.exceeds_nanoseconds:
+        if part.exceeds_nanoseconds:
             self._widening = dataclasses.replace(self._widening, avoids_nanoseconds=True)
         if same_schema(ours, theirs, check_metadata=True):
             self.schema = ours
             return
 
-        name, matched = repr(str(file.file)), set(places)
+        name, matched = part.name, set(places)
         places += [place for place in range(len(theirs)) if place not in matched]
         fields = []
         for column, place in enumerate(places):
@@ -67,6 +81,6 @@ class Unifier:
             self.conflicts.setdefault(
                 column,
                 f"column {ours.name!r} is {theirs.type} in {name}, "
-                f"but {ours.type} in the files before it{advice}",
+                f"but {ours.type} before it{advice}",
             )
             return ours

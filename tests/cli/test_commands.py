@@ -129,3 +129,10 @@ def test_other_flags_cannot_be_repeated(flags):
 def test_union_by_name(run):
     united = run("copy orders.parquet users.parquet --union-by-name")
     assert united["quantity"] == [5, 6, 7, None, None, None, None]
+
+
+def test_with_limit_and_count(run):
+    computed = "--with 'big=quantity >= 6' --with 'day=-day' --where big --columns day"
+    assert run(f"sort orders.parquet --by day {computed} --limit 1") == {"day": [-2]}
+    counted = CliRunner().invoke(commands.spill, "count orders.parquet --where 'user = 2'")
+    assert counted.output == "2\n"

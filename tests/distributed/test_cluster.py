@@ -83,6 +83,14 @@ PLANS = {
     "nested key": lambda a, b: (
         a.group_by("sparse").aggregate(n=("count_distinct", "user")).sort("sparse")
     ),
+    "prepare": lambda a, b: (
+        spill.concat([a.distinct("user"), b, a.sample(0.5, seed=1)], union_by_name=True)
+        .join(b.select("user"), on="user", how="left")
+        .with_columns(half="user // 2")
+        .explode("tags", keep_empty=True)
+        .map_batches(lambda batch: {"n": batch[0]}, columns="id", schema=pa.schema({"n": "int64"}))
+        .split([0.5, 0.5], seed=2, by="half")[1]
+    ),
     "nothing": lambda a, b: a.filter(pc.field("score") > 5).sort("key"),
     "table": lambda a, b: a.join(OTHER, on="user").select("tags"),
     "chain": lambda a, b: (

@@ -103,7 +103,7 @@ def test_order_is_restored_only_where_it_can_be_seen():
 def test_filters_are_bound_when_the_plan_is_built():
     plan = spill.scan(TABLE)
     for condition in (pc.field("nope") > 1, pc.field("tokens") > 1, pc.field("score") + 1):
-        with pytest.raises(spill.PlanError, match="the filter"):
+        with pytest.raises(spill.PlanError, match=r"the (filter|expression)"):
             plan.filter(condition)
     by_position = plan.filter(pc.field(2) > 0.5).select("id")
     assert collect(by_position).equals(TABLE.filter(pc.field("score") > 0.5).select(["id"]))

@@ -1,6 +1,7 @@
 """Seeded random plans over random schemas, with the rows that a plain reference gives."""
 
 import itertools
+import math
 import random
 
 import pyarrow as pa
@@ -39,6 +40,11 @@ class Case:
                     self.filter_nulls,
                     self.limit,
                     self.drop,
+                    self.compute,
+                    self.map,
+                    self.explode,
+                    self.concat,
+                    self.sample,
                 ]
             )()
 
@@ -148,3 +154,58 @@ class Case:
             self.plan.select(*names),
             [tuple(row[i] for i in indices) for row in self.rows],
         )
+
+    def compute(self):
+        index = self.plan.schema.get_field_index("n")
+        self.plan = self.plan.with_columns({"n": "n % 5 - 1", next(self.names): "n IS NULL"})
+        self.rows = [
+            (
+                *row[:index],
+                n if n is None else int(math.fmod(n, 5)) - 1,
+                *row[index + 1 :],
+                n is None,
+            )
+            for row in self.rows
+            for n in [row[index]]
+        ]
+
+    def map(self):
+        if self.rng.random() < 0.5:
+            self.plan = self.plan.map_batches(lambda batch: batch, batch_rows=7)
+            return
+        index, name = self.rng.randrange(len(self.plan.schema)), next(self.names)
+        field = self.plan.schema[index]
+        self.plan = self.plan.map_batches(
+            lambda batch: {name: batch[0]}, columns=field.name, schema=pa.schema({name: field.type})
+        )
+        self.rows = [(*row, row[index]) for row in self.rows]
+
+    def explode(self):
+        index, name = self.plan.schema.get_field_index("n"), next(self.names)
+        lists = "CASE WHEN n > 4 THEN [n, NULL, 7] WHEN n > 0 THEN [n][2:] END"
+        keep_empty = self.rng.random() < 0.5
+        self.plan = self.plan.with_columns({name: lists}).explode(name, keep_empty=keep_empty)
+        self.rows = [
+            (*row, item)
+            for row in self.rows
+            for item in ([row[index], None, 7] if (row[index] or 0) > 4 else [None] * keep_empty)
+        ]
+
+    def concat(self):
+        other, rows = self.source()
+        self.rng.choice([self.sort, self.filter])()
+        if self.rng.random() < 0.5:
+            other, rows = self.plan.shuffle(seed=1), reference.shuffled(self.rows, 1)
+        sides = (self.plan.schema.names, self.rows), (other.schema.names, rows)
+        self.plan = spill.concat([self.plan, other], union_by_name=True)
+        self.rows = [
+            tuple(map(dict(zip(names, row, strict=True)).get, self.plan.schema.names))
+            for names, rows in sides
+            for row in rows
+        ]
+
+    def sample(self):
+        seed = self.rng.randint(-(2**63), 2**64)
+        ranks = reference.ranks(len(self.rows), 2 * seed)
+        self.plan = self.plan.sample(0.75, seed=seed)
+        self.rows = [row for row, rank in zip(self.rows, ranks, strict=True) if rank < 3 * 2**62]

@@ -14,10 +14,13 @@ def mix(value):
     return value ^ value >> 31
 
 
-def shuffled(rows, seed):
+def ranks(count, seed):
     first = mix(seed & MASK)
-    ranks = [mix((mix(position ^ first) + mix(first)) & MASK) for position in range(len(rows))]
-    return [row for _, row in sorted(zip(ranks, rows, strict=True))]
+    return [mix((mix(position ^ first) + mix(first)) & MASK) for position in range(count)]
+
+
+def shuffled(rows, seed):
+    return [row for _, row in sorted(zip(ranks(len(rows), seed), rows, strict=True))]
 
 
 def _key_maker(schema, names):

@@ -105,7 +105,7 @@ class OrderedDictionaryConverter(DictionaryConverter):
     def __init__(self, data_type: pa.DataType, values: Converter) -> None:
         super().__init__(data_type, values)
         self._order = pa.array([], pa.large_binary())
-        self._ranking = self  # Copies of this converter go on sharing what it learns.
+        self._leader = self  # Copies of this converter go on sharing what it learns.
         self._seen: list[pa.Array] = []
         self._lock = threading.Lock()
         self._learnt: set[int] = set()  # The digest of each dictionary.
@@ -143,7 +143,11 @@ class OrderedDictionaryConverter(DictionaryConverter):
 
     def share_order_with(self, other: "OrderedDictionaryConverter") -> None:
         """For columns whose values end up in one. Call it before either has seen any."""
-        self._ranking = other._ranking
+        self._ranking._leader = other._ranking
+
+    @property
+    def _ranking(self) -> "OrderedDictionaryConverter":
+        return self if self._leader is self else self._leader._ranking
 
     @property
     def order(self) -> pa.Array:

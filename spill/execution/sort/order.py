@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from spill.batches.copying import ROW_BITS, ROW_MASK
-from spill.execution.hashing import mix
 from spill_kernels import Address, Int64s, Record, address_of, helper, inline, kernel
 from spill_kernels.intrinsics import (
     byte_swap,
@@ -26,6 +25,7 @@ from spill_kernels.intrinsics import (
     store64,
 )
 from spill_kernels.raw import low_bits
+from spill_rowformat.hashes import mix
 from spill_rowformat.keys import Keys, compare_keys, key_at, key_word
 
 # What sorting takes for each row: its pick, two words, and a share of the pending ties.

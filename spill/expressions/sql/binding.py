@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from spill.errors import PlanError
 from spill.expressions.sql import functions, lists, operators, strings, types
 from spill.expressions.sql.casts import cast, folded
+from spill.expressions.sql.hashing import stable_hash
 from spill.expressions.sql.operators import FALSE, TRUE, comparable, comparison, shared
 from spill.expressions.sql.syntax import Syntax, parse
 from spill.expressions.sql.types import NULL, TEXT, UnfitError, sql_type
@@ -32,6 +33,10 @@ def bind_conjuncts(text: str, schema: pa.Schema) -> list[tuple[str, Expression]]
     whole, binder = parse(text), _Binder(text, schema)
     terms = whole.parts if whole.kind == "and" else [whole]
     return [(text[term.span or slice(None)], binder.bind(term, _condition)) for term in terms]
+
+
+def bind_value(text: str, schema: pa.Schema) -> Expression:
+    return _Binder(text, schema).bind(parse(text))
 
 
 def _condition(operand: Expression) -> Expression:
@@ -157,6 +162,10 @@ def _call(name: str, operands: list[Expression]) -> Expression:
             return operators.extreme("less" if name == "least" else "greater", operands)
         case "concat", [_, *_]:
             return Call(TEXT, name, strings.concat, [cast(each, TEXT) for each in operands])
+        case "stable_hash", [_, *_]:
+            return Call(pa.uint64(), name, stable_hash, operands)
+        case "hash", _:
+            raise UnfitError("DuckDB's hash is its own: use stable_hash")
         case "mod", [_, _]:
             return _operation("%", operands)
         case "list_value", _:

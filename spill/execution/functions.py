@@ -1,0 +1,122 @@
+"""A user's function: who may call it when, and whether it gave what was promised."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from spill.batches.sizing import concat
+from spill.errors import ExpressionError
+from spill.execution.computing import Maker
+from spill.runtime.job import Job
+from spill_memory import Reservation
+from spill_rowformat.parts import batch_of
+from spill_rowformat.plain import PlainSchema
+
+
+@dataclass(frozen=True, kw_only=True)
+class Function:
+    call: Callable[..., Any]
+    """Or a class, whose instances are called."""
+    schema: pa.Schema
+    keeps_rows: bool
+    batch_rows: int | None
+    threads: int | None
+    memory_bytes: int
+    """For each thread that calls it."""
+
+    def __str__(self) -> str:
+        return str(getattr(self.call, "__name__", type(self.call).__name__))
+
+
+class Caller(Maker):
+    outlasts_close = False
+
+    def __init__(self, function: Function, given: PlainSchema) -> None:
+        self._function, self._given, self.made = function, given, PlainSchema(function.schema)
+        self.most_rows = function.batch_rows or self.most_rows
+        self._changed, self._count = threading.Condition(), 0
+        self._idle: list[Callable[..., Any]] = []
+        self._memory: list[Reservation] = []
+
+    def prepare(self, job: Job) -> None:
+        function, nbytes = self._function, self._function.memory_bytes
+        self._memory = [job.reserve(f"the function {function}", n) for n in (nbytes, 0)]
+        # An instance may hold a model, of a size that nobody has told us.
+        wanted = function.threads or (1 if isinstance(function.call, type) else job.threads)
+        self._most = min(wanted, job.policy.most_callers(nbytes))
+        job.close_at_end(self._idle.clear)
+
+    def make(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        with self._borrowed() as call:
+            results = [self._call(call, part) for part in self._given.from_plain_in_parts(batch)]
+        return results[0] if len(results) == 1 else concat(results)
+
+    def close(self) -> None:
+        self._idle.clear()
+        for memory in self._memory:
+            memory.close()
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[Callable[..., Any]]:
+        """A call asks for no memory, so a thread may wait for one to end."""
+        with self._changed:
+            self._changed.wait_for(lambda: bool(self._idle) or self._admits_another())
+            own = [self._idle.pop()] if self._idle else []
+        try:
+            call = self._function.call
+            own = own or [call() if isinstance(call, type) else call]
+            yield own[0]
+        finally:
+            with self._changed:
+                self._idle += own
+                self._count -= not own
+                self._changed.notify()
+
+    def _admits_another(self) -> bool:
+        """The first has its minimum. Others only add speed, so they take what is free."""
+        is_admitted = not self._count or (
+            self._count < self._most and self._memory[1].try_grow(self._function.memory_bytes)
+        )
+        self._count += is_admitted
+        return is_admitted
+
+    def _call(self, call: Callable[..., Any], batch: pa.RecordBatch) -> pa.RecordBatch:
+        try:
+            result = call(batch)
+        except StopIteration as error:  # It would pass for the end of the rows.
+            raise ExpressionError(f"the function {self._function} raised StopIteration") from error
+        try:
+            return self._checked(result, len(batch))
+        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+            raise ExpressionError(
+                f"the function {self._function} gave a wrong result: {error}"
+            ) from None
+
+    def _checked(self, result: object, given_rows: int) -> pa.RecordBatch:
+        schema = self._function.schema
+        if not isinstance(result, pa.RecordBatch | pa.Table | Mapping):
+            raise TypeError(f"it is a {type(result).__name__}, not a RecordBatch, Table or dict")
+        names = list(result) if isinstance(result, Mapping) else result.column_names
+        if sorted(names) != sorted(schema.names):
+            raise ValueError(f"its columns are {names}, not the {schema.names} of schema=")
+        columns = [_column(result[field.name], field) for field in schema]
+        if len(lengths := set(map(len, columns))) > 1:
+            raise ValueError(f"its columns have different lengths, {sorted(lengths)}")
+        if self._function.keeps_rows and lengths != {given_rows}:
+            raise ValueError(f"it has {len(columns[0]):,} rows for {given_rows:,}")
+        return batch_of(schema, columns, len(columns[0]))
+
+
+def _column(values: Any, field: pa.Field) -> pa.Array:
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = pa.array(values, field.type)
+    if values.type != field.type:
+        raise TypeError(f"its column {field.name!r} is {values.type}, not {field.type}")
+    if values.null_count and not field.nullable:
+        raise ValueError(f"its column {field.name!r} has a null, which schema= does not allow")
+    values.validate(full=True)  # Kernels will trust its offsets.
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values

@@ -1,0 +1,48 @@
+"""A row for each item of a list."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import pyarrow as pa
+
+from spill import metadata
+from spill.logical.node import Distribution, Node, Origin, Places
+from spill_rowformat.errors import UnsupportedTypeError
+
+
+@dataclass(frozen=True, eq=False)
+class Explode(Node):
+    column: int
+    keeps_empty: bool
+
+    may_grow = True
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        below = self.input.schema
+        lists = below[self.column]
+        if not (pa.types.is_map(lists.type) or hasattr(lists.type, "value_field")):
+            raise UnsupportedTypeError(f"column {lists.name!r} is {lists.type}, not a list or map")
+        fields = list(below.set(self.column, pa.field(lists.name, lists.type.field(0).type)))
+        origin = metadata.Origin(below, [each and each.column for each in self.origins])
+        return metadata.of_some_rows(metadata.described(fields, origin))
+
+    @property
+    def origins(self) -> Sequence[Origin | None]:
+        return [None if c == self.column else Origin(0, c) for c in range(len(self.input.schema))]
+
+    @property
+    def reads(self) -> Sequence[Sequence[int]]:
+        return [[self.column]]
+
+    @property
+    def distribution(self) -> Distribution:
+        return Distribution(self.input.distribution.tasks)
+
+    def describe(self) -> str:
+        return f"explode {self.schema.names[self.column]}"
+
+    def renumbered(self, places: Sequence[Places]) -> Self:
+        return replace(self, column=places[0][self.column])

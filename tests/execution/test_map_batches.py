@@ -1,0 +1,85 @@
+import os
+import time
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import spill
+from support.plans import collect
+
+TABLE = pa.table({"id": np.arange(30_000), "text": ["a b", "c"] * 15_000})
+WORDS = pa.schema({"words": pa.list_(pa.string())})
+
+
+def test_a_function_of_some_columns_adds_its_own():
+    def words(batch):
+        seen.append((batch.column_names, len(batch)))
+        return {"words": [text.split() for text in batch["text"].to_pylist()]}
+
+    seen = []
+    plan = spill.scan(TABLE).map_batches(words, columns="text", schema=WORDS, batch_rows=500)
+    assert "map text through words" in plan.explain()
+    assert collect(plan).equals(TABLE.append_column("words", pc.split_pattern(TABLE["text"], " ")))
+    assert max(seen) == (["text"], 500)
+
+
+def test_a_function_of_whole_batches_gives_any_rows():
+    plan = spill.scan(TABLE).map_batches(lambda batch: batch.filter(pc.field("id") > 20_000))
+    assert collect(plan.limit(5), "25MB").equals(TABLE[20_001:20_006])
+
+
+@pytest.mark.parametrize(
+    ("options", "fewest", "most"),
+    [({}, 1, 1), ({"threads": 3}, 2, 3), ({"threads": 3, "memory": "2MB"}, 1, 1)],
+)
+def test_a_class_is_made_for_each_caller_that_memory_allows(options, fewest, most, manager):
+    class Model:
+        def __init__(self):
+            made.append(self)
+            self.is_busy = False
+
+        def __call__(self, batch):
+            assert not self.is_busy
+            self.is_busy = True
+            time.sleep(0.01)
+            self.is_busy = False
+            return batch
+
+    made, table = [], pa.concat_tables([TABLE] * 4).combine_chunks()
+    plan = spill.scan(table).map_batches(Model, **options)
+    assert collect(plan, manager("6MB"), threads=4).equals(table)
+    assert fewest <= len(made) <= most
+
+
+def test_its_own_memory_counts():
+    plan = spill.scan(TABLE).map_batches(lambda batch: batch, memory="1GB")
+    with pytest.raises(spill.MemoryLimitError, match=r"the function <lambda>.*GB would do"):
+        collect(plan)
+
+
+@pytest.mark.parametrize("kind", [KeyError, FileNotFoundError, pa.ArrowInvalid])
+def test_its_exception_reaches_the_caller_with_its_traceback(kind, tmp_path):
+    def tokenize(batch):
+        raise kind("no vocabulary")
+
+    with pytest.raises(kind, match="no vocabulary") as caught:
+        spill.scan(TABLE).map_batches(tokenize).sort("id").write(f"{tmp_path}/out/")
+    assert (type(caught.value), caught.traceback[-1].name) == (kind, "tokenize")
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda batch: None, "it is a NoneType"),
+        (lambda batch: batch, r"its columns are \['text'\], not the \['words'\]"),
+        (lambda batch: {"words": batch["text"]}, "'words' is string, not list"),
+        (lambda batch: {"words": [[]]}, "it has 1 rows for"),
+        (lambda batch: next(iter([])), "raised StopIteration"),
+    ],
+)
+def test_a_wrong_result_is_a_clear_error(function, message):
+    with pytest.raises(spill.ExpressionError, match=message):
+        collect(spill.scan(TABLE).map_batches(function, columns="text", schema=WORDS))
