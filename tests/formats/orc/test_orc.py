@@ -86,6 +86,17 @@ def test_a_stripe_that_is_too_large_is_read_some_columns_at_a_time(tmp_path, man
         collect(spill.scan(path), manager("2MB"))
 
 
+def as_text(array):
+    """The writer makes a signalling NaN quiet, and drops what lies under a null."""
+    if pa.types.is_map(array.type):
+        return as_text(array.view(pa.list_(array.type.field(0))))
+    if pa.types.is_struct(array.type):
+        return as_text(array.is_null()), list(map(as_text, array.flatten()))
+    if pa.types.is_nested(array.type):
+        return as_text(array.value_lengths()), as_text(array.flatten())
+    return array.to_string(window=10**6, element_size_limit=10**6)
+
+
 @pytest.mark.parametrize("seed", range(300))
 @pytest.mark.sampled(5)
 def test_we_write_what_pyarrow_writes(seed, tmp_path):
@@ -104,10 +115,8 @@ def test_we_write_what_pyarrow_writes(seed, tmp_path):
     if any(len(set(each.names)) < len(each) for each in structs):
         return  # A cast would mix up their fields.
     plain = plain_schema(table.schema).to_plain(table.to_batches()[0])
-    # As text, since the writer turns a signalling NaN into a quiet one.
-    options = {"window": 10**6, "container_window": 10**6, "element_size_limit": 10**6}
     for column, expected in zip(found, pa.table(plain).cast(found.schema), strict=True):
-        assert column.chunk(0).to_string(**options) == expected.chunk(0).to_string(**options)
+        assert as_text(column.chunk(0)) == as_text(expected.chunk(0))
 
 
 def test_a_job_into_files_of_a_size(tmp_path):
