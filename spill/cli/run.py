@@ -36,7 +36,7 @@ def prepared(plan: "Plan", options: dict[str, Any]) -> "Plan":
     """Takes --with and --where out of `options`."""
     for column in options.pop("with", ()):
         name, equals, formula = column.partition("=")
-        if not (name.strip() and equals):
+        if not (name.strip() and equals) or name[-1] in "<>!":
             raise click.BadParameter(f"{column!r} is not NAME=SQL", param_hint="--with")
         plan = plan.with_columns({name.strip(): formula})
     for condition in options.pop("where"):

@@ -52,7 +52,9 @@ class Caller(Maker):
 
     def make(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         with self._borrowed() as call:
-            results = [self._call(call, part) for part in self._given.from_plain_in_parts(batch)]
+            parts = self._given.from_plain_in_parts(batch)
+            # Copies, since a model may write each result into the same buffer.
+            results = [concat([self._call(call, part)]) for part in parts]
         return results[0] if len(results) == 1 else concat(results)
 
     def close(self) -> None:

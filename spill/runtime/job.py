@@ -131,7 +131,8 @@ class Job:
             return self._account.request(name, minimum_bytes, reclaim)
         reservation = self._account.request(name, 0, reclaim)
         self._account.admit()
-        self.grow(reservation, minimum_bytes, name)
+        if minimum_bytes:
+            self.grow(reservation, minimum_bytes, name)
         return reservation
 
     def reserve_store(self, name: str, reclaim: Reclaim) -> Reservation:

@@ -53,6 +53,15 @@ def test_a_class_is_made_for_each_caller_that_memory_allows(options, fewest, mos
     assert fewest <= len(made) <= most
 
 
+def test_a_function_may_reuse_its_buffer():
+    def negated(batch):
+        return {"id": np.negative(batch["id"].to_numpy(), out=buffer[: len(batch)])}
+
+    buffer, options = np.empty(100, np.int64), {"batch_rows": 100, "threads": 1}
+    plan = spill.scan(TABLE).select("id").map_batches(negated, **options)
+    assert np.array_equal(collect(plan)["id"], -np.arange(len(TABLE)))
+
+
 def test_its_own_memory_counts():
     plan = spill.scan(TABLE).map_batches(lambda batch: batch, memory="1GB")
     with pytest.raises(spill.MemoryLimitError, match=r"the function <lambda>.*GB would do"):
