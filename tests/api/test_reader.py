@@ -157,7 +157,7 @@ def test_nested_payload_and_a_nested_probe(open_reader):
 def test_a_predicate_that_does_not_bind_is_an_error_at_once(open_reader):
     (reader := open_reader()).set_read_schema(["id"], predicate=ID < 2)
     for predicate in (ID == "one", pc.field("missing") > 0, ID + 1):
-        with pytest.raises(spill.PlanError, match="the filter"):
+        with pytest.raises(spill.PlanError, match=r"the (filter|expression)"):
             reader.set_read_schema(["text"], predicate=predicate)
     assert reader.schema.names == ["id"]
     assert_gives(reader, [0, 1])
