@@ -1,0 +1,70 @@
+"""Numbers as people write them, and digits that only look like numbers."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spill_kernels import Address, kernel
+from spill_kernels.intrinsics import load8
+from spill_kernels.raw import load_offset
+
+_MINUS, _PLUS, _ZERO, _NINE, _LOWER_X = b"-+09x"
+_LOWER_CASE_BIT = 0x20
+_FLOAT_DIGITS = 15
+_CURRENCY = r"[$€£¥₹]"
+_GROUP_MARKS = {".": ",", ",": r"\."}
+
+
+def read_plain_numbers(text: pa.Array, data_type: pa.DataType, is_lenient: bool) -> pa.Array:
+    """Unless `is_lenient`, what would not be written back the same, such as 007, is refused."""
+    if not is_lenient and len(text):
+        _, offsets, data = text.buffers()
+        start, is_float = offsets.address + 4 * text.offset, pa.types.is_floating(data_type)
+        if data is not None and _has_codes(start, data.address, len(text), is_float):
+            raise ValueError("not a number")
+    return text.cast(data_type)
+
+
+def read_numbers(
+    text: pa.Array, data_type: pa.DataType, decimal_mark: str, is_lenient: bool
+) -> pa.Array:
+    if is_lenient:
+        text = _undecorated(text, _GROUP_MARKS[decimal_mark])
+    if decimal_mark == ",":
+        if pc.any(pc.match_substring_regex(text, r"^-?[1-9]\d?\d?\.\d{3}$")).as_py():
+            raise ValueError("the point may mark thousands")
+        text = pc.replace_substring(text, ",", ".")
+    if is_lenient and pa.types.is_integer(data_type):  # pandas writes 1.0 where there are nulls.
+        text = pc.replace_substring_regex(text, r"\.0+$", "")
+    return read_plain_numbers(text, data_type, is_lenient)
+
+
+def _undecorated(text: pa.Array, group_mark: str) -> pa.Array:
+    """Without a currency or marks between thousands, and with a minus in place of brackets."""
+    text = pc.replace_substring_regex(text, rf"^\+|\pZ?{_CURRENCY}\pZ?", "")
+    text = pc.replace_substring_regex(text, r"^(?:\((.*)\)|\x{2212}(.*)|(.+)-)$", r"-\1\2\3")
+    mark = rf"[{group_mark}'\pZ]"
+    is_grouped = pc.match_substring_regex(text, rf"^-?[1-9]\d?\d?({mark}\d{{3}})+([.,]\d*)?$")
+    ungrouped = pc.replace_substring_regex(text, mark + r"(\d{3})", r"\1")
+    return pc.if_else(is_grouped, ungrouped, text)
+
+
+@kernel
+def _has_codes(offsets: Address, data: Address, count: int, is_float: int) -> int:
+    """Whether any has a plus or a needless zero first, or is a whole number too long for floats."""
+    for row in range(count):
+        at, end = data + load_offset(offsets, 4, row), data + load_offset(offsets, 4, row + 1)
+        if at < end and load8(at) == _MINUS:
+            at += 1
+        if end - at < 2:
+            continue
+        first, second = load8(at), load8(at + 1)
+        if first == _PLUS:
+            return 1
+        if first == _ZERO and (_ZERO <= second <= _NINE or second | _LOWER_CASE_BIT == _LOWER_X):
+            return 1
+        if is_float and end - at > _FLOAT_DIGITS:
+            while at < end and _ZERO <= load8(at) <= _NINE:
+                at += 1
+            if at == end:
+                return 1
+    return 0

@@ -1,0 +1,218 @@
+"""Text cut into records, so that any thread can parse them, and an error can give its line."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from spill.formats.text.streams import Readable
+from spill_kernels import Address, Int64s, Record, address_of, inline, kernel
+from spill_kernels.intrinsics import equal_bytes, load8, store8, trailing_zeros
+from spill_kernels.raw import PADDING, low_bits
+from spill_rowformat.parts import assemble, offsets_of
+
+MAX_RECORD_BYTES = 32 << 20
+_NEWLINE, _RETURN, _SPACE, _TAB, _END_OF_FILE = b"\n\r \t\x1a"
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_LANES = 64
+
+
+class LineError(ValueError):
+    """What is wrong with one line. Whoever knows the file adds its name."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(line, problem)
+        self.line, self.problem = line, problem
+
+    def __str__(self) -> str:
+        return f"line {self.line:,} {self.problem}"
+
+
+class Marks(Record):
+    """What decides where a record ends."""
+
+    delimiter: int
+    """A byte, or 0 if there is none. So is `quote`."""
+    quote: int
+    has_padding: int
+    """Whether spaces may come between a delimiter and the quote that opens a field."""
+    quotes_nulls: int
+    """Whether a row of empty quoted fields is an empty row."""
+
+
+@dataclass(frozen=True)
+class Records:
+    text: pa.LargeBinaryArray
+    """Each with its line ending. That of an empty row is null."""
+    lines: Int64s
+    """Where each starts, counting from 1."""
+    file: int = 0
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, rows: slice) -> Records:
+        return replace(self, text=self.text[rows], lines=self.lines[rows])
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.joined.size + 2 * self.lines.nbytes)
+
+    @property
+    def joined(self) -> pa.Buffer:
+        _, first, size = offsets_of(self.text)
+        return self.text.buffers()[2].slice(first, size)
+
+    def without_empty_rows(self) -> Records:
+        if not self.text.null_count:
+            return self
+        is_kept = self.text.is_valid().to_numpy(zero_copy_only=False)
+        return replace(self, text=self.text.drop_null(), lines=self.lines[is_kept])
+
+    def from_line(self, line: int) -> Records:
+        return self[int(np.searchsorted(self.lines, line)) :]
+
+
+def cut_records(
+    stream: Readable,
+    marks: Marks,
+    chunk_bytes: int,
+    most_rows: int,
+    make_room: Callable[[int], None] = lambda record_bytes: None,
+) -> Iterator[Records]:
+    """`make_room` is called before a record that is longer than a chunk is read."""
+    sought = np.repeat(np.array([_NEWLINE, _RETURN, marks.quote or _NEWLINE], np.uint8), _LANES)
+    rest = np.frombuffer(
+        stream.read(len(_BYTE_ORDER_MARK)).removeprefix(_BYTE_ORDER_MARK), np.uint8
+    )
+    line, is_last = 1, False
+    while not is_last:
+        if len(rest) > MAX_RECORD_BYTES:
+            raise _too_long(line, marks)
+        if len(rest) >= chunk_bytes:
+            make_room(2 * len(rest))
+        wanted = max(chunk_bytes - len(rest), len(rest))
+        rest, is_last = _extended(rest, stream.read(wanted), wanted)
+        while len(rest):
+            capacity = min(most_rows, len(rest))
+            ends, lines = np.empty((2, capacity + 1), np.int64)
+            ends[0], lines[0] = 0, line
+            text = address_of(rest)
+            count = _find_ends(
+                text, len(rest), is_last, address_of(sought), marks, ends, lines, capacity
+            )
+            if not count:
+                break
+            _find_full(text, marks, ends, count, address_of(is_full := np.empty(count, np.bool_)))
+            if ends[count] > MAX_RECORD_BYTES:
+                _check_lengths(ends[: count + 1], lines, marks)
+            yield _records(rest, ends[: count + 1].copy(), lines[:count].copy(), is_full)
+            rest, line = rest[ends[count] :], int(lines[count])
+            if count < most_rows and not is_last:
+                break
+    if len(rest):
+        raise LineError(line, f"opens a quote that is never closed{_QUOTE_ADVICE}")
+
+
+_QUOTE_ADVICE = ": if quotes have no meaning in this file, give --quote '' (quote='')"
+
+
+def _too_long(line: int, marks: Marks) -> LineError:
+    problem = f"is longer than {MAX_RECORD_BYTES >> 20} MB, which is the most that a row may be"
+    return LineError(line, problem + ", or opens a quote that is never closed" * bool(marks.quote))
+
+
+def _check_lengths(ends: Int64s, lines: Int64s, marks: Marks) -> None:
+    if (lengths := np.diff(ends)).max() > MAX_RECORD_BYTES:
+        raise _too_long(int(lines[lengths.argmax()]), marks)
+
+
+def _extended(rest: np.ndarray, more: bytes, wanted: int) -> tuple[np.ndarray, bool]:
+    """A padded copy of both, and whether that is the end, in which case its last line is ended."""
+    size = len(rest) + len(more)
+    text = np.empty(size + 1 + PADDING, np.uint8)
+    text[: len(rest)], text[len(rest) : size] = rest, np.frombuffer(more, np.uint8)
+    is_last = len(more) < wanted
+    if is_last and size and text[size - 1] != _NEWLINE:
+        text[size] = _NEWLINE
+        size += 1
+    return text[:size], is_last
+
+
+def _records(text: np.ndarray, ends: Int64s, lines: Int64s, is_full: np.ndarray) -> Records:
+    empty_count = len(lines) - int(np.count_nonzero(is_full))
+    validity = pa.py_buffer(np.packbits(is_full, bitorder="little")) if empty_count else None
+    buffers = [validity, pa.py_buffer(ends), pa.py_buffer(text[: ends[-1]])]
+    return Records(assemble(pa.large_binary(), len(lines), buffers, [], empty_count), lines)
+
+
+@kernel
+def _find_ends(
+    text: Address,
+    size: int,
+    is_last: int,
+    sought: Address,
+    marks: Marks,
+    ends: Int64s,
+    lines: Int64s,
+    capacity: int,
+) -> int:
+    """Fills in the end of each whole record and the line after it, and returns their count."""
+    count, line = 0, lines[0]
+    is_quoted, closed_at = False, -2
+    for block in range(0, size, _LANES):
+        found = equal_bytes(text + block, sought) | equal_bytes(text + block, sought + _LANES)
+        found = (found | equal_bytes(text + block, sought + 2 * _LANES)) & low_bits(size - block)
+        while found:
+            at = block + trailing_zeros(found)
+            found &= found - 1
+            byte = load8(text + at)
+            if byte == marks.quote:
+                if is_quoted:
+                    is_quoted, closed_at = False, at
+                else:  # A doubled quote reopens the field.
+                    is_quoted = at == closed_at + 1 or _starts_field(text, ends[count], at, marks)
+                continue
+            if byte == _RETURN:
+                if at + 1 == size and not is_last:
+                    return count
+                if at + 1 < size and load8(text + at + 1) == _NEWLINE:
+                    continue
+            line += 1
+            if not is_quoted:
+                count += 1
+                ends[count], lines[count] = at + 1, line
+                if count == capacity:
+                    return count
+    return count
+
+
+@inline
+def _starts_field(text: Address, record_start: int, at: int, marks: Marks) -> bool:
+    while marks.has_padding and at > record_start and load8(text + at - 1) == _SPACE:
+        at -= 1
+    return at == record_start or load8(text + at - 1) == marks.delimiter
+
+
+@kernel
+def _find_full(text: Address, marks: Marks, ends: Int64s, count: int, is_full: Address) -> None:
+    """An empty row has nothing but white space and delimiters."""
+    for row in range(count):
+        at, end = text + ends[row], text + ends[row + 1]
+        while at < end:
+            byte = load8(at)
+            if marks.quotes_nulls and byte == marks.quote == load8(at + 1) != load8(at + 2):
+                at += 2
+            elif _is_blank(byte) or (byte == marks.delimiter and byte != 0):
+                at += 1
+            else:
+                break
+        store8(is_full + row, 1 if at < end else 0)
+
+
+@inline
+def _is_blank(byte: int) -> bool:
+    return byte in (_NEWLINE, _RETURN, _SPACE, _TAB, _END_OF_FILE)
