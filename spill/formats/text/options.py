@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
@@ -88,3 +89,21 @@ def _type_of(given: pa.DataType | str) -> pa.DataType:
         return type_named(name.replace(", ", ","))
     except UnfitError:
         raise PlanError(f"there is no type {given!r}") from None
+
+
+def option(name: str, value: object = None) -> str:
+    """As the command line and Python spell it, for a message."""
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{'' if value else 'no-'}{flag} ({name}={value})"
+    return f"--{flag} ({name}=)" if value is None else f"--{flag} {value} ({name}={value!r})"
+
+
+def advice_on_type(name: str) -> str:
+    return (
+        f"give its type with --schema {shlex.quote(name + '=TYPE')} (schema=), or have every row "
+        f"looked at first with {option('infer_all', True)}"
+    )
+
+
+NOT_UTF8 = f"is not UTF-8: give the file's {option('encoding')}, such as cp1252 or utf-16"

@@ -76,6 +76,18 @@ class Records:
         return self[int(np.searchsorted(self.lines, line)) :]
 
 
+def first_failing(count: int, attempt: Callable[[slice], object]) -> int:
+    """The first of some rows on which `attempt` fails, given that it fails on them all."""
+    start, stop = 0, count
+    while stop - start > 1:
+        try:
+            attempt(slice(start, middle := (start + stop) // 2))
+            start = middle
+        except (ValueError, pa.ArrowNotImplementedError):
+            stop = middle
+    return start
+
+
 def cut_records(
     stream: Readable,
     marks: Marks,

@@ -40,7 +40,7 @@ class Spelling:
             return values.dictionary_encode().cast(target)
         if is_text(target):
             return text.cast(target)
-        if decimal_mark == "." or not is_number(target):
+        if decimal_mark == "." or pa.types.is_integer(target) or not is_number(target):
             with contextlib.suppress(*NOT_READ):  # Arrow is slow to fail, so it gets a few first.
                 self._read_plain(text[:_GLANCED_ROWS])
                 return self._read_plain(text)
