@@ -169,3 +169,9 @@ def count_set_bits(bitmap: Address, start: int, stop: int) -> int:
         total += count_ones(peek_bits(bitmap, start, stop))
         start += 56
     return total
+
+
+@inline
+def is_either(value: int, one: int, other: int) -> bool:
+    """`in` would loop over a tuple, which numba can do only with Python's help."""
+    return (value == one) | (value == other)

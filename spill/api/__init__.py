@@ -1,7 +1,8 @@
 """All that `spill` exports, and so all that it promises to keep."""
 
 from spill.api.buffer import SpillBuffer
-from spill.api.plan import GroupBy, Plan, concat, scan
+from spill.api.inputs import concat, scan
+from spill.api.plan import GroupBy, Plan
 from spill.api.reader import Reader, ReadMetrics, open_reader
 from spill.blocks.block import decode_block, decode_blocks, encode_block
 from spill.errors import (

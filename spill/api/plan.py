@@ -3,7 +3,7 @@
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -23,11 +23,11 @@ from spill.execution.output.destination import Destination
 from spill.expressions.movable import Written
 from spill.expressions.predicate import Predicate
 from spill.formats.registry import format_for_output, format_named
+from spill.formats.text.options import TextOptions
 from spill.formats.writing import FileOptions
 from spill.io.locate import locate
 from spill.logical import sampling
 from spill.logical.computing import Compute, MapBatches, MapColumns
-from spill.logical.concat import Concat
 from spill.logical.exploding import Explode
 from spill.logical.grouping import Aggregate, Distinct
 from spill.logical.join import Join
@@ -46,37 +46,6 @@ from spill.text import printable, shortened
 from spill_memory import MemoryManager, Size, parse_size
 
 Lazy = Literal["auto", "always", "never"]
-
-
-def scan(
-    source: Any,
-    *,
-    filesystem: Any = None,
-    union_by_name: bool = False,
-    late_materialization: bool = True,
-) -> "Plan":
-    """Start a plan from a path, a URI, a glob, a list of them, or any Arrow table or stream.
-
-    Paths are on `filesystem`, one of pyarrow's or fsspec's, if that is given.
-    Files are recognised by their content. Only their metadata is read until the plan runs.
-    With `union_by_name`, a column or a field that some of them lack is null there.
-    A filter that follows reads its own columns first, and the others only where it matches;
-    without `late_materialization`, every column is read and decoded before it.
-    """
-    if isinstance(source, Plan):
-        return source
-    return Plan(Scan.of(open_source(source, filesystem, union_by_name), late_materialization))
-
-
-def concat(sources: Iterable[Any], *, union_by_name: bool = False) -> "Plan":
-    """The rows of plans, or of anything that `scan` takes, in turn. They run one at a time.
-
-    Columns are matched and widened as those of files are. With `union_by_name`, one that an input
-    lacks is null there.
-    """
-    if isinstance(sources, str | Plan):
-        raise TypeError("concat takes a list of plans or inputs")
-    return Plan(Concat.of([scan(each)._node for each in sources], union_by_name))
 
 
 class Plan:
@@ -217,7 +186,7 @@ class Plan:
         """
         if (on is None) == (left_on is None) or (on is None) == (right_on is None):
             raise PlanError("join needs either on=, or both left_on= and right_on=")
-        right = scan(other)._node
+        right = node_of(other)
         left_keys = column_indices(self.schema, on or left_on or [])
         right_keys = column_indices(right.schema, on or right_on or [])
         return Plan(Join.of(self._node, right, (left_keys, right_keys), how, suffix))
@@ -428,6 +397,13 @@ class GroupBy:
             self._node.schema, node.columns_of(lambda each: each.function in ("min", "max"))
         )
         return Plan(node)
+
+
+def node_of(source: Any) -> Node:
+    """Of a plan, or of anything that `scan` takes."""
+    if isinstance(source, Plan):
+        return source._node
+    return Scan.of(open_source(source, None, False, TextOptions()), True)
 
 
 def _names(given: Sequence[str | Sequence[str]]) -> list[str]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from spill.api.plan import scan
+from spill.api.inputs import scan
 from spill.cli.display import notices
 from spill.cli.run import run
 from spill.runtime.heap import release_free_memory

@@ -49,7 +49,9 @@ class Scan(Operator):
     def prepare(self, job: Job) -> None:
         super().prepare(job)
         self._footers = job.reserve("the footers of the input", self.source.metadata_bytes)
-        context = Context(job, self.request.meter, is_repeated=self.is_repeated)
+        self._prepare_reads(job, Context(job, self.request.meter, is_repeated=self.is_repeated))
+
+    def _prepare_reads(self, job: Job, context: Context) -> None:
         hardest = self.source.hardest_read(self.request, context)
         reads = self.source.reads(self.request, context)
         self._reads = itertools.chain(first := list(itertools.islice(reads, 1)), reads)

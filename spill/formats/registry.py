@@ -1,6 +1,5 @@
 """The formats: an input's is known by its content, and an output's by its name."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,6 +12,8 @@ from spill.formats.orc import ORC
 from spill.formats.parquet import PARQUET
 from spill.formats.reading import DataFile
 from spill.formats.spill import SPILL
+from spill.formats.text.sniffing import NOT_TEXT, UTF16_MARKS, text_format
+from spill.formats.text.streams import codec_of, unread_codec
 from spill.io.files import InputFile, reading
 from spill_rowformat.parts import child_fields, storage_of
 
@@ -20,8 +21,14 @@ FORMATS = {each.name: each for each in (PARQUET, IPC_FILE, IPC_STREAM, SPILL, OR
 
 _SNIFFED_BYTES = 512
 _FEATHER_1_MAGIC = b"FEA1"
-_NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-_TEXT_NAME = re.compile(r"\.(?:(csv|tsv)|jsonl?|ndjson)(\.(gz|bz2|zst|lz4))?$", re.IGNORECASE)
+
+
+class TextFileError(InputError):
+    """Text has no footer, so it is not opened as the other formats are."""
+
+    def __init__(self, file: InputFile) -> None:
+        super().__init__(f"{str(file)!r} is text, and not a Parquet, Arrow, ORC or .spill file")
+        self.file = file
 
 
 def format_named(name: str) -> Format:
@@ -40,12 +47,13 @@ def format_for_output(path: Path, is_folder: bool) -> Format:
 
 
 def has_data(file: InputFile) -> bool:
-    return _format_of(_start_of(file)) is not None
+    """Whether it is of a binary format."""
+    return format_of(_start_of(file)) is not None
 
 
-def _format_of(start: bytes) -> Format | None:
+def format_of(start: bytes) -> Format | None:
     found = next((each for each in FORMATS.values() if start.startswith(each.magic)), None)
-    return None if found is ORC and not _NOT_TEXT.search(start) else found  # As in "ORCID,name".
+    return None if found is ORC and not NOT_TEXT.search(start) else found  # As in "ORCID,name".
 
 
 def _start_of(file: InputFile) -> bytes:
@@ -72,29 +80,19 @@ def _check_text(fields: Iterable[pa.Field]) -> None:
 
 
 def _open_by_content(file: InputFile) -> DataFile:
-    if found := _format_of(start := _start_of(file)):
+    if found := format_of(start := _start_of(file)):
         return found.open(file)
     name = repr(str(file))
-    if not start:
+    if not start and not text_format(str(file), start):
         raise InputError(f"{name} is empty")
     if start.startswith(_FEATHER_1_MAGIC):
         raise InputError(
             f"{name} is Feather version 1, which is not Arrow: convert it with "
             "pyarrow.feather.write_feather(pyarrow.feather.read_table(old), new)"
         )
-    if kind := _text_format(str(file), start):
-        raise InputError(
-            f"{name} looks like {kind.upper()}, which spill reads through pyarrow: in Python, "
-            f"import pyarrow.{kind}, then spill.scan(pyarrow.{kind}.open_{kind}({name}))"
-        )
-    raise InputError(f"{name} is not a Parquet, Arrow, ORC or .spill file")
-
-
-def _text_format(name: str, start: bytes) -> str | None:
-    if named := _TEXT_NAME.search(name):
-        return "csv" if named[1] else "json"
-    if _NOT_TEXT.search(start):
-        return None
-    if start.lstrip().startswith((b"{", b"[")):
-        return "json"
-    return "csv" if re.match(rb"[^\n]*[,;\t][^\n]*\n", start) else None
+    if codec := unread_codec(start):
+        raise InputError(f"{name} is compressed with {codec}: spill reads gzip and zstd")
+    is_text = start.startswith(UTF16_MARKS) or not NOT_TEXT.search(start)
+    if is_text or codec_of(start) or text_format(str(file), start):
+        raise TextFileError(file)
+    raise InputError(f"{name} is not a Parquet, Arrow, ORC, .spill, CSV or JSON Lines file")

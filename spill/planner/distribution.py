@@ -24,6 +24,7 @@ from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
 from spill.logical.spreading import Exchange, Number, Partition
 from spill.planner.pushdown import sliced
+from spill.sources.texts import TextSource
 from spill_rowformat.plain import PlainSchema
 
 # Tasks spill for themselves, so their number follows the size of the cluster and not of the data.
@@ -98,6 +99,11 @@ class _Distributor:
 
     def _rows(self, node: Node) -> _Rows:
         match node:
+            case Scan(source=TextSource() as text):
+                parts = text.divided(self._cluster.task_count(text.decoded_bytes or 0))
+                scans = [replace(node, source=part) for part in parts]
+                whole = replace(Concat.of(scans, False), is_spread=True) if parts[1:] else node
+                return _Rows(whole)
             case Scan():
                 return _Rows(replace(node, splits=self._splits(node)))
             case Project():

@@ -11,6 +11,7 @@ from spill.execution.exchange.routing import ByRange
 from spill.execution.exchange.stages import Count, Sample, Send, Stage
 from spill.execution.operator import Operator
 from spill.execution.packing import Select
+from spill.execution.text_scan import TextScan
 from spill.formats.reading import Meter, Wanted
 from spill.logical.computing import Extension, MapBatches
 from spill.logical.concat import Concat
@@ -36,6 +37,7 @@ from spill.planner.detector import (
 )
 from spill.planner.unused import only
 from spill.sources.request import ROW_NUMBER, Request
+from spill.sources.texts import TextSource
 from spill_rowformat.plain import converter_of
 from spill_rowformat.plain.repeats import OrderedDictionaryConverter
 
@@ -174,7 +176,10 @@ class Lowering:
                 slots[place] = Left(column, source.payload(wanted[position]), slots[place])
                 column.was_left = True
                 column.note("left in the file, and fetched by its address")
-        plan = PartialPlan(scan.Scan(source, request, node.splits), slots, given)
+        if isinstance(source, TextSource):
+            plan = PartialPlan(TextScan(source, request), slots, given)
+        else:
+            plan = PartialPlan(scan.Scan(source, request, node.splits), slots, given)
         plan.operator.label = node.describe()
         return plan
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import sys
 import weakref
@@ -11,25 +12,34 @@ from typing import Any, NoReturn
 import pyarrow as pa
 
 from spill.batches.sizing import compact
-from spill.errors import InputError
+from spill.errors import InputError, PlanError
 from spill.formats.reading import Context
+from spill.formats.registry import TextFileError
+from spill.formats.text.options import TextOptions
+from spill.formats.text.survey import mixed_formats
 from spill.formats.windows import PlainRows
 from spill.runtime.tasks import Task
 from spill.sources import foreign
 from spill.sources.dataset import Dataset
-from spill.sources.paths import find_files
+from spill.sources.paths import Listing, find_files
+from spill.sources.pipes import open_pipe
 from spill.sources.request import Read, Request, Source
+from spill.sources.texts import TextSource
 
 # By id, since some engines give == another meaning.
 _spent_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def open_source(data: Any, filesystem: Any = None, union_by_name: bool = False) -> Source:
+def open_source(data: Any, filesystem: Any, union_by_name: bool, text: TextOptions) -> Source:
     paths = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
-        return Dataset(find_files(paths, filesystem), union_by_name=union_by_name)
+        return _open_files(find_files(paths, filesystem), union_by_name, text)
     if filesystem is not None:
         raise TypeError(f"a filesystem goes with paths, not with {type(data).__name__}")
+    if isinstance(data, io.IOBase):
+        return open_pipe(data, text)
+    if text.given:
+        raise PlanError(f"{text.given[0]}= is for text files, not for {type(data).__name__}")
     if isinstance(data, pa.Table):
         return TableSource(data)
     if isinstance(data, pa.RecordBatch):
@@ -46,6 +56,17 @@ def open_source(data: Any, filesystem: Any = None, union_by_name: bool = False) 
     raise TypeError(
         f"scan takes paths, or an Arrow table or stream, not {type(data).__name__}{hint}"
     )
+
+
+def _open_files(listing: Listing, union_by_name: bool, text: TextOptions) -> Source:
+    """The first file decides whether they are text."""
+    if not text.given:
+        try:
+            return Dataset(listing, union_by_name=union_by_name)
+        except TextFileError as error:
+            if error.file != listing.files[0]:
+                raise InputError(mixed_formats(listing.files[0], error.file)) from None
+    return TextSource(listing, text, union_by_name)
 
 
 def _export(data: Any) -> pa.RecordBatchReader:

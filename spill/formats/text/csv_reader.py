@@ -55,7 +55,7 @@ def _parse(text: pa.Buffer, dialect: Dialect, places: Sequence[int]) -> list[pa.
             block_size=text.size + 1,
             column_names=list(map(str, range(len(dialect.names)))),
         ),
-        pa.csv.ParseOptions(dialect.delimiter, dialect.quote or False, newlines_in_values=True),
+        _parsing(dialect),
         pa.csv.ConvertOptions(
             column_types=dict.fromkeys(wanted, pa.string()),
             include_columns=wanted,
@@ -68,6 +68,12 @@ def _parse(text: pa.Buffer, dialect: Dialect, places: Sequence[int]) -> list[pa.
     return [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table]
 
 
+def _parsing(dialect: Dialect) -> pa.csv.ParseOptions:
+    return pa.csv.ParseOptions(
+        delimiter=dialect.delimiter, quote_char=dialect.quote or False, newlines_in_values=True
+    )
+
+
 def _fault_of(record: Records, dialect: Dialect) -> str:
     try:
         text = record.joined.to_pybytes().decode()
@@ -75,8 +81,10 @@ def _fault_of(record: Records, dialect: Dialect) -> str:
         return NOT_UTF8
     count = pa.csv.read_csv(
         pa.BufferReader(padless := _text_of(record, dialect)),
-        pa.csv.ReadOptions(False, padless.size + 1, autogenerate_column_names=True),
-        pa.csv.ParseOptions(dialect.delimiter, dialect.quote or False, newlines_in_values=True),
+        pa.csv.ReadOptions(
+            use_threads=False, block_size=padless.size + 1, autogenerate_column_names=True
+        ),
+        _parsing(dialect),
     ).num_columns
     expected = len(dialect.names) if count != len(dialect.names) else sum(map(bool, dialect.names))
     fields = "1 field" if count == 1 else f"{count:,} fields"

@@ -64,7 +64,7 @@ class Paths:
     def _walk(self, out: int) -> int:
         records, state = self._records, self._state
         state.out = out
-        ends, text = offsets_of(records.text)[0], records.text.buffers()[2].address
+        ends, text = offsets_of(records.text)[0], records.joined.address
         failure = walk_records(state, self._paths[0], text, ends, len(records))
         # Half the table is left for the paths under entries, which a later walk finds.
         if state.capacity < MAX_PATHS and not out and 2 * state.count > state.capacity:
@@ -87,7 +87,7 @@ class Paths:
             key: str = json.loads(ctypes.string_at(path.key, path.key_size).decode())
             key.encode()
         except ValueError as error:
-            offset = path.key - self._records.text.buffers()[2].address
+            offset = path.key - self._records.joined.address
             row = np.searchsorted(offsets_of(self._records.text)[0], offset, "right") - 1
             is_undecoded = isinstance(error, UnicodeDecodeError)
             problem = NOT_UTF8 if is_undecoded else "has a key that is not valid JSON"

@@ -1,6 +1,6 @@
 """JSON records as columns. Arrow parses them, once any that it would refuse are rewritten."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -87,7 +87,7 @@ class JsonReader:
     def _parsed_schema(
         self, names: Sequence[str], parsed_as: dict[_Keys, pa.DataType]
     ) -> pa.Schema:
-        return pa.schema({n: _parsed_type(self._types[n], (n,), parsed_as.get) for n in names})
+        return pa.schema({n: _parsed_type(self._types[n], (n,), parsed_as) for n in names})
 
     def _set_modes(self, paths: Paths) -> dict[_Keys, pa.DataType]:
         """Returns the paths that are to be parsed as another type than usual."""
@@ -106,7 +106,7 @@ class JsonReader:
             elif child_fields(storage_of(place.type)):
                 places[number] = place
         for path, place in found:  # A key that is spelt in two ways has two paths.
-            if _parsed_type(place.type, place.keys, parsed_as.get) == pa.string():
+            if _parsed_type(place.type, place.keys, parsed_as) == pa.string():
                 path.mode = walking.AS_TEXT
             elif pa.types.is_map(place.type):
                 path.mode = walking.AS_ENTRIES
@@ -135,7 +135,7 @@ class JsonReader:
         is_given = place.keys[0] in self._given
         if types.is_temporal(target) and kinds and not kinds & ~INTEGERS:
             return pa.int64()
-        if _parsed_type(target, (), {}.get) == pa.string():
+        if _parsed_type(target, (), {}) == pa.string():
             return None
         if types.is_struct(target) or types.is_map(target):
             usual, others = walking.OBJECT | walking.CROWDED * is_given, 0
@@ -186,12 +186,10 @@ def _parse(text: pa.Buffer, schema: pa.Schema, other_keys: str, count: int) -> p
     return table
 
 
-def _parsed_type(
-    target: pa.DataType, keys: _Keys, other: Callable[[_Keys], pa.DataType | None]
-) -> pa.DataType:
+def _parsed_type(target: pa.DataType, keys: _Keys, other: dict[_Keys, pa.DataType]) -> pa.DataType:
     """The nearest type that Arrow's parser can make."""
     target, types = storage_of(target), pa.types
-    if (found := other(keys)) is not None:
+    if (found := other.get(keys)) is not None:
         return found
     if types.is_struct(target):
         return pa.struct({f.name: _parsed_type(f.type, (*keys, f.name), other) for f in target})

@@ -16,7 +16,7 @@ from spill_kernels.intrinsics import (
     store64,
     trailing_zeros,
 )
-from spill_kernels.raw import LOW_BIT_OF_EACH_BYTE, low_bits, zero_bytes
+from spill_kernels.raw import LOW_BIT_OF_EACH_BYTE, is_either, low_bits, zero_bytes
 from spill_rowformat.plain import MAX_DEPTH
 
 NULL, BOOLEAN, STRING, LIST, OBJECT, CROWDED = (1 << bit for bit in range(6))
@@ -72,7 +72,8 @@ def walk_records(walk: Walk, paths: Path, text: Address, ends: Int64s, count: in
         at = _skip_space(text + ends[row], walk.end)
         if load8(at) != _OPEN_OBJECT:
             return NOT_AN_OBJECT
-        at = _value(walk, paths, at, row - row, row - row)
+        root = row - row  # A recursive helper takes no literal.
+        at = _value(walk, paths, at, root, root)
         if at < 0:
             return at
         walk.at = _skip_space(at, walk.end)
@@ -88,7 +89,7 @@ def _value(walk: Walk, paths: Path, at: Address, path: int, depth: int) -> Addre
     walk.at = start = at
     mode = step(paths, path).mode if path >= 0 else AS_IT_IS
     opener = load8(at)
-    if opener not in (_OPEN_OBJECT, _OPEN_LIST):
+    if not is_either(opener, _OPEN_OBJECT, _OPEN_LIST):
         kind, at = _scalar(at, walk.end)
     elif depth > MAX_DEPTH:
         return TOO_DEEP
@@ -132,7 +133,7 @@ def _value(walk: Walk, paths: Path, at: Address, path: int, depth: int) -> Addre
         at += 1
     if at > 0 and path >= 0:
         step(paths, path).kinds |= kind
-        if mode == AS_TEXT and kind not in (STRING, NULL) and walk.out:
+        if mode == AS_TEXT and not is_either(kind, STRING, NULL) and walk.out:
             _copy_quoted(walk, start, at)
     return at
 
@@ -197,7 +198,7 @@ def _number(at: Address) -> tuple[int, Address]:
     if load8(at) == _POINT:
         at = _digits_end(at + 1)
     if at > 0 and load8(at) | _SPACE == _LOWER_E:
-        at = _digits_end(at + 1 + (load8(at + 1) in (_MINUS, _PLUS)))
+        at = _digits_end(at + 1 + (is_either(load8(at + 1), _MINUS, _PLUS)))
     if at != whole_end:
         return FRACTION, at
     if at - first > 20 or (at - first == 20 and load8(first) > _ZERO + 1):
@@ -263,7 +264,7 @@ def _copy_quoted(walk: Walk, start: Address, end: Address) -> None:
     _put(walk, start, _QUOTE, 1, end - start)
     out = walk.out
     for at in range(start, end):
-        if load8(at) in (_QUOTE, _BACKSLASH):
+        if is_either(load8(at), _QUOTE, _BACKSLASH):
             store8(out, _BACKSLASH)
             out += 1
         store8(out, max(load8(at), _SPACE))

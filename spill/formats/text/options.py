@@ -7,6 +7,7 @@ import contextlib
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from typing import TypeAlias
 
 import pyarrow as pa
 
@@ -14,7 +15,7 @@ from spill.errors import PlanError, check_choice
 from spill.expressions.sql.types import UnfitError, type_named
 
 CSV, JSONL = "csv", "jsonl"
-Types = pa.Schema | Mapping[str, pa.DataType | str]
+Types: TypeAlias = pa.Schema | Mapping[str, pa.DataType | str]
 
 
 @dataclass(frozen=True, kw_only=True)

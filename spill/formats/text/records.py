@@ -1,9 +1,8 @@
 """Text cut into records, so that any thread can parse them, and an error can give its line."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from spill_kernels.raw import PADDING, low_bits
 from spill_rowformat.parts import assemble, offsets_of
 
 MAX_RECORD_BYTES = 32 << 20
-_NEWLINE, _RETURN, _SPACE, _TAB, _END_OF_FILE = b"\n\r \t\x1a"
+_NEWLINE, _RETURN, _SPACE = b"\n\r "
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _LANES = 64
 
@@ -54,7 +53,7 @@ class Records:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def __getitem__(self, rows: slice) -> Records:
+    def __getitem__(self, rows: slice) -> Self:
         return replace(self, text=self.text[rows], lines=self.lines[rows])
 
     @property
@@ -66,13 +65,13 @@ class Records:
         _, first, size = offsets_of(self.text)
         return self.text.buffers()[2].slice(first, size)
 
-    def without_empty_rows(self) -> Records:
+    def without_empty_rows(self) -> Self:
         if not self.text.null_count:
             return self
         is_kept = self.text.is_valid().to_numpy(zero_copy_only=False)
         return replace(self, text=self.text.drop_null(), lines=self.lines[is_kept])
 
-    def from_line(self, line: int) -> Records:
+    def from_line(self, line: int) -> Self:
         return self[int(np.searchsorted(self.lines, line)) :]
 
 
@@ -211,20 +210,15 @@ def _starts_field(text: Address, record_start: int, at: int, marks: Marks) -> bo
 
 @kernel
 def _find_full(text: Address, marks: Marks, ends: Int64s, count: int, is_full: Address) -> None:
-    """An empty row has nothing but white space and delimiters."""
+    """An empty row has nothing but white space, control characters and delimiters."""
     for row in range(count):
         at, end = text + ends[row], text + ends[row + 1]
         while at < end:
             byte = load8(at)
             if marks.quotes_nulls and byte == marks.quote == load8(at + 1) != load8(at + 2):
                 at += 2
-            elif _is_blank(byte) or (byte == marks.delimiter and byte != 0):
+            elif byte != 0 and (byte <= _SPACE or byte == marks.delimiter):
                 at += 1
             else:
                 break
         store8(is_full + row, 1 if at < end else 0)
-
-
-@inline
-def _is_blank(byte: int) -> bool:
-    return byte in (_NEWLINE, _RETURN, _SPACE, _TAB, _END_OF_FILE)

@@ -34,10 +34,6 @@ class Pipe:
     def __str__(self) -> str:
         return self._name
 
-    @property
-    def kept_bytes(self) -> int:
-        return len(self._kept)
-
     def open(self, is_sample: bool) -> io.RawIOBase:
         if self._is_spent:
             raise InputError(f"{self._name!r} can be read only once: save it in a file")
@@ -90,14 +86,16 @@ Origin = InputFile | Pipe
 class Text:
     """An open origin."""
 
-    def __init__(self, raw: io.BufferedReader, encoding: str | None, buffer_bytes: int) -> None:
+    def __init__(
+        self, raw: "io.BufferedReader[io.RawIOBase]", encoding: str | None, buffer_bytes: int
+    ) -> None:
         self._raw = raw
         start = raw.peek(_SNIFFED_BYTES)[:_SNIFFED_BYTES]
         self.codec = codec_of(start)
         self.held_bytes = 2 * buffer_bytes + (_window_bytes(start) if self.codec == ZSTD else 0)
         stream: Any = raw
         if self.codec == GZIP:
-            stream = gzip_ng.open(raw)
+            stream = gzip_ng.GzipFile(fileobj=raw)  # type: ignore[no-untyped-call]
         elif self.codec == ZSTD:
             stream = pa.CompressedInputStream(raw, ZSTD)
         if encoding is not None:
@@ -108,7 +106,7 @@ class Text:
         """Fewer than `size` only at the end."""
         try:
             return self._stream.read(size)
-        except (EOFError, zlib_ng.error) as error:
+        except (EOFError, zlib_ng.error) as error:  # type: ignore[misc]
             raise ValueError(f"it is cut short or damaged ({error})") from None
 
     @property

@@ -115,13 +115,15 @@ class Evidence:
         orders = {each.day_first for each in self.spellings}
         return set() if None in orders else orders
 
-    def best(self, day_first: bool | None) -> Spelling:
+    def best(self, likely_order: bool | None, given_order: bool | None) -> Spelling:
+        """Its own dates' order beats that of other columns, and not that which was given."""
         if not self.has_values or not self.spellings:
             return TEXT
         first = self.spellings[0]
         if not pa.types.is_temporal(first.type):
             return first
-        return Spelling(first.type, first.day_first if day_first is None else day_first)
+        is_proven = len(self.orders) == 1 and given_order is None
+        return first if is_proven else Spelling(first.type, likely_order)
 
 
 def _lookalike(text: pa.Array) -> str | None:

@@ -1,0 +1,20 @@
+"""Which kind of text a file holds, if it holds text."""
+
+import re
+
+from spill.formats.text.options import CSV, JSONL
+
+NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1e]")
+UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_NAME = re.compile(r"\.(?:(csv|tsv|tab|psv)|jsonl?|ndjson)(\.(gz|gzip|zstd?))?$", re.IGNORECASE)
+_OBJECT = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*["}]')
+_DELIMITED_LINE = re.compile(rb"[,;\t|][^\r\n]*[\r\n]")
+
+
+def text_format(name: str, start: bytes) -> str | None:
+    """`start` is of the text, and not of its compressed form."""
+    if _OBJECT.match(start):
+        return JSONL
+    if named := _NAME.search(name):
+        return CSV if named[1] else JSONL
+    return CSV if _DELIMITED_LINE.search(start) and not NOT_TEXT.search(start) else None

@@ -1,0 +1,249 @@
+import csv
+import datetime as dt
+import gzip
+import io
+import logging
+import random
+
+import pyarrow as pa
+import pytest
+import zstandard
+
+import spill
+
+CLEAN = """id,name,score,day,ok
+1,Ann,1.5,2024-01-31,true
+2,"Bo, Jr.",-2.25,2024-02-01,false
+3,,,,
+4,"two
+lines ""here""\",1000.0,2023-12-25,true
+"""
+ROWS = [
+    [1, "Ann", 1.5, dt.date(2024, 1, 31), True],
+    [2, "Bo, Jr.", -2.25, dt.date(2024, 2, 1), False],
+    [3, None, None, None, None],
+    [4, 'two\nlines "here"', 1000.0, dt.date(2023, 12, 25), True],
+]
+NAMES = ["id", "name", "score", "day", "ok"]
+EXPECTED = pa.table(list(map(list, zip(*ROWS, strict=True))), NAMES)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="in.csv", **options):
+        (path := tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return spill.scan(path, **options).to_reader(memory="64MB").read_all()
+
+    return read
+
+
+def saved(number=str, date=str, **dialect):
+    spellings = {float: number, dt.date: date, type(None): lambda _: ""}
+    rows = [[spellings.get(type(cell), str)(cell) for cell in row] for row in ROWS]
+    csv.writer(text := io.StringIO(), **dialect).writerows([NAMES, *rows])
+    return text.getvalue()
+
+
+def dated(layout):
+    return saved(date=lambda day: day.strftime(layout))
+
+
+SAVED = {
+    "clean": CLEAN,
+    "crlf": saved(),
+    "cr": saved(lineterminator="\r"),
+    "no last line ending": CLEAN.rstrip(),
+    "byte order mark": "\ufeff" + CLEAN,
+    "tabs": saved(delimiter="\t"),
+    "pipes": saved(delimiter="|"),
+    "decimal commas": saved(lambda number: str(number).replace(".", ","), delimiter=";"),
+    "semicolons": saved(delimiter=";"),
+    "stated delimiter": "sep=;\n" + saved(delimiter=";"),
+    "all quoted": saved(quoting=csv.QUOTE_ALL),
+    "title": "Scores, 2024\n\n" + CLEAN,
+    "padded title": "Scores,,,,\nExported,today,,,\n" + CLEAN,
+    "comments": "# made by a script\n" + CLEAN,
+    "empty rows": CLEAN.replace("true\n", "true\n\n,,,,\n  \n"),
+    "closing delimiters": saved(lineterminator=",\r\n"),
+    "spaces": CLEAN.replace(",", ", ").replace("Bo,  ", "Bo, "),
+    "null words": CLEAN.replace("3,,,,", "3,,NA,N/A,null"),
+    "day first": dated("%d/%m/%Y"),
+    "month first": dated("%m/%d/%Y"),
+    "points": dated("%d.%m.%Y"),
+    "year first": dated("%Y/%m/%d"),
+    "month names": dated("%d-%b-%Y"),
+    "long month names": dated("%B %d, %Y"),
+    "gzip members": gzip.compress(CLEAN[:30].encode()) + gzip.compress(CLEAN[30:].encode()),
+    "zstd frames": zstandard.compress(CLEAN[:30].encode())
+    + zstandard.compress(CLEAN[30:].encode()),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize("name", ["in.csv", "in"])
+def test_a_file_reads_the_same_however_it_was_saved(read, way, name):
+    assert read(SAVED[way], name) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_named_and_then_read(read, encoding):
+    text = "a,b\n1,café\n".encode(encoding)
+    with pytest.raises(spill.InputError, match=r"is not UTF-8.*encoding="):
+        read(text)
+    assert read(text, encoding=encoding)["b"].to_pylist() == ["café"]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["007", "12"],
+        ["+4412345", "3"],
+        ["0x1F", "1"],
+        ["12345678901234567890123", "1"],
+        ["1234567890123456789", "0.5"],
+        ["NA", "NA"],
+        ["yes", "no"],
+        ["2024-02-30", "2024-01-01"],
+    ],
+)
+def test_what_only_looks_like_a_value_stays_text(read, cells):
+    text = "n,code\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells))
+    assert read(text)["code"].to_pylist() == cells
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("2024-01-31 10:20:30", dt.datetime(2024, 1, 31, 10, 20, 30)),
+        ("2024-01-31T10:20:30.25+01:00", dt.datetime(2024, 1, 31, 9, 20, 30, 250000, dt.UTC)),
+        ("2024-01-31 10:20:30 UTC", dt.datetime(2024, 1, 31, 10, 20, 30, 0, dt.UTC)),
+        ("1/31/2024 12:05 AM", dt.datetime(2024, 1, 31, 0, 5)),
+        ("31/1/2024 1:05:09 pm", dt.datetime(2024, 1, 31, 13, 5, 9)),
+    ],
+)
+def test_times(read, cell, value):
+    assert read(f"a,t\n1,{cell}\n")["t"].to_pylist() == [value]
+
+
+def test_dates_that_could_be_either_way_round_are_not_guessed(read, tmp_path):
+    text = "a,day\n1,01/02/2024\n"
+    with pytest.raises(spill.InputError, match=r"'day'.*day_first=True"):
+        read(text)
+    assert spill.scan(tmp_path / "in.csv").select("a").head().num_rows == 1
+    assert read(text, day_first=True)["day"][0].as_py() == dt.date(2024, 2, 1)
+    assert read(text, day_first=False)["day"][0].as_py() == dt.date(2024, 1, 2)
+    assert read("a,day\n31/01/2024,01/02/2024\n")["day"][0].as_py() == dt.date(2024, 2, 1)
+
+
+def test_decorated_numbers_are_text_until_their_type_is_given(read):
+    text = 'a,b\n1,"$1,234.50"\n2,(7)\n'
+    with pytest.warns(UserWarning, match="'b' is read as text"):
+        assert read(text)["b"].to_pylist() == ["$1,234.50", "(7)"]
+    assert read(text, schema={"b": "double"})["b"].to_pylist() == [1234.5, -7]
+    german = "a;b\n1;1.234\n2;1.000,5 €\n"
+    assert read(german, schema={"b": "double"})["b"].to_pylist() == [1234, 1000.5]
+
+
+def test_given_types(read):
+    types = {
+        "a": pa.int8(),
+        "b": pa.decimal128(5, 2),
+        "c": pa.time32("s"),
+        "d": pa.dictionary(pa.int32(), pa.string()),
+        "e": pa.bool_(),
+        "f": pa.large_string(),
+    }
+    table = read("a,b,c,d,e,f\n007,1.50,9:30,x,Yes,1\n", schema=pa.schema(types))
+    assert table.schema == pa.schema(types)
+    assert list(map(str, table.to_pylist()[0].values())) == [
+        "7",
+        "1.50",
+        "09:30:00",
+        "x",
+        "True",
+        "1",
+    ]
+    with pytest.raises(spill.PlanError, match="Did you mean 'name'"):
+        read(CLEAN, schema={"nane": "string"})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,2.5\n3,4.5\n", "line 1 looks like a row.*header=False"),
+        ("a,b\nkg,m\n1,2\n3,4\n", "line 2 looks like a second header"),
+        ("a,b\n1,2\n3\n4,5\n", "line 3 has 1 field, and the header has 2"),
+        ('a,b\n"x\ny",2\n3,4,5\n6,7\n', "line 4 has 3 fields"),
+        ('a,b\n1,2\n3,"four\n5,6\n', "line 3 opens a quote that is never closed"),
+        ("a;b,c\n1;2,3\n", "delimiter may be ',' or ';'"),
+        ("genres\na|b\nc|d\n", "line 2 has 2 fields.*skip_lines"),
+        ("\n\n", "is empty"),
+        (gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        (zstandard.compress(CLEAN.encode())[:-5], "(?i)truncated"),
+        (b"\xfd7zXZ\0\0", "compressed with xz"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_names_its_cause(read, text, message):
+    with pytest.raises(spill.InputError, match=message):
+        read(text)
+
+
+def test_headers(read):
+    assert read("1,2\n", header=False).to_pylist() == [{"column_1": 1, "column_2": 2}]
+    named = read("1,2\n", header=False, schema={"a": "int8", "b": "string"})
+    assert named.to_pylist() == [{"a": 1, "b": "2"}]
+    assert read("land,2020,2021\nNO,1,2\n").column_names == ["land", "2020", "2021"]
+    assert read(",a, a \n0,1,2\n").column_names == ["column_1", "a", "a_1"]
+    assert read("a,b\n").num_rows == 0
+    assert read("x\ny\na,b\nc,d\n", skip_lines=2).to_pylist() == [{"a": "c", "b": "d"}]
+
+
+def test_empty_strings_nulls_and_empty_rows(read, caplog):
+    text = 'a,b\n1,""\n\n2,\n'
+    with caplog.at_level(logging.INFO, "spill"):
+        assert read(text)["b"].to_pylist() == ["", None]
+    assert "line 3" in caplog.text
+    assert read(text, keep_empty_rows=True)["a"].to_pylist() == [1, None, 2]
+
+
+def test_a_row_of_totals_is_read_and_warned_of(read):
+    with pytest.warns(UserWarning, match=r"line 3 .* totals"):
+        assert read("name,n\nAnn,1\nTotal,1\n").num_rows == 2
+
+
+@pytest.mark.parametrize("late", ["1.5", "007"])
+def test_a_late_value_of_another_type_gives_its_line_and_the_way_out(read, monkeypatch, late):
+    monkeypatch.setattr("spill.formats.text.survey._SAMPLE_BYTES", 0)
+    text = "a,b\n" + "1,some text\n" * 20_000 + f"{late},x\n"
+    with pytest.raises(spill.InputError, match=f"in.csv.*line 20,002 has '{late}'.*'a'.*infer_all"):
+        read(text)
+    assert str(read(text, infer_all=True)["a"][-1]) == late
+
+
+def test_files_are_matched_by_name_whatever_their_dialect(tmp_path):
+    for name, text in {"day=1/a.csv": "id,V\n1,2\n", "day=2/b.csv": "v;ID;w\n2,5;3;x\n"}.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    with pytest.raises(spill.InputError, match=r"a.csv' lacks the column 'w'"):
+        spill.scan(tmp_path).head()
+    assert spill.scan(tmp_path, union_by_name=True).head().to_pydict() == {
+        "id": [1, 3],
+        "V": [2, 2.5],
+        "w": [None, "x"],
+        "day": [1, 2],
+    }
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_text_is_read_as_the_csv_module_wrote_it(tmp_path, seed):
+    rng = random.Random(seed)
+    pieces = ['"', ",", "\n", "\r\n", " ", ";", "é", "word", "x" * 300]
+    rows = [
+        [n, *("t" + "".join(rng.choices(pieces, k=rng.randrange(9))) for _ in "ab")]
+        for n in range(5000)
+    ]
+    rows[rng.randrange(5000)][1] = '"\n' * 100_000
+    with (tmp_path / "in.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=",;\t|"[seed]).writerows([["n", "a", "b"], *rows])
+    table = spill.scan(tmp_path / "in.csv").to_reader(memory="32MB").read_all()
+    assert [list(row.values()) for row in table.to_pylist()] == rows
