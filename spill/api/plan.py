@@ -4,7 +4,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,15 +17,14 @@ from spill.api.checks import (
     sharded,
     warn_of_dictionary_order,
 )
+from spill.api.outputs import destination_of, partitioned
 from spill.api.plan_reader import PlanReader
 from spill.errors import PlanError
-from spill.execution.output.destination import Destination
 from spill.expressions.movable import Written
 from spill.expressions.predicate import Predicate
-from spill.formats.registry import format_for_output, format_named
+from spill.formats.registry import format_named
 from spill.formats.text.options import TextOptions
 from spill.formats.writing import FileOptions
-from spill.io.locate import locate
 from spill.logical import sampling
 from spill.logical.computing import Compute, MapBatches, MapColumns
 from spill.logical.exploding import Explode
@@ -36,14 +35,13 @@ from spill.logical.node import Node
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
-from spill.logical.spreading import Partition
 from spill.planner.planning import make_blueprint
 from spill.planner.unused import only, without_reordering
 from spill.runtime.options import RunOptions
 from spill.runtime.stats import Progress, Stats
 from spill.sources.opening import open_source
 from spill.text import printable, shortened
-from spill_memory import MemoryManager, Size, parse_size
+from spill_memory import MemoryManager, Size
 
 Lazy = Literal["auto", "always", "never"]
 
@@ -220,7 +218,7 @@ class Plan:
 
     def write(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | IO[bytes],
         *,
         memory: Size | MemoryManager | None = None,
         client: Any = None,
@@ -229,6 +227,8 @@ class Plan:
         compression: str | None = None,
         compression_level: int | None = None,
         row_group_size: int | None = None,
+        delimiter: str | None = None,
+        guard_formulas: bool = False,
         max_file_size: Size | None = None,
         partition_by: str | Sequence[str] | None = None,
         partitions: int | None = None,
@@ -246,18 +246,23 @@ class Plan:
         """Run the plan into a file or a folder, which appears whole or not at all.
 
         Args:
-            path: A file; or a folder, if it ends with "/" or the output is split.
+            path: A file; or a folder, if it ends with "/" or the output is split. An open binary
+                file gets the rows as they come.
             memory: The most that the job may add to this process, or a manager to share. By
                 default, half of the free memory.
             client: A `distributed.Client`, to run on its cluster. `memory`, `spill_dir`, `max_disk`
                 and `threads` are then each worker's.
             filesystem: One of pyarrow's or fsspec's, on which `path` is.
-            format: "parquet", "arrow", "arrow-stream" or "spill". By default, by the extension.
+            format: "parquet", "arrow", "arrow-stream", "orc", "spill", "csv", "tsv" or "jsonl". By
+                default, by the extension.
             compression: Of the output. By default Snappy for Parquet, and otherwise none.
             compression_level: For zstd, gzip, brotli or lz4. By default, the codec's own.
             row_group_size: The rows of each Parquet row group. By default, as memory allows.
+            delimiter: Of CSV.
+            guard_formulas: Put a ' before text in CSV that a spreadsheet would run as a formula.
             max_file_size: Split the output into files whose name order is row order.
-            partition_by, partitions: Split it into this many files by a hash of these columns.
+            partition_by: Split it into a Hive folder for each value of these columns.
+            partitions: Split it instead into this many files, by a hash of those columns.
             sync: Whether a local output is on the disk before it appears, to outlast a power cut.
             spill_dir: Where spill files go. By default, the temporary folder.
             max_disk: The most that spill files may take at once.
@@ -268,33 +273,25 @@ class Plan:
             progress: Called on this thread as rows are read and written.
             timeline: A JSON file in which to record memory over time, for `spill-stress draw`.
         """
-        if row_group_size is not None and operator.index(row_group_size) < 1:
-            raise PlanError(f"row_group_size must be at least 1, not {row_group_size}")
-        max_file_bytes = None if max_file_size is None else max(parse_size(max_file_size), 1)
-        node = self._node
-        if partition_by is not None or partitions is not None:
-            node = Partition.of(node, column_indices(self.schema, partition_by or []), partitions)
-        volume, given, _ = locate(path, filesystem)
-        ends_in_slash = (
-            os.fspath(path).partition("?")[0] if volume.is_remote else os.fspath(path)
-        ).endswith("/")
-        is_folder = ends_in_slash or (max_file_bytes, partitions) != (None, None)
-        output = format_named(format) if format else format_for_output(given, is_folder)
-        destination = Destination(
-            volume,
-            volume.real(given),
-            is_folder,
-            overwrite,
-            max_file_bytes,
-            partitions,
-            sync,
-            output,
+        node = partitioned(self._node, partition_by, partitions)
+        destination = destination_of(
+            node,
+            path,
+            filesystem,
+            format,
             FileOptions(
                 compression=compression,
                 compression_level=compression_level,
                 group_rows=row_group_size,
+                delimiter=delimiter,
+                guard_formulas=guard_formulas,
             ),
+            max_file_size=max_file_size,
+            overwrite=overwrite,
+            sync=sync,
         )
+        if client is not None and destination.pipe is not None:
+            raise PlanError("a cluster writes to a path, and not to an open file")
         options = RunOptions(
             memory=memory,
             spill_dir=spill_dir,
@@ -305,7 +302,8 @@ class Plan:
             timeline=timeline,
         )
         check_destination(node, destination, options)
-        blueprint = blueprint_of(node, lazy, ordered, output, client, not is_folder, options)
+        output, is_one_file = destination.format, not destination.is_folder
+        blueprint = blueprint_of(node, lazy, ordered, output, client, is_one_file, options)
         if client is not None:
             from spill.distributed import driver  # Dask is optional.
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
+from spill.formats.writing import Label
 from spill.runtime.job import Job
 from spill.runtime.tasks import Task, abandon
 from spill.sources.request import ValueRange
@@ -93,7 +94,7 @@ class Operator:
         """Of batches that have had to pass through the driver."""
         return self.job.as_tasks(batches, self.job.policy.handful_bytes)
 
-    def by_partition(self, batch: pa.RecordBatch) -> Iterable[tuple[int, pa.RecordBatch]]:
+    def by_partition(self, batch: pa.RecordBatch) -> Iterable[tuple[Label, pa.RecordBatch]]:
         """For the last operator of a plan: one of its batches, as rows of the output's parts."""
         return [(0, batch)]
 

@@ -14,7 +14,11 @@ class Format:
     """As `format=` gives it."""
     extensions: tuple[str, ...]
     """Those that ask for it in an output's name. The files of a folder get the first."""
+    encoder: type[Encoder]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BinaryFormat(Format):
     magic: bytes
     """What its files start with."""
     open: Callable[[InputFile], DataFile]
-    encoder: type[Encoder]

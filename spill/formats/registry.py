@@ -6,18 +6,20 @@ from pathlib import Path
 import pyarrow as pa
 
 from spill.errors import InputError, OutputError, check_choice
-from spill.formats.format import Format
+from spill.formats.format import BinaryFormat, Format
 from spill.formats.ipc import IPC_FILE, IPC_STREAM
 from spill.formats.orc import ORC
 from spill.formats.parquet import PARQUET
 from spill.formats.reading import DataFile
 from spill.formats.spill import SPILL
+from spill.formats.text import TEXT_FORMATS
 from spill.formats.text.sniffing import NOT_TEXT, UTF16_MARKS, text_format
-from spill.formats.text.streams import codec_of, unread_codec
+from spill.formats.text.streams import SUFFIXES, codec_of, unread_codec
 from spill.io.files import InputFile, reading
 from spill_rowformat.parts import child_fields, storage_of
 
-FORMATS = {each.name: each for each in (PARQUET, IPC_FILE, IPC_STREAM, SPILL, ORC)}
+BINARY_FORMATS = (PARQUET, IPC_FILE, IPC_STREAM, SPILL, ORC)
+FORMATS = {each.name: each for each in (*BINARY_FORMATS, *TEXT_FORMATS)}
 
 _SNIFFED_BYTES = 512
 _FEATHER_1_MAGIC = b"FEA1"
@@ -38,6 +40,9 @@ def format_named(name: str) -> Format:
 
 def format_for_output(path: Path, is_folder: bool) -> Format:
     by_extension = {suffix: each for each in FORMATS.values() for suffix in each.extensions}
+    if compression_for_output(path):
+        by_extension = {suffix: each for each in TEXT_FORMATS for suffix in each.extensions}
+        path = path.with_suffix("")
     if (found := by_extension.get(path.suffix.lower())) or is_folder:
         return found or PARQUET
     raise OutputError(
@@ -46,13 +51,18 @@ def format_for_output(path: Path, is_folder: bool) -> Format:
     )
 
 
+def compression_for_output(path: Path) -> str | None:
+    """That which a name such as rows.jsonl.zst asks for."""
+    return next((name for name, each in SUFFIXES.items() if each == path.suffix.lower()), None)
+
+
 def has_data(file: InputFile) -> bool:
     """Whether it is of a binary format."""
     return format_of(_start_of(file)) is not None
 
 
-def format_of(start: bytes) -> Format | None:
-    found = next((each for each in FORMATS.values() if start.startswith(each.magic)), None)
+def format_of(start: bytes) -> BinaryFormat | None:
+    found = next((each for each in BINARY_FORMATS if start.startswith(each.magic)), None)
     return None if found is ORC and not NOT_TEXT.search(start) else found  # As in "ORCID,name".
 
 

@@ -4,7 +4,7 @@ import io
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import pyarrow as pa
 
@@ -12,6 +12,9 @@ from spill.io.staging import OutputFile
 from spill.runtime.tail import Shelf
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import PlainSchema
+
+Label: TypeAlias = int | str
+"""Of a part of the output: its number, or its folder."""
 
 
 @dataclass
@@ -22,7 +25,7 @@ class Piece:
     nbytes: int
     """At least what it will add to a file."""
     contents: Any
-    partition: int = 0
+    partition: Label = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,8 @@ class FileOptions:
     compression: str | None = None
     compression_level: int | None = None
     group_rows: int | None = None
+    delimiter: str | None = None
+    guard_formulas: bool = False
     sorted_by: Sequence[tuple[int, bool]] = ()
     """Columns by which the rows are known to be sorted, each with whether it descends."""
 
@@ -105,19 +110,29 @@ class Encoder:
     # What it takes for each array of the schema, however few the rows.
     column_bytes: ClassVar[int] = 1000
     is_file: ClassVar[bool] = True
+    # Whether its pieces may be far larger than their batches, and so must be handed on one by one.
+    expands: ClassVar[bool] = False
     # Whether it takes each nested column as lazy rows.
     stores_lazy_rows: ClassVar[bool] = False
 
     has_compression_levels: ClassVar[bool] = False
     has_row_groups: ClassVar[bool] = False
+    has_delimiter: ClassVar[bool] = False
+    # What follows the extension in the names of a folder's files.
+    suffix = ""
 
     def __init__(self, schema: PlainSchema, options: FileOptions = _DEFAULTS) -> None:
         if options.compression_level is not None and not self.has_compression_levels:
-            raise ValueError("only Parquet and Arrow outputs have a compression level")
+            raise ValueError("only Parquet, Arrow and text outputs have a compression level")
         if options.group_rows is not None and not self.has_row_groups:
             raise ValueError("only a Parquet output has a row group size")
+        if (options.delimiter or options.guard_formulas) and not self.has_delimiter:
+            raise ValueError("only a CSV output has a delimiter, or formulas to guard against")
         self.schema, self.group_rows = schema, options.group_rows
+        # A sink sets these three.
         self.new_shelf: Callable[[], Shelf] = Shelf
+        self.make_room: Callable[[int, str], None] = lambda nbytes, purpose: None
+        self.piece_bytes = 1 << 20
 
     def _check_storable(
         self, name: str, can_store: Callable[[pa.Field], bool], *, needs_items: bool = True

@@ -35,7 +35,7 @@ class Place(Protocol):
     def publish_file(self, staged: Staged, path: Path) -> None: ...
 
     def publish_folder(self, staging: Path, path: Path, files: dict[str, Staged]) -> None:
-        """Make `path` hold just these files of `staging`, under these names."""
+        """Make `path` hold just these files of `staging`, under these relative paths."""
 
 
 class LocalPlace:
@@ -79,9 +79,18 @@ class LocalPlace:
     def publish_folder(self, staging: Path, path: Path, files: dict[str, Staged]) -> None:
         for stray in set(staging.iterdir()) - {file.path for file in files.values()}:
             stray.unlink()
+        folders = sorted({staging / each for name in files for each in Path(name).parents})
+        for folder in folders[1:]:
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                raise OutputError(
+                    f"the partition {folder.name!r} differs from another only in letter case, "
+                    f"which the file system of {str(path)!r} ignores"
+                ) from None
         for name, file in files.items():
             filesystem.current.rename(file.path, staging / name)
-        self.sync([staging])
+        self.sync(folders)
         if not path.exists() or not os.listdir(path):
             filesystem.current.rename(staging, path)
         elif not filesystem.current.exchange(staging, path):

@@ -1,7 +1,7 @@
 """Outputs in a store, which can replace one file in one step, but not a folder."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from spill.errors import OutputError
@@ -64,10 +64,17 @@ class RemotePlace:
 
     def publish_folder(self, staging: Path, path: Path, files: dict[str, Staged]) -> None:
         """Old files are copied aside first, so that a failure at any step can be undone."""
-        entries = [e for e in self._store.entries_at(path) if not is_staging(e.path.name)]
-        old = {e.path.name: Staged(staging / f"old-{e.path.name}", e.size) for e in entries}
+        entries = self._store.entries_in_partitions(path)
+        old = {
+            str(entry.path.relative_to(path)): Staged(
+                staging / f"old-{number}-{entry.path.name}", entry.size
+            )
+            for number, entry in enumerate(entries)
+            if not is_staging(entry.path.name)
+        }
         was_unfinished = old.pop(UNFINISHED_MARK, None) is not None
         touched: list[str] = []
+        standing = old
         try:
             self._store.upload(path / UNFINISHED_MARK).finish()
             for name, aside in old.items():
@@ -81,14 +88,31 @@ class RemotePlace:
                 self._store.delete(path / name)
             for name, file in files.items():
                 touched.append(name)
-                self.publish_file(file, path / name)
+                self._publish_in_folder(file, path / name)
             self._store.delete(path / UNFINISHED_MARK)
+            standing = files
         except BaseException as failure:
             self._undo(staging, path, {name: old.get(name) for name in touched}, failure)
             if not was_unfinished:
                 with contextlib.suppress(OSError):
                     self._store.delete(path / UNFINISHED_MARK)
             raise
+        finally:
+            self._remove_empty_folders(path, set(touched) - standing.keys())
+
+    def _publish_in_folder(self, staged: Staged, path: Path) -> None:
+        try:
+            self.publish_file(staged, path)
+        except FileNotFoundError:  # Only some stores have folders that must be made.
+            self._store.make_folder(path.parent)
+            self.publish_file(staged, path)
+
+    def _remove_empty_folders(self, path: Path, names: Iterable[str]) -> None:
+        folders = {path / each for name in names for each in Path(name).parents[:-1]}
+        for folder in sorted(folders, reverse=True):
+            with contextlib.suppress(OSError):
+                if not self._store.has_folder(folder):
+                    self._store.delete_folder(folder)
 
     def _undo(
         self, staging: Path, path: Path, old: dict[str, Staged | None], failure: BaseException

@@ -62,6 +62,18 @@ class Volume:
         """None, unless there is a folder."""
         raise NotImplementedError
 
+    def entries_in_partitions(self, path: Path) -> list[Entry]:
+        """The same, with what each folder named key=value holds in its place."""
+        return [
+            each
+            for entry in self.entries_at(path)
+            for each in (
+                self.entries_in_partitions(entry.path)
+                if entry.kind == "folder" and "=" in entry.path.name
+                else [entry]
+            )
+        ]
+
     def has_folder(self, path: Path) -> bool:
         raise NotImplementedError
 

@@ -10,8 +10,10 @@ import pyarrow as pa
 from spill import metadata
 from spill.errors import PlanError
 from spill.execution.exchange.routing import ByHash, Routing
+from spill.formats.text.rendering import has_text
 from spill.logical.names import SortKey, listed
 from spill.logical.node import Distribution, Node, Origin, Places, moved
+from spill.logical.rows import Project
 from spill_rowformat.parts import schema_at
 
 _MAX_PARTITIONS = 1_000_000
@@ -27,9 +29,9 @@ class Partition(Node):
     holds_rows, takes_addresses = True, False
 
     @classmethod
-    def of(cls, node: Node, keys: Sequence[int], partitions: int | None) -> Self:
-        if not keys or partitions is None:
-            raise PlanError("partition_by and partitions go together")
+    def of(cls, node: Node, keys: Sequence[int], partitions: int) -> Self:
+        if not keys:
+            raise PlanError("partitions needs partition_by")
         if not 1 <= partitions <= _MAX_PARTITIONS:
             raise PlanError(f"partitions must be from 1 to {_MAX_PARTITIONS:,}, not {partitions}")
         return cls((node,), keys, partitions)
@@ -53,6 +55,59 @@ class Partition(Node):
 
     def describe(self) -> str:
         return f"partition by {listed(self.schema, self.keys)} into {self.partitions:,}"
+
+    def renumbered(self, places: Sequence[Places]) -> Self:
+        return replace(self, keys=moved(self.keys, places[0]))
+
+
+@dataclass(frozen=True, eq=False)
+class PartitionByValue(Node):
+    """The last step of a plan whose output has a folder for each key. The files lack the keys."""
+
+    keys: Sequence[int]
+
+    holds_rows, takes_addresses = True, False
+
+    @classmethod
+    def of(cls, node: Node, keys: Sequence[int]) -> Self:
+        if not 0 < len(set(keys)) == len(keys) < len(node.schema):
+            raise PlanError("partition_by must name some of the columns, once each, and not all")
+        for field in map(node.schema.field, keys):
+            if not field.name or not has_text(field.type, may_nest=False):
+                raise PlanError(
+                    f"the column {field.name!r}, of type {field.type}, cannot name folders: "
+                    "give partitions= to split by its hash"
+                )
+        return cls((node,), keys)
+
+    @functools.cached_property
+    def columns(self) -> Sequence[int]:
+        return [column for column in range(len(self.input.schema)) if column not in self.keys]
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        return metadata.of_some_rows(Project.of(self.input, self.columns).schema)
+
+    @property
+    def origins(self) -> Sequence[Origin | None]:
+        return [Origin(0, column) for column in self.columns]
+
+    @property
+    def reads(self) -> Sequence[Sequence[int]]:
+        return [self.keys]
+
+    @property
+    def row_count(self) -> int | None:
+        return self.input.row_count
+
+    @property
+    def order(self) -> Sequence[SortKey]:
+        """Within each partition."""
+        kept = (key for key in self.input.order if key.column not in self.keys)
+        return [key._replace(column=self.columns.index(key.column)) for key in kept]
+
+    def describe(self) -> str:
+        return f"partition by the values of {listed(self.input.schema, self.keys)}"
 
     def renumbered(self, places: Sequence[Places]) -> Self:
         return replace(self, keys=moved(self.keys, places[0]))

@@ -22,7 +22,7 @@ from spill.logical.node import Node
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
-from spill.logical.spreading import Exchange, Number, Partition
+from spill.logical.spreading import Exchange, Number, Partition, PartitionByValue
 from spill.planner.pushdown import sliced
 from spill.sources.texts import TextSource
 from spill_rowformat.plain import PlainSchema
@@ -137,8 +137,11 @@ class _Distributor:
                 return rows.under(replace(node, aggregations=[*node.aggregations, *firsts]))
             case Join():
                 return self._join(node)
-        assert isinstance(node, Partition)
-        routing = ByHash(hashed_types(PlainSchema(node.schema).plain, node.keys), node.partitions)
+        assert isinstance(node, Partition | PartitionByValue)
+        routing = ByHash()
+        if isinstance(node, Partition):
+            types = hashed_types(PlainSchema(node.schema).plain, node.keys)
+            routing = ByHash(types, node.partitions)
         before = self._rows(node.input)
         rows = _sorted_in_each_task(before.exchanged(node.keys, routing, self._tasks))
         return rows.without_hidden().under(node)

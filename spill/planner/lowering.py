@@ -22,7 +22,7 @@ from spill.logical.node import Node, Origin
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
-from spill.logical.spreading import Exchange, Number, Partition
+from spill.logical.spreading import Exchange, Number, Partition, PartitionByValue
 from spill.planner import reshaping
 from spill.planner.aggregation import lower_aggregate
 from spill.planner.detector import (
@@ -38,7 +38,8 @@ from spill.planner.detector import (
 from spill.planner.unused import only
 from spill.sources.request import ROW_NUMBER, Request
 from spill.sources.texts import TextSource
-from spill_rowformat.plain import converter_of
+from spill_rowformat.parts import schema_at
+from spill_rowformat.plain import PlainSchema, converter_of
 from spill_rowformat.plain.repeats import OrderedDictionaryConverter
 
 _NOBODY = "nobody"
@@ -101,6 +102,8 @@ class Lowering:
                 plan = self._held(node, readers, "partition")
                 keys = plan.read(node.keys, "partition")
                 plan.add(partition.Partition(plan.operator, keys, node.partitions), node.describe())
+            case PartitionByValue():
+                return self._partition_by_value(node, readers)
             case Extension():
                 plan = self._lowered(node.input, _readers_below(node, readers))
                 plan = reshaping.lower_extension(node, plan)
@@ -243,6 +246,16 @@ class Lowering:
             plan.position = helper_column(rows.POSITION)
             slots.append(plan.position)
         plan.keep(columns)
+        return plan
+
+    def _partition_by_value(self, node: PartitionByValue, readers: Readers) -> PartialPlan:
+        plan = self._held(node, readers, "partition")
+        plan.read(node.keys, "partition")
+        keys = [plan.columns[key] for key in node.keys]
+        plan.arrange([*(others := [slot for slot in plan.slots if slot not in keys]), *keys])
+        schema = PlainSchema(schema_at(node.input.schema, node.keys), [k.converter for k in keys])
+        plan.add(partition.PartitionByValue(plan.operator, schema), node.describe())
+        plan.slots, plan.columns = others, [plan.columns[column] for column in node.columns]
         return plan
 
     def _concat(self, node: Concat, readers: Readers) -> PartialPlan:

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import re
 from collections.abc import Sequence
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
@@ -21,6 +21,18 @@ def partition_of(folders: Sequence[str]) -> dict[str, str | None]:
         for key, equals, value in pairs
         if key and equals
     }
+
+
+def folder_name(key: str, value: str | None) -> str:
+    """Escaped so that no reader takes it for a path, for a hidden folder or for a null."""
+    text = _NULL if value is None else _escaped(value, value.upper() in (_NULL, "NULL"))
+    return f"{_escaped(key, key.startswith(('.', '_')))}={text}"
+
+
+def _escaped(text: str, hides_start: bool) -> str:
+    if hides_start:
+        return f"%{ord(text[0]):02X}{quote(text[1:], safe='')}"
+    return quote(text, safe="")
 
 
 def partition_columns(partitions: Sequence[dict[str, str | None]]) -> dict[str, pa.Array]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 
@@ -15,22 +15,27 @@ from spill import metadata
 from spill.errors import OutputError
 from spill.formats.format import Format
 from spill.formats.registry import FORMATS
-from spill.formats.writing import Encoder, FileOptions, Piece
+from spill.formats.text.streams import SUFFIXES
+from spill.formats.writing import Encoder, FileOptions, Label, Piece
 from spill.io.files import InputFile
+from spill.io.pipe import PipeFile
 from spill.io.places import LocalPlace, Place, Staged
 from spill.io.remote import RemotePlace, too_large
 from spill.io.staging import OutputFile, already_exists, is_staging, writing
 from spill.io.stores import MAX_S3_COPY_BYTES, Store
 from spill.io.volume import UNFINISHED_MARK, Entry, Volume
+from spill.sources.partitions import folder_name
 from spill.sources.paths import Listing
 
-_OUR_FILE = re.compile(r"part-[0-9]{5,}(?:-[0-9]{5,})?(\..*)")
+_OUR_FILE = re.compile(r"part-[0-9]{5,}(?:-[0-9]{5,})?(\.[^.]*)(.*)")
 _NAME_DIGITS = 5
+# What is kept of a file, under its several names, until it has been published.
+_LISTED_BYTES = 2000
 
 
 class Written(NamedTuple):
     path: Path
-    partition: int
+    partition: Label
     size: int
 
 
@@ -45,6 +50,10 @@ class Destination:
     syncs: bool
     format: Format
     options: FileOptions
+    folder_keys: Sequence[str] = ()
+    """The columns whose values name folders."""
+    pipe: IO[bytes] | None = None
+    """If there is one, `path` only names it."""
 
     @functools.cached_property
     def place(self) -> Place:
@@ -69,6 +78,8 @@ class Destination:
 
     def check(self, inputs: Sequence[Listing]) -> None:
         """Refuse before the work starts what would be refused after it."""
+        if self.pipe is not None:
+            return
         with writing(self.path):
             for listing in inputs:
                 self._check_apart_from(listing)
@@ -87,7 +98,7 @@ class Destination:
             if (kind := self._kind()) not in (None, "folder" if self.is_folder else "file"):
                 wanted = "a folder" if self.is_folder else "a regular file"
                 raise OutputError(f"the output {str(path)!r} exists, and is not {wanted}")
-            entries = self.volume.entries_at(path) if self.is_folder else []
+            entries = self.volume.entries_in_partitions(path) if self.is_folder else []
         if self.volume.is_remote:
             entries = [entry for entry in entries if not is_staging(entry.path.name)]
         if (entries or kind == "file") and not self.overwrite:
@@ -115,9 +126,8 @@ class Destination:
         if self.is_folder:
             with self.staging() as staging:
                 return self.publish(staging, self.stage(staging, "", pieces, output, hold), output)
-        with contextlib.closing(
-            _OpenFile(self.place.new_file(self.path, self.path), output)
-        ) as file:
+        target = PipeFile(self.pipe) if self.pipe else self.place.new_file(self.path, self.path)
+        with contextlib.closing(_OpenFile(target, output)) as file:
             collections.deque(map(hold, map(file.add, pieces)), 0)
             return [Written(self.path, 0, file.publish(self.overwrite))]
 
@@ -143,7 +153,7 @@ class Destination:
         """The staged files, in row order within each partition, become the output."""
         with contextlib.closing(_Shards(self, staging / ".empty-", output)) as empty:
             # Readers need the schema, and a file for each number.
-            for partition in set(range(self.partitions or 1)) - {each.partition for each in staged}:
+            for partition in self._lacking(staged):
                 empty.start_file(partition)
             staged = [*staged, *self._synced(empty.finish())]
         staged.sort(key=lambda each: each.partition)
@@ -152,19 +162,25 @@ class Destination:
             if not self.is_folder:
                 self.place.publish_file(Staged(staged[0].path, staged[0].size), self.path)
                 return [staged[0]._replace(path=self.path)]
-            names = self._final_names(staged, self.format.extensions[0])
+            names = self._final_names(staged, self.format.extensions[0] + output.suffix)
             files = {names[each.path.name]: Staged(each.path, each.size) for each in staged}
             self.place.publish_folder(staging, self.path, files)
         return [each._replace(path=self.path / names[each.path.name]) for each in staged]
 
+    def _lacking(self, staged: Sequence[Written]) -> set[Label]:
+        if self.folder_keys:
+            return set() if staged else {"/".join(folder_name(k, None) for k in self.folder_keys)}
+        return {*range(self.partitions or 1)} - {each.partition for each in staged}
+
     def _final_names(self, staged: Sequence[Written], extension: str) -> dict[str, str]:
         """All numbers get one width, so that name order is row order however many there are."""
-        counts: collections.Counter[int] = collections.Counter()
+        counts: collections.Counter[Label] = collections.Counter()
         digits, names = max(len(str(len(staged) - 1)), _NAME_DIGITS), {}
         for each in staged:
             numbers = [each.partition] if self.partitions else []
             numbers += [counts[each.partition]] if self.max_file_bytes or not numbers else []
-            names[each.path.name] = f"part{''.join(f'-{n:0{digits}}' for n in numbers)}{extension}"
+            name = f"part{''.join(f'-{n:0{digits}}' for n in numbers)}{extension}"
+            names[each.path.name] = f"{each.partition}/{name}" if self.folder_keys else name
             counts[each.partition] += 1
         return names
 
@@ -192,6 +208,7 @@ class Destination:
 def _is_ours(entry: Entry) -> bool:
     match = _OUR_FILE.fullmatch(entry.path.name)
     is_part = match and any(match[1] == each.extensions[0] for each in FORMATS.values())
+    is_part = is_part and match and match[2] in ("", *SUFFIXES.values())
     return entry.kind == "file" and (bool(is_part) or entry.path.name == UNFINISHED_MARK)
 
 
@@ -231,16 +248,17 @@ class _Shards:
         self._destination, self._stem, self._format = destination, stem, output
         self._written: list[Written] = []
         self._file: _OpenFile | None = None
-        self._partition = -1
+        self._partition: Label = -1
+        self._listed_bytes = 0
 
     def add(self, piece: Piece) -> int:
         max_bytes = self._destination.max_shard_bytes
         file = self._file if piece.partition == self._partition else None
         if file is None or (max_bytes and not file.has_room(piece, max_bytes)):
             file = self.start_file(piece.partition)
-        return file.add(piece)
+        return file.add(piece) + self._listed_bytes
 
-    def start_file(self, partition: int) -> _OpenFile:
+    def start_file(self, partition: Label) -> _OpenFile:
         self.finish()
         staged = self._destination.place.new_file(self._next_path(), self._destination.path)
         self._file, self._partition = _OpenFile(staged, self._format), partition
@@ -250,6 +268,7 @@ class _Shards:
         if self._file is not None:
             size = self._file.publish(overwrite=False)
             self._written.append(Written(self._next_path(), self._partition, size))
+            self._listed_bytes += _LISTED_BYTES + 4 * len(str(self._partition))
             self._file = None
         return self._written
 

@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from spill.batches.sizing import compact, held_bytes
 from spill.execution.operator import Operator
+from spill.formats.writing import Label
 from spill.runtime.job import Job
 from spill.runtime.tasks import Task
 
 
 @dataclass
 class Labelled:
-    partition: int
+    partition: Label
     batch: pa.RecordBatch
     group: int = 0
     """Within its partition, if groups have a set number of rows."""
@@ -27,7 +28,7 @@ class Labelled:
         return held_bytes(self.batch)
 
     @property
-    def place(self) -> tuple[int, int]:
+    def place(self) -> tuple[Label, int]:
         return self.partition, self.group
 
 
@@ -49,7 +50,8 @@ def regrouped(
 
 
 def _in_groups(parts: Iterable[Labelled], group_rows: int) -> Iterator[Labelled]:
-    partition = done = 0
+    partition: Label = 0
+    done = 0
     for part in parts:
         partition, done = part.partition, done * (part.partition == partition)
         cuts = range(group_rows - done % group_rows, len(part), group_rows)

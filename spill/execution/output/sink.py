@@ -58,6 +58,7 @@ class Sink:
         self._footer = job.reserve("footer", job.batch_bytes // 2)
         self._group = job.reserve("row group", job.batch_bytes * bool(output.group_rows))
         output.new_shelf = functools.partial(Shelf, job.scratch_file, job.batch_bytes // 4)
+        output.make_room, output.piece_bytes = job.make_room, self._most_bytes
         self._dictionaries = OrderedDictionaries(job, output, dictionary_bytes)
         job.policy.expect_output(self._scratch_bytes, column_bytes, self._dictionaries.wanted_bytes)
         # Decoded bytes for each byte that arrives, as last seen.
@@ -124,9 +125,11 @@ class Sink:
         for (partition, _), alike in itertools.groupby(parts, operator.attrgetter("place")):
             own = map(operator.attrgetter("batch"), alike)
             for group in self._groups(own, expected_bytes, piece_bytes):
-                pieces = list(self._format.encode(group, self._job.heap.trim))
-                group.clear()  # A piece may have to wait for its turn.
-                yield from (replace(piece, partition=partition) for piece in drained(pieces))
+                pieces = self._format.encode(group, self._job.heap.trim)
+                if not self._format.expands:
+                    pieces = drained(list(pieces))
+                    group.clear()  # A piece may have to wait for its turn.
+                yield from (replace(piece, partition=partition) for piece in pieces)
 
     def _groups(
         self, batches: Iterator[pa.RecordBatch], expected_bytes: int, piece_bytes: int

@@ -1,11 +1,11 @@
 """Parquet: through pyarrow, but for what it hides or does slowly. Numbers are parquet.thrift's."""
 
-from spill.formats.format import Format
+from spill.formats.format import BinaryFormat
 from spill.formats.parquet.reader import ParquetFile
 from spill.formats.parquet.trailer import MAGIC
 from spill.formats.parquet.writer import ParquetEncoder
 
-PARQUET = Format(
+PARQUET = BinaryFormat(
     name="parquet",
     extensions=(".parquet", ".pq"),
     magic=MAGIC,

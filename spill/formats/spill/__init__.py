@@ -1,10 +1,10 @@
 """The `.spill` file, which stores nested columns as lazy rows."""
 
 from spill.blocks.container import MAGIC
-from spill.formats.format import Format
+from spill.formats.format import BinaryFormat
 from spill.formats.spill.reader import SpillTableFile
 from spill.formats.spill.writer import SpillEncoder
 
-SPILL = Format(
+SPILL = BinaryFormat(
     name="spill", extensions=(".spill",), magic=MAGIC, open=SpillTableFile, encoder=SpillEncoder
 )

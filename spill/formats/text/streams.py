@@ -13,6 +13,7 @@ from spill.errors import InputError
 from spill.io.files import InputFile, OpenFile
 
 GZIP, ZSTD = "gzip", "zstd"
+SUFFIXES = {GZIP: ".gz", ZSTD: ".zst"}
 _SNIFFED_BYTES = 18  # The longest header that a zstd frame has.
 _ZSTD_MAGIC, _SKIPPABLE_MAGIC = b"\x28\xb5\x2f\xfd", b"\x2a\x4d\x18"
 _UNREAD_CODECS = {b"BZh91AY": "bzip2", b"\xfd7zXZ\0": "xz", b"PK\3\4": "zip", b"\4\x22M\x18": "lz4"}
