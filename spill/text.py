@@ -1,7 +1,7 @@
 """Names from files and users, as messages show them."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 def no_such_column(names: Sequence[str], name: str) -> str:
@@ -19,3 +19,10 @@ def printable(text: str) -> str:
 
 def shortened(text: str, most: int = 200) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def aligned(table: Iterable[Sequence[str]]) -> Iterator[str]:
+    rows = [list(map(printable, row)) for row in table]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

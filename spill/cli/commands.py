@@ -13,7 +13,7 @@ from spill.cli.run import prepared, run, scan, scan_each
 @click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(library.__version__, prog_name="spill")
 def spill() -> None:
-    """Process Parquet and Arrow data larger than memory, under a limit that holds."""
+    """Process Parquet, Arrow, CSV and JSON Lines data larger than memory, under a limit that holds."""
 
 
 @spill.command()
@@ -40,21 +40,40 @@ def sort(inputs: tuple[str, ...], by: tuple[str, ...], **common: Any) -> None:
 @options.repeatable("--left-on", metavar="NAMES", help="Keys, if the sides name them differently.")
 @options.repeatable("--right-on", metavar="NAMES")
 @click.option(
-    "--how", type=click.Choice(["inner", "left", "right", "full", "semi", "anti"]), default="inner"
+    "--how", type=click.Choice(["inner", "left", "right", "full", "semi", "anti"]), help="[default: inner]"
 )
 @click.option("--suffix", help="For right columns whose names the left has too.")
+@click.option("--asof", metavar="NAME", help="Match each left row with the latest right row by this.")
+@click.option("--direction", type=click.Choice(["backward", "forward", "nearest"]))
+@click.option("--tolerance", metavar="N", help="The furthest match, such as 5 or 90s or 7d.")
 @options.common
-def join(left: str, right: str, how: Any, suffix: str | None, **common: Any) -> None:
+def join(left: str, right: str, how: Any, suffix: str | None, asof: str | None, **common: Any) -> None:
     """Join two inputs, keeping the left's order. --where applies to the joined rows.
 
     \b
-    Example:
+    Examples:
       spill join docs/ vectors.parquet -o joined.parquet --on id --how left
+      spill join labels/ features/ -o train.parquet --on user --asof ts --tolerance 7d
     """
     given = {name: common.pop(name) for name in ("on", "left_on", "right_on")}
     keys = {name: options.names(texts) for name, texts in given.items() if texts}
+    direction, tolerance = common.pop("direction"), common.pop("tolerance")
+    if asof is None and (direction or tolerance):
+        raise click.UsageError("--direction and --tolerance need --asof")
+    if asof is not None and (how not in (None, "left") or keys.keys() - {"on"}):
+        raise click.UsageError("--asof keeps every left row, and takes its keys from --on")
     left_plan, right_plan = scan_each([[left], [right]], common)
-    joined = left_plan.join(right_plan, how=how, suffix=suffix, **keys)
+    if asof is None:
+        joined = left_plan.join(right_plan, how=how or "inner", suffix=suffix, **keys)
+    else:
+        joined = left_plan.join_asof(
+            right_plan,
+            on=asof,
+            by=keys.get("on"),
+            direction=direction or "backward",
+            tolerance=options.tolerance(tolerance) if tolerance else None,
+            suffix=suffix,
+        )
     run(prepared(joined, common), **common)
 
 
@@ -66,18 +85,35 @@ def join(left: str, right: str, how: Any, suffix: str | None, **common: Any) -> 
     metavar="NAME=FUNCTION[:COLUMN]",
     help="count, count_distinct, sum, mean, min, max, first, last or list. Repeat it for more.",
 )
+@click.option("--head", type=click.IntRange(min=0), metavar="N", help="Or keep each group's first rows.")
+@options.repeatable("--order-by", metavar="KEYS", help="The order for --head, and within lists.")
+@click.option("--first", type=click.IntRange(min=0), metavar="N", help="Cut lists to their first items.")
+@click.option("--last", type=click.IntRange(min=0), metavar="N", help="Or to their last.")
 @options.common
 def group(
-    inputs: tuple[str, ...], by: tuple[str, ...], agg: tuple[str, ...], **common: Any
+    inputs: tuple[str, ...], by: tuple[str, ...], agg: tuple[str, ...], head: int | None, **common: Any
 ) -> None:
-    """Give one row for each group, in order of first appearance.
+    """Give one row for each group, in order of first appearance, or the first rows of each.
 
     \b
-    Example:
+    Examples:
       spill group orders/ -o users.parquet --by user --agg n=count --agg total=sum:quantity
+      spill group events/ -o seen.parquet --by user --agg list:item --order-by ts --last 50
+      spill group scores/ -o best.parquet --by user --head 10 --order-by score:desc
     """
-    groups = scan(inputs, common).group_by(options.names(by))
-    run(groups.aggregate(**options.aggregates(agg)), **common)
+    plan = scan(inputs, common)
+    groups, aggregates = plan.group_by(options.names(by)), options.aggregates(agg)
+    order = options.sort_keys(common.pop("order_by"), plan.schema.names) or None
+    cuts = {end: count for end in ("first", "last") if (count := common.pop(end)) is not None}
+    if head is not None:
+        if aggregates or cuts:
+            raise click.UsageError("--head keeps whole rows, so it takes no aggregates")
+        return run(groups.head(head, order_by=order), **common)
+    settings = cuts | ({"order_by": order} if order else {})
+    lists = {name: (*each, settings) for name, each in aggregates.items() if each[0] == "list"}
+    if settings and not lists:
+        raise click.UsageError("--order-by, --first and --last need an aggregate list:COLUMN")
+    return run(groups.aggregate(**{**aggregates, **lists}), **common)
 
 
 @spill.command()
@@ -122,17 +158,25 @@ def shuffle(inputs: tuple[str, ...], seed: int | None, **common: Any) -> None:
 
 @spill.command()
 @options.inputs
-@options.repeatable("--by", required=True, metavar="NAMES", help="The keys to hash.")
-@click.option("--partitions", required=True, type=click.IntRange(min=1), metavar="N")
+@options.repeatable("--by", required=True, metavar="NAMES", help="The keys.")
+@click.option(
+    "--partitions",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Files to spread the keys over, by hash.  [default: a Hive folder for each value]",
+)
 @options.common
 def partition(inputs: tuple[str, ...], by: tuple[str, ...], **common: Any) -> None:
     """Split rows into a folder of files, so that equal keys share a file.
 
     \b
-    Example:
+    Examples:
       spill partition events/ -o by-user/ --by user --partitions 64
+      spill partition events/ -o by-day/ --by day
     """
-    run(scan(inputs, common), partition_by=options.names(by), **common)
+    if common.pop("partition_by"):
+        raise click.UsageError("this command takes its keys from --by, not --partition-by")
+    run(scan(inputs, common), partition_by=by, **common)
 
 
 @spill.command()
@@ -150,11 +194,9 @@ def copy(inputs: tuple[str, ...], **common: Any) -> None:
 
 @spill.command()
 @options.inputs
-@options.where
-@options.union_by_name
-@options.memory
+@options.reading
 def count(inputs: tuple[str, ...], memory: int | None, **common: Any) -> None:
-    """Print the number of rows. Without --where, only the files' footers are read.
+    """Print the number of rows. Where the files' footers tell it, no more is read.
 
     \b
     Example:
@@ -163,24 +205,50 @@ def count(inputs: tuple[str, ...], memory: int | None, **common: Any) -> None:
     from spill.runtime.options import ProcessLimit
 
     process: Any = ProcessLimit(memory)
-    plan = scan(inputs, {**common, "quiet": False, "late_materialization": True})
-    click.echo(plan.count(memory=process))
+    click.echo(scan(inputs, common).count(memory=process))
 
 
 @spill.command()
-@click.argument("file")
-@click.option("--blocks", is_flag=True, help="List every block.")
-@click.option("--verify", is_flag=True, help="Check every checksum, and decode every row.")
-def inspect(file: str, blocks: bool, verify: bool) -> None:
-    """Show a file's schema, blocks, codecs and sizes.
+@options.inputs
+@click.option("-n", "count", type=click.IntRange(min=0), default=10, show_default=True, metavar="N")
+@options.columns
+@options.reading
+def head(
+    inputs: tuple[str, ...], count: int, columns: tuple[str, ...], memory: int | None, **common: Any
+) -> None:
+    """Show the first rows, with long values cut short.
 
     \b
     Example:
+      spill head web/ -n 5 --columns url,text
+    """
+    from spill.cli.head import table_of
+    from spill.runtime.options import ProcessLimit
+
+    process: Any = ProcessLimit(memory)
+    plan = scan(inputs, common)
+    plan = plan.select(options.names(columns)) if columns else plan
+    for line in table_of(plan.limit(count).to_reader(memory=process)):
+        click.echo(line)
+
+
+@spill.command()
+@click.argument("path")
+@click.option("--blocks", is_flag=True, help="List every block of a file.")
+@click.option("--verify", is_flag=True, help="Check every checksum, and decode every row.")
+@options.scanning
+def inspect(path: str, blocks: bool, verify: bool, **settings: Any) -> None:
+    """Show the schema and sizes of a file or a folder, and a file's blocks and codecs.
+
+    \b
+    Examples:
       spill inspect samples.spill --verify
+      spill inspect by-day/
     """
     from spill.cli.inspect import inspect
 
-    for line in inspect(file, list_blocks=blocks, verify=verify):
+    (plan,) = scan_each([[path]], settings)
+    for line in inspect(plan, path, list_blocks=blocks, verify=verify):
         click.echo(line)
 
 

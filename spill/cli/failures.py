@@ -50,7 +50,10 @@ class ReportingGroup(click.Group):
         except _Stopped as stopped:
             click.echo(f"{ctx.info_name}: stopped", err=True)
             sys.exit(128 + stopped.args[0])
-        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+        except BrokenPipeError:  # The reader has had enough, as `head` does.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(128 + signal.SIGPIPE)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
         except Exception as error:
             if os.environ.get("SPILL_TRACEBACK"):

@@ -1,6 +1,7 @@
 """The options that commands share, and the little languages of their values."""
 
 import collections
+import datetime
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+_UNITS = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 class StrictCommand(click.Command):
@@ -57,6 +59,35 @@ def aggregates(specs: Sequence[str]) -> dict[str, str | tuple[str, str]]:
     return parsed
 
 
+def types(specs: Sequence[str]) -> dict[str, str]:
+    """From `zip=string`."""
+    pairs = [spec.rpartition("=") for spec in specs]
+    for name, _, type_name in pairs:
+        if not name:
+            raise click.BadParameter(f"{type_name!r} is not NAME=TYPE", param_hint="--schema")
+    return {name: type_name for name, _, type_name in pairs}
+
+
+def tolerance(text: str) -> float | datetime.timedelta:
+    """A number, with a unit if it is of time."""
+    if not (found := re.fullmatch(rf"(\d+(\.\d+)?) ?({'|'.join(_UNITS)})?", text.strip())):
+        raise click.BadParameter(
+            f"{text!r} is not a number, or one followed by {', '.join(_UNITS)}",
+            param_hint="--tolerance",
+        )
+    number = float(found[1]) if found[2] else int(found[1])
+    return datetime.timedelta(**{_UNITS[found[3]]: number}) if found[3] else number
+
+
+class _Mark(click.ParamType[str]):
+    """One character. A tab is hard to type, so it has names."""
+
+    name = "char"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return "\t" if value in ("tab", "\\t") else str(value)
+
+
 class SizeType(click.ParamType[int]):
     name = "size"
 
@@ -93,12 +124,48 @@ memory = click.option(
     type=SIZE,
     help="Peak resident size of the process, such as 512MB.  [default: half of what is free]",
 )
-where = repeatable(
-    "--where", metavar="SQL", help="Keep only the input rows that meet each condition."
+_INPUT = [
+    click.option(
+        "--union-by-name", is_flag=True, help="Fill columns that some input files lack with nulls."
+    ),
+    click.option(
+        "--input-format",
+        type=click.Choice(["csv", "jsonl"]),
+        help="Of text.  [default: by its name or content]",
+    ),
+    repeatable("--schema", metavar="NAME=TYPE", help="The type of a column of CSV or JSON Lines."),
+    click.option("--infer-all", is_flag=True, help="Infer types from every row, not a sample."),
+    click.option("--encoding", metavar="NAME", help="Of text.  [default: utf-8]"),
+    click.option(
+        "--skip-lines", type=click.IntRange(min=0), metavar="N", help="Above the header or rows."
+    ),
+    click.option("--keep-empty-rows", is_flag=True, help="Read an empty line as a row of nulls."),
+    click.option(
+        "--day-first/--no-day-first", default=None, help="Whether 01/02/2024 is in February."
+    ),
+    click.option("--delimiter", type=_Mark(), help="Of CSV inputs.  [default: as each shows]"),
+    click.option("--quote", type=_Mark(), help="Of CSV inputs; '' is none.  [default: \"]"),
+    click.option("--header/--no-header", default=None, help="Whether CSV starts with names."),
+    click.option("--decimal-mark", type=click.Choice([".", ","]), help="Of CSV inputs."),
+]
+SCAN_SETTINGS = (
+    *("union_by_name", "infer_all", "encoding", "skip_lines", "keep_empty_rows"),
+    *("day_first", "delimiter", "quote", "header", "decimal_mark"),
 )
-union_by_name = click.option(
-    "--union-by-name", is_flag=True, help="Fill columns that some input files lack with nulls."
-)
+_STEPS = [
+    repeatable("--explode", metavar="NAME", help="Give a row for each item of this list, first."),
+    repeatable("--with", metavar="NAME=SQL", help="Add or replace a column, before --where."),
+    repeatable("--where", metavar="SQL", help="Keep only the input rows that meet each condition."),
+    click.option(
+        "--sample",
+        type=click.FloatRange(0, 1),
+        metavar="FRACTION",
+        help="Then keep each row with this chance.",
+    ),
+    repeatable("--sample-by", metavar="NAMES", help="Keep or drop equal keys together."),
+    click.option("--sample-seed", type=int, default=0, metavar="N", show_default=True),
+]
+columns = repeatable("--columns", metavar="NAMES", help="Keep only these columns of the result.")
 
 _COMMON = [
     click.option(
@@ -106,22 +173,22 @@ _COMMON = [
         "--output",
         required=True,
         metavar="OUT",
-        help="A .parquet, .arrow or .spill file, or a folder/.",
+        help="A file such as a.parquet or a.jsonl.zst, a folder/, or - for standard output.",
     ),
     memory,
-    repeatable("--columns", metavar="NAMES", help="Keep only these columns of the result."),
+    columns,
     click.option(
         "--limit", type=click.IntRange(min=0), metavar="N", help="Keep only its first rows."
     ),
-    repeatable("--with", metavar="NAME=SQL", help="Add or replace a column, before --where."),
-    where,
-    union_by_name,
+    *_STEPS,
+    *_INPUT,
     click.option(
         "--late-materialization/--no-late-materialization",
         default=True,
         help="Read other columns only where --where matches.  [default: on]",
     ),
     click.option("--max-file-size", type=SIZE, help="Split the output into a folder of files."),
+    repeatable("--partition-by", metavar="NAMES", help="Write a Hive folder for each value."),
     click.option(
         "--format",
         type=_FormatName(),
@@ -134,6 +201,10 @@ _COMMON = [
         help="Of the output: snappy, zstd, lz4, gzip, brotli or none.",
     ),
     click.option("--compression-level", type=int, metavar="N", help="[default: the codec's own]"),
+    click.option("--output-delimiter", type=_Mark(), help="Of a CSV output.  [default: ,]"),
+    click.option(
+        "--guard-formulas", is_flag=True, help="Keep a spreadsheet from running text in CSV."
+    ),
     click.option(
         "--row-group-size",
         type=click.IntRange(min=1),
@@ -188,7 +259,21 @@ _COMMON = [
 ]
 
 
-def common(command: F) -> F:
-    for option in reversed(_COMMON):
+def _with_all(options: Sequence[Callable[[F], F]], command: F) -> F:
+    for option in reversed(options):
         command = option(command)
     return command
+
+
+def common(command: F) -> F:
+    """Of the commands that write."""
+    return _with_all(_COMMON, command)
+
+
+def reading(command: F) -> F:
+    """Of those that only look."""
+    return _with_all([memory, *_STEPS, *_INPUT], command)
+
+
+def scanning(command: F) -> F:
+    return _with_all(_INPUT, command)

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from spill.cli.options import names
+from spill.cli.options import SCAN_SETTINGS, names, types
 
 if TYPE_CHECKING:
     from spill import Plan, Stats
+
+_PIPE = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
 
 
 def scan(inputs: Sequence[str], options: dict[str, Any]) -> "Plan":
@@ -27,13 +31,29 @@ def scan_each(sides: Sequence[Sequence[str]], options: dict[str, Any]) -> list["
     import spill
     from spill.cli.display import notices
 
-    click.get_current_context().with_resource(notices(options["quiet"]))  # Until the command ends.
-    settings = {name: options.pop(name) for name in ("late_materialization", "union_by_name")}
-    return [spill.scan(inputs, **settings) for inputs in sides]
+    context = click.get_current_context()
+    context.with_resource(notices(options.get("quiet", False)))  # Until the command ends.
+    settings = {name: options.pop(name) for name in SCAN_SETTINGS}
+    settings["late_materialization"] = options.pop("late_materialization", True)
+    settings |= {"format": options.pop("input_format"), "schema": types(options.pop("schema"))}
+    if sum(path == "-" for inputs in sides for path in inputs) > 1:
+        raise click.UsageError("standard input can be read only once")
+    return [spill.scan(_opened(inputs, context), **settings) for inputs in sides]
+
+
+def _opened(inputs: Sequence[str], context: click.Context) -> Any:
+    """A pipe is - or what a shell makes of <(command)."""
+    if not any(pipes := [_PIPE.fullmatch(path) for path in inputs]):
+        return inputs
+    if len(pipes) > 1:
+        raise click.UsageError("a pipe cannot be read together with other inputs")
+    return context.with_resource(click.open_file(inputs[0], "rb")) if inputs[0] != "-" else sys.stdin.buffer
 
 
 def prepared(plan: "Plan", options: dict[str, Any]) -> "Plan":
-    """Takes --with and --where out of `options`."""
+    """Takes the steps that come before a command's own out of `options`."""
+    for column in options.pop("explode"):
+        plan = plan.explode(column)
     for column in options.pop("with", ()):
         name, equals, formula = column.partition("=")
         if not (name.strip() and equals) or name[-1] in "<>!":
@@ -41,7 +61,10 @@ def prepared(plan: "Plan", options: dict[str, Any]) -> "Plan":
         plan = plan.with_columns({name.strip(): formula})
     for condition in options.pop("where"):
         plan = plan.filter(condition)
-    return plan
+    fraction, by, seed = (options.pop(name) for name in ("sample", "sample_by", "sample_seed"))
+    if fraction is None and by:
+        raise click.UsageError("--sample-by needs --sample")
+    return plan if fraction is None else plan.sample(fraction, seed=seed, by=names(by) or None)
 
 
 def run(
@@ -56,8 +79,12 @@ def run(
     stats: str | None = None,
     quiet: bool = False,
     scheduler: str | None = None,
+    partition_by: Sequence[str] = (),
+    output_delimiter: str | None = None,
     **options: Any,
 ) -> None:
+    from spill.api.outputs import partitioned
+    from spill.api.plan import Plan, node_of
     from spill.cli.display import progress_bars, summary
     from spill.formats.registry import format_for_output
     from spill.runtime.options import ProcessLimit
@@ -69,20 +96,28 @@ def run(
     if limit is not None:
         plan = plan.limit(limit)
     if explain:
+        if partition_by:
+            keys, count = names(partition_by), options.get("partitions")
+            plan = Plan(partitioned(node_of(plan), keys, count))
         name = options["format"] or format_for_output(Path(output), is_folder=True).name
         process: Any = None if memory is None else ProcessLimit(memory)
         with _connected(scheduler) as client:
             settings = {"lazy": options["lazy"], "ordered": not unordered, "client": client}
             click.echo(plan.explain(format=name, memory=process, **settings))
         return
+    if stats == output == "-":
+        raise click.UsageError("--stats and the rows cannot both go to standard output")
     if stats is not None and stats != "-":
         check_json_output(stats, "stats")
         if os.path.realpath(stats) == os.path.realpath(output):
             raise OSError("the stats and the output cannot be the same file")
     system.keep_free_heap()
+    target = sys.stdout.buffer if output == "-" else output
+    quiet = quiet or (output == "-" and sys.stdout.isatty())  # Bars would be drawn over the rows.
+    options |= {"partition_by": names(partition_by) or None, "delimiter": output_delimiter}
     with progress_bars(quiet) as progress, _connected(scheduler) as client:
         options |= {"memory": ProcessLimit(memory), "ordered": not unordered, "progress": progress}
-        result = plan.write(output, client=client, **options)
+        result = plan.write(target, client=client, **options)
     if stats is not None:
         _write_stats(result, stats)
     if not quiet:

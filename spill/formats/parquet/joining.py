@@ -27,7 +27,7 @@ from spill.formats.parquet.statistics import joined_statistics
 from spill.formats.parquet.stored_types import VALUE_BYTES
 from spill.formats.parquet.thrift import Struct
 from spill.formats.parquet.values import Strings, plain_values
-from spill.formats.writing import Piece
+from spill.formats.writing import Label, Piece
 from spill.runtime.tail import Shelf, Ticket
 from spill_kernels.raw import POOL, moved
 from spill_rowformat.parts import assemble, offsets_of
@@ -88,7 +88,8 @@ class GroupJoiner:
         hold: Callable[[int], None],
     ) -> Iterator[Piece]:
         """No piece may have rows of two groups. One that would exceed `most_bytes` ends early."""
-        partition = done = 0
+        partition: Label = 0
+        done = 0
         for piece in pieces:
             if piece.partition != partition:
                 yield from self._finished(partition)
@@ -214,7 +215,7 @@ class GroupJoiner:
         stored = PageBytes.of(pa.py_buffer(data)[header.offset :])
         return open_page(stored, header, self._codec_name, highest)
 
-    def _finished(self, partition: int) -> Iterator[Piece]:
+    def _finished(self, partition: Label) -> Iterator[Piece]:
         if not self._rows:
             return
         by_column = (list(self._shelved(tickets)) for tickets in self._sections)
