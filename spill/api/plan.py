@@ -26,9 +26,10 @@ from spill.formats.registry import format_named
 from spill.formats.text.options import TextOptions
 from spill.formats.writing import FileOptions
 from spill.logical import sampling
+from spill.logical.asof import AsofJoin, Distance
 from spill.logical.computing import Compute, MapBatches, MapColumns
 from spill.logical.exploding import Explode
-from spill.logical.grouping import Aggregate, Distinct
+from spill.logical.grouping import Aggregate, Distinct, GroupHead
 from spill.logical.join import Join
 from spill.logical.names import OrderSpec, column_index, column_indices, sort_key, sort_keys
 from spill.logical.node import Node
@@ -189,8 +190,29 @@ class Plan:
         right_keys = column_indices(right.schema, on or right_on or [])
         return Plan(Join.of(self._node, right, (left_keys, right_keys), how, suffix))
 
+    def join_asof(
+        self,
+        other: Any,
+        on: str,
+        *,
+        by: str | Sequence[str] | None = None,
+        direction: Literal["backward", "forward"] = "backward",
+        tolerance: Distance | None = None,
+        suffix: str | None = None,
+    ) -> "Plan":
+        """Give each row, in order, the other's columns as of its `on`, or nulls. Nothing need be
+        sorted.
+
+        Its match has the same `by`, and the latest `on` that is not after its own; or, going
+        forward, the earliest that is not before. Of ties, that is the last, or going forward the
+        first. `tolerance` is the furthest that it may be: a number, or a timedelta.
+        """
+        right, names = node_of(other), [*_names([by or []]), on]
+        keys = column_indices(self.schema, names), column_indices(right.schema, names)
+        return Plan(AsofJoin.between(self._node, right, keys, direction, tolerance, suffix))
+
     def group_by(self, *keys: str | Sequence[str]) -> "GroupBy":
-        """Follow this with `aggregate`. Null keys form a group."""
+        """Follow this with `aggregate` or `head`. Null keys form a group."""
         return GroupBy(self._node, column_indices(self.schema, _names(keys)))
 
     def sort(self, *keys: OrderSpec) -> "Plan":
@@ -383,18 +405,28 @@ class GroupBy:
     def __init__(self, node: Node, keys: list[int]) -> None:
         self._node, self._keys = node, keys
 
-    def aggregate(self, /, **aggregates: str | tuple[str, str]) -> Plan:
+    def aggregate(
+        self, /, **aggregates: str | tuple[str, str] | tuple[str, str, Mapping[str, Any]]
+    ) -> Plan:
         """One row for each group, in order of first appearance: its keys, then these.
 
         Each is "count", or a function and a column. The functions are count, count_distinct, sum,
         mean, min and max, which skip nulls, and first, last and list, which do not. Sum and mean
-        also take vectors, element by element.
+        also take vectors, element by element. A list may have settings too, as in
+        `("list", "item", {"order_by": "ts", "last": 50})`; "first" keeps the other end.
         """
         node = Aggregate.of(self._node, self._keys, aggregates)
-        warn_of_dictionary_order(
-            self._node.schema, node.columns_of(lambda each: each.function in ("min", "max"))
-        )
+        compared = node.columns_of(lambda each: each.function in ("min", "max"))
+        warn_of_dictionary_order(self._node.schema, [*compared, *node.order_columns])
         return Plan(node)
+
+    def head(self, count: int, *, order_by: OrderSpec | Sequence[OrderSpec] | None = None) -> Plan:
+        """The first rows of each group, in the input or by `order_by`. Groups come in key order."""
+        order = sort_keys(self._node.schema, order_by)
+        warn_of_dictionary_order(self._node.schema, [key.column for key in order])
+        return Plan(
+            GroupHead((self._node,), self._keys, order, min(operator.index(count), sys.maxsize))
+        )
 
 
 def node_of(source: Any) -> Node:

@@ -13,7 +13,7 @@ from spill.cli.run import prepared, run, scan, scan_each
 @click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(library.__version__, prog_name="spill")
 def spill() -> None:
-    """Process Parquet, Arrow, CSV and JSON Lines data larger than memory, under a limit that holds."""
+    """Process Parquet, Arrow, CSV and JSON Lines larger than memory, under a limit that holds."""
 
 
 @spill.command()
@@ -40,14 +40,20 @@ def sort(inputs: tuple[str, ...], by: tuple[str, ...], **common: Any) -> None:
 @options.repeatable("--left-on", metavar="NAMES", help="Keys, if the sides name them differently.")
 @options.repeatable("--right-on", metavar="NAMES")
 @click.option(
-    "--how", type=click.Choice(["inner", "left", "right", "full", "semi", "anti"]), help="[default: inner]"
+    "--how",
+    type=click.Choice(["inner", "left", "right", "full", "semi", "anti"]),
+    help="[default: inner]",
 )
 @click.option("--suffix", help="For right columns whose names the left has too.")
-@click.option("--asof", metavar="NAME", help="Match each left row with the latest right row by this.")
-@click.option("--direction", type=click.Choice(["backward", "forward", "nearest"]))
+@click.option(
+    "--asof", metavar="NAME", help="Match each left row with the latest right row by this."
+)
+@click.option("--direction", type=click.Choice(["backward", "forward"]))
 @click.option("--tolerance", metavar="N", help="The furthest match, such as 5 or 90s or 7d.")
 @options.common
-def join(left: str, right: str, how: Any, suffix: str | None, asof: str | None, **common: Any) -> None:
+def join(
+    left: str, right: str, how: Any, suffix: str | None, asof: str | None, **common: Any
+) -> None:
     """Join two inputs, keeping the left's order. --where applies to the joined rows.
 
     \b
@@ -85,13 +91,21 @@ def join(left: str, right: str, how: Any, suffix: str | None, asof: str | None, 
     metavar="NAME=FUNCTION[:COLUMN]",
     help="count, count_distinct, sum, mean, min, max, first, last or list. Repeat it for more.",
 )
-@click.option("--head", type=click.IntRange(min=0), metavar="N", help="Or keep each group's first rows.")
+@click.option(
+    "--head", type=click.IntRange(min=0), metavar="N", help="Or keep each group's first rows."
+)
 @options.repeatable("--order-by", metavar="KEYS", help="The order for --head, and within lists.")
-@click.option("--first", type=click.IntRange(min=0), metavar="N", help="Cut lists to their first items.")
-@click.option("--last", type=click.IntRange(min=0), metavar="N", help="Or to their last.")
+@click.option(
+    "--first", type=click.IntRange(min=1), metavar="N", help="Cut lists to their first items."
+)
+@click.option("--last", type=click.IntRange(min=1), metavar="N", help="Or to their last.")
 @options.common
 def group(
-    inputs: tuple[str, ...], by: tuple[str, ...], agg: tuple[str, ...], head: int | None, **common: Any
+    inputs: tuple[str, ...],
+    by: tuple[str, ...],
+    agg: tuple[str, ...],
+    head: int | None,
+    **common: Any,
 ) -> None:
     """Give one row for each group, in order of first appearance, or the first rows of each.
 
@@ -110,7 +124,9 @@ def group(
             raise click.UsageError("--head keeps whole rows, so it takes no aggregates")
         return run(groups.head(head, order_by=order), **common)
     settings = cuts | ({"order_by": order} if order else {})
-    lists = {name: (*each, settings) for name, each in aggregates.items() if each[0] == "list"}
+    lists: dict[str, Any] = {
+        name: (*each, settings) for name, each in aggregates.items() if each[0] == "list"
+    }
     if settings and not lists:
         raise click.UsageError("--order-by, --first and --last need an aggregate list:COLUMN")
     return run(groups.aggregate(**{**aggregates, **lists}), **common)

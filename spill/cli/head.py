@@ -20,7 +20,9 @@ def table_of(reader: pa.RecordBatchReader) -> Iterator[str]:
         rows += ([_cell(column[row], total) for column in columns] for row in range(len(batch)))
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    fits = (w for w in range(total, _LEAST_WIDTH, -1) if sum(min(w, n) + _GAP for n in widths) <= total)
+    fits = (
+        w for w in range(total, _LEAST_WIDTH, -1) if sum(min(w, n) + _GAP for n in widths) <= total
+    )
     most = next(fits, _LEAST_WIDTH)
     return aligned([shortened(cell, most) for cell in row] for row in rows)
 
@@ -41,7 +43,9 @@ def _shown(value: pa.Scalar, room: int) -> str:
         return "null"
     if isinstance(value, pa.StructScalar | pa.ListScalar):
         return _nested(value, room)
-    if isinstance(value, pa.ExtensionScalar | pa.DictionaryScalar | pa.UnionScalar | pa.RunEndEncodedScalar):
+    if isinstance(
+        value, pa.ExtensionScalar | pa.DictionaryScalar | pa.UnionScalar | pa.RunEndEncodedScalar
+    ):
         return _shown(value.value, room)
     if isinstance(value, pa.BinaryScalar):
         start = _start_of(value, room)

@@ -7,14 +7,13 @@ import click
 
 from spill.api.plan import Plan, node_of
 from spill.errors import InputError
+from spill.formats.reading import DataFile, StoredPart
+from spill.formats.registry import open_file
+from spill.io.files import InputFile, reading
 from spill.logical.scan import Scan
 from spill.sources.dataset import Dataset
 from spill.sources.request import Source
 from spill.sources.texts import TextSource
-from spill.formats.reading import DataFile, StoredPart
-from spill.formats.registry import open_file
-from spill.io.files import InputFile, reading
-from spill.io.locate import locate
 from spill.text import aligned, printable
 from spill_memory import format_size
 
@@ -24,8 +23,7 @@ def inspect(plan: Plan, path: str, *, list_blocks: bool, verify: bool) -> Iterat
     scan = node_of(plan)
     assert isinstance(scan, Scan)
     source, files = scan.source, scan.source.listing.files if scan.source.listing else []
-    is_binary = isinstance(source, Dataset)
-    if is_binary and len(files) == 1 and not any(source.listing.partitions):
+    if isinstance(source, Dataset) and len(files) == 1 and not any(source.listing.partitions):
         yield from _one_file(open_file(files[0]), list_blocks)
     elif list_blocks:
         raise click.UsageError("--blocks is for one Parquet, Arrow, ORC or .spill file")
@@ -33,11 +31,13 @@ def inspect(plan: Plan, path: str, *, list_blocks: bool, verify: bool) -> Iterat
         yield from _table(source, path)
     if verify:
         yield ""
-        yield _verified(plan, files if is_binary else [])
+        yield _verified(plan, files if isinstance(source, Dataset) else [])
 
 
 def _table(source: Source, path: str) -> Iterator[str]:
-    files, partitions = (source.listing.files, source.listing.partitions) if source.listing else ([], [])
+    files, partitions = (
+        (source.listing.files, source.listing.partitions) if source.listing else ([], [])
+    )
     facts = []
     if sizes := [file.size for file in files]:
         facts += [f"{len(files):,} file{'s' * (len(files) > 1)}", format_size(sum(sizes))]

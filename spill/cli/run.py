@@ -47,7 +47,11 @@ def _opened(inputs: Sequence[str], context: click.Context) -> Any:
         return inputs
     if len(pipes) > 1:
         raise click.UsageError("a pipe cannot be read together with other inputs")
-    return context.with_resource(click.open_file(inputs[0], "rb")) if inputs[0] != "-" else sys.stdin.buffer
+    return (
+        context.with_resource(click.open_file(inputs[0], "rb"))
+        if inputs[0] != "-"
+        else sys.stdin.buffer
+    )
 
 
 def prepared(plan: "Plan", options: dict[str, Any]) -> "Plan":

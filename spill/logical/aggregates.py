@@ -1,12 +1,15 @@
 """The aggregate functions: what each accepts and gives."""
 
-from dataclasses import dataclass
-from typing import Self
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import pyarrow as pa
 
 from spill.errors import PlanError
-from spill.logical.names import check_has_order, column_index
+from spill.logical.names import SortKey, check_has_order, column_index, describe_keys, sort_keys
+from spill.logical.node import Places, moved_keys
 from spill_rowformat.errors import UnsupportedTypeError
 from spill_rowformat.plain import converter_of
 
@@ -18,11 +21,18 @@ class Aggregation:
     function: str
     column: int | None
     result: pa.Field
+    order_by: Sequence[SortKey] = ()
+    """Of a list's items."""
+    end: str | None = None
+    count: int | None = None
+    """A list keeps only this many, at its "first" or "last" end."""
 
     @classmethod
     def parse(cls, schema: pa.Schema, name: str, spec: object) -> Self:
         if spec == "count":
             return cls("count", None, pa.field(name, pa.int64(), nullable=False))
+        if isinstance(spec, tuple | list) and len(spec) == 3 and isinstance(spec[2], Mapping):
+            return cls.parse(schema, name, spec[:2])._with_settings(schema, spec[2])
         if not (isinstance(spec, tuple | list) and len(spec) == 2 and spec[0] in FUNCTIONS):
             raise PlanError(
                 f"the aggregate {name!r} must be count, or one of {', '.join(FUNCTIONS)} "
@@ -31,9 +41,27 @@ class Aggregation:
         column = column_index(schema, spec[1])
         return cls(spec[0], column, _result_field(spec[0], schema.field(column)).with_name(name))
 
+    def _with_settings(self, schema: pa.Schema, settings: Mapping[str, Any]) -> Self:
+        name, ends = self.result.name, [end for end in ("first", "last") if end in settings]
+        if self.function != "list":
+            raise PlanError(f"only list takes settings, and {name!r} is {self.function}")
+        if len(ends) > 1 or settings.keys() - {"order_by", *ends}:
+            raise PlanError(f"{name!r} takes order_by, and first or last, not {list(settings)}")
+        end, count = (ends[0], operator.index(settings[ends[0]])) if ends else (None, None)
+        if count is not None and count < 1:
+            raise PlanError(f"the list {name!r} must keep at least 1 item, not {count}")
+        order_by = sort_keys(schema, settings.get("order_by"))
+        return replace(self, order_by=order_by, end=end, count=count)
+
     def describe(self, schema: pa.Schema) -> str:
         argument = "" if self.column is None else schema[self.column].name
+        argument += f" by {describe_keys(schema, self.order_by)}" if self.order_by else ""
+        argument += f", {self.end} {self.count:,}" if self.end else ""
         return f"{self.result.name} = {self.function}({argument})"
+
+    def renumbered(self, places: Places) -> Self:
+        column = None if self.column is None else places[self.column]
+        return replace(self, column=column, order_by=moved_keys(self.order_by, places))
 
     @property
     def only_carries(self) -> bool:

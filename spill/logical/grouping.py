@@ -1,4 +1,4 @@
-"""Steps that give one row for each key."""
+"""Steps that give one row, or a few, for each key."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -56,6 +56,47 @@ class Distinct(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class GroupHead(Node):
+    """The first rows of each group, with the groups in key order."""
+
+    keys: Sequence[int]
+    order_by: Sequence[SortKey]
+    count: int
+
+    holds_rows = True
+
+    def __post_init__(self) -> None:
+        if not self.keys:
+            raise PlanError("group_by needs at least one key")
+        if self.count < 0:
+            raise PlanError(f"head cannot keep a negative number of rows: {self.count}")
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        return metadata.of_some_rows(self.input.schema)
+
+    @property
+    def reads(self) -> Sequence[Sequence[int]]:
+        return [[key.column for key in self.order]]
+
+    @property
+    def shows_order(self) -> Sequence[bool]:
+        return [True]
+
+    @property
+    def order(self) -> Sequence[SortKey]:
+        return [*(SortKey(key, False) for key in self.keys), *self.order_by]
+
+    def describe(self) -> str:
+        order = f" by {describe_keys(self.schema, self.order_by)}" if self.order_by else ""
+        return f"group by {listed(self.schema, self.keys)}, keeping the first {self.count:,}{order}"
+
+    def renumbered(self, places: Sequence[Places]) -> Self:
+        keys, order_by = moved(self.keys, places[0]), moved_keys(self.order_by, places[0])
+        return replace(self, keys=keys, order_by=order_by)
+
+
+@dataclass(frozen=True, eq=False)
 class Aggregate(Node):
     """The keys, then a column for each aggregation."""
 
@@ -94,7 +135,12 @@ class Aggregate(Node):
 
     @property
     def reads(self) -> Sequence[Sequence[int]]:
-        return [[*self.keys, *self.columns_of(lambda each: not each.only_carries)]]
+        read = self.columns_of(lambda each: not each.only_carries)
+        return [[*self.keys, *read, *self.order_columns]]
+
+    @property
+    def order_columns(self) -> list[int]:
+        return [key.column for each in self.aggregations for key in each.order_by]
 
     @property
     def shows_order(self) -> Sequence[bool]:
@@ -117,10 +163,7 @@ class Aggregate(Node):
         return f"group by {listed(below, self.keys)}: {', '.join(calls)}"
 
     def renumbered(self, places: Sequence[Places]) -> Self:
-        aggregations = [
-            each if each.column is None else replace(each, column=places[0][each.column])
-            for each in self.aggregations
-        ]
+        aggregations = [each.renumbered(places[0]) for each in self.aggregations]
         return replace(self, keys=moved(self.keys, places[0]), aggregations=aggregations)
 
 

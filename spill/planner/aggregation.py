@@ -7,6 +7,7 @@ import pyarrow as pa
 from spill.execution.distinct import Distinct
 from spill.execution.group import HashAggregate
 from spill.execution.group.choosing import Collect, Earliest, First, Last, Least
+from spill.execution.group.ordered_list import CollectInOrder
 from spill.execution.group.reduction import Accumulator
 from spill.execution.group.summing import Count, ExactSum, FloatSum, VectorSum
 from spill.execution.rows import POSITION, Stamp
@@ -70,7 +71,12 @@ def _accumulator(
         case "min" | "max":
             return Least([index], [field.type], [each.function == "max"]), made
         case "list":
-            return Collect(index, result, made.was_packed), made
+            whole = Collect(index, result, made.was_packed)
+            if not (each.order_by or each.end):
+                return whole, made
+            order = [(below.index(below.columns[c]), descends) for c, descends in each.order_by]
+            schema, keeps_last = below.operator.schema, each.end == "last"
+            return CollectInOrder(whole, schema, order, each.count, keeps_last), made
     if pa.types.is_nested(field.type):
         return VectorSum(index, field.name, result, each.function == "mean"), made
     if pa.types.is_floating(result):

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from spill.execution.exchange.routing import ByHash, ByRange, Routing
 from spill.execution.partition import hashed_types
 from spill.logical.aggregates import Aggregation
+from spill.logical.asof import AsofJoin
 from spill.logical.computing import Extension, MapBatches
 from spill.logical.concat import Concat
 from spill.logical.exploding import Explode
-from spill.logical.grouping import Aggregate, Distinct
+from spill.logical.grouping import Aggregate, Distinct, GroupHead
 from spill.logical.join import Join
 from spill.logical.names import SortKey
 from spill.logical.node import Node
@@ -135,6 +136,10 @@ class _Distributor:
                 rows = self._grouped(node, node.keys)
                 firsts = [Aggregation("first", c, rows.node.schema[c]) for c, _ in rows.order]
                 return rows.under(replace(node, aggregations=[*node.aggregations, *firsts]))
+            case GroupHead():
+                return self._group_head(node)
+            case AsofJoin():
+                return self._asof(node)
             case Join():
                 return self._join(node)
         assert isinstance(node, Partition | PartitionByValue)
@@ -180,6 +185,26 @@ class _Distributor:
         others = [column for column in range(len(joined.schema)) if column not in hidden]
         moved = Project.of(joined, others[:visible] + hidden + others[visible:])
         return _Rows(moved, len(joined.schema) - visible)
+
+    def _asof(self, node: AsofJoin) -> _Rows:
+        routing, sides = ByHash([each.compared for each in node.key_types[:-1]]), []
+        for side, (*by, _), is_seen in zip(
+            node.inputs, node.keys, (node.is_order_seen, False), strict=True
+        ):
+            rows = self._rows(side).numbered() if is_seen else self._rows(side)
+            sides.append(rows.exchanged(by, routing, self._tasks) if by else rows.gathered())
+        left, right = sides[0], _sorted_in_each_task(sides[1]).without_hidden()
+        joined = _Rows(replace(node, inputs=(left.node, right.node)), left.hidden)
+        return joined.with_hidden_last(len(left.visible))
+
+    def _group_head(self, node: GroupHead) -> _Rows:
+        """Each task first drops what it can. Ranges of keys then put the groups in order."""
+        rows = self._rows(node.input)
+        head = replace(node, order_by=[*node.order_by, *rows.order])
+        if rows.node.distribution.tasks > 1:
+            routing = ByRange([False] * len(node.keys))
+            rows = rows.under(head).exchanged(node.keys, routing, self._tasks)
+        return rows.under(head).without_hidden()
 
     def _sorted(self, rows: _Rows, keys: Sequence[SortKey], limit: int | None) -> _Rows:
         sort = Sort((rows.node,), [*keys, *rows.order], limit=limit)

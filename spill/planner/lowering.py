@@ -1,22 +1,24 @@
 """The choice of operators for each node."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
-from spill.execution import distinct, join, partition, rows, scan, sort
+from spill.execution import distinct, group_head, join, partition, rows, scan, sort
 from spill.execution.exchange.receive import Receive
 from spill.execution.exchange.routing import ByRange
 from spill.execution.exchange.stages import Count, Sample, Send, Stage
+from spill.execution.join import asof
 from spill.execution.operator import Operator
 from spill.execution.packing import Select
 from spill.execution.text_scan import TextScan
 from spill.formats.reading import Meter, Wanted
+from spill.logical.asof import AsofJoin
 from spill.logical.computing import Extension, MapBatches
 from spill.logical.concat import Concat
 from spill.logical.exploding import Explode
-from spill.logical.grouping import Aggregate, Distinct
+from spill.logical.grouping import Aggregate, Distinct, GroupHead
 from spill.logical.join import Join
 from spill.logical.node import Node, Origin
 from spill.logical.ordering import Shuffle, Sort
@@ -43,6 +45,8 @@ from spill_rowformat.plain import PlainSchema, converter_of
 from spill_rowformat.plain.repeats import OrderedDictionaryConverter
 
 _NOBODY = "nobody"
+
+_Keys = Sequence[tuple[int, bool]]
 
 
 class Lowering:
@@ -96,6 +100,10 @@ class Lowering:
                 plan.pack_carried(below, node.reads[0], self._lazy, "group")
                 plan = lower_aggregate(node, plan)
                 self.columns += plan.columns[len(node.keys) :]
+            case GroupHead():
+                return self._group_head(node, readers)
+            case AsofJoin():
+                return self._asof(node, readers)
             case Join():
                 return self._join(node, readers)
             case Partition():
@@ -194,13 +202,27 @@ class Lowering:
         return plan
 
     def _sort(self, node: Sort, readers: Readers) -> PartialPlan:
+        return self._in_key_order(
+            node, readers, "sort", lambda source, keys: _sorted(source, keys, node.limit, "sort")
+        )
+
+    def _group_head(self, node: GroupHead, readers: Readers) -> PartialPlan:
+        def head(source: Operator, keys: _Keys) -> Operator:
+            groups, order = [c for c, _ in keys[: len(node.keys)]], keys[len(node.keys) :]
+            return group_head.GroupHead(source, groups, order, node.count)
+
+        return self._in_key_order(node, readers, "head", head)
+
+    def _in_key_order(
+        self, node: Node, readers: Readers, name: str, make: Callable[[Operator, _Keys], Operator]
+    ) -> PartialPlan:
         plan = self._lowered(node.input, below := _readers_below(node, readers))
-        plan.pack_carried(below, node.reads[0], self._lazy, "sort")
-        descending = [key.descending for key in node.keys]
-        keys = list(zip(plan.read(node.reads[0], "sort"), descending, strict=True))
+        plan.pack_carried(below, node.reads[0], self._lazy, name)
+        descending = [key.descending for key in node.order]
+        keys = list(zip(plan.read(node.reads[0], name), descending, strict=True))
         if plan.position is not None:  # Breaking ties by it saves a sort of its own.
             keys.append((plan.index(plan.position), False))
-        plan.add(_sorted(plan.operator, keys, node.limit, "sort"), node.describe())
+        plan.add(make(plan.operator, keys), node.describe())
         plan.position = None
         plan.keep(plan.columns)
         return plan
@@ -245,6 +267,20 @@ class Lowering:
         if node.is_order_seen:
             plan.position = helper_column(rows.POSITION)
             slots.append(plan.position)
+        plan.keep(columns)
+        return plan
+
+    def _asof(self, node: AsofJoin, readers: Readers) -> PartialPlan:
+        left, right = (self._held(node, readers, "join", side) for side in (0, 1))
+        keys = left.read(node.keys[0], "join"), right.read(node.keys[1], "join")
+        types, is_forward = [each.compared for each in node.key_types], node.direction == "forward"
+        operator = asof.AsofJoin(
+            (left.operator, right.operator), keys, types, is_forward, node.tolerance
+        )
+        operator.label, position = node.describe(), helper_column(rows.POSITION)
+        columns = left.columns + [right.columns[column] for column in node.right_names]
+        plan = PartialPlan(operator, [*left.slots, position, *right.slots], columns)
+        plan.position = position if node.is_order_seen else None
         plan.keep(columns)
         return plan
 

@@ -8,7 +8,7 @@ from spill.expressions.predicate import Predicate
 from spill.logical.computing import Extension
 from spill.logical.concat import Concat
 from spill.logical.exploding import Explode
-from spill.logical.grouping import Aggregate, Distinct, has_floats
+from spill.logical.grouping import Aggregate, Distinct, GroupHead, has_floats
 from spill.logical.join import Join
 from spill.logical.node import Node, Places
 from spill.logical.ordering import Shuffle, Sort
@@ -68,7 +68,7 @@ def _may_pass(node: Node, side: int, places: Places, term: Predicate) -> bool:
         case Join(how=how):
             is_never_padded = how not in (("right", "full"), ("left", "full"))[side]
             return is_never_padded and not term.can_fail
-        case Distinct(keys=keys) | Aggregate(keys=keys):
+        case Distinct(keys=keys) | Aggregate(keys=keys) | GroupHead(keys=keys):
             read = term.moved(places).columns
             return set(read) <= set(keys) and not has_floats(node.input.schema, read)
     return False

@@ -75,7 +75,7 @@ def _narrowed(node: Node, used: Sequence[int]) -> tuple[Node, Places]:
             kept = sorted({*range(len(node.keys)), *used})
             own = [node.aggregations[column - len(node.keys)] for column in kept[len(node.keys) :]]
             node = replace(node, aggregations=own)
-            return _over_only(node, [{*node.keys, *node.columns_of(bool)}]), _in_turn(kept)
+            return _over_only(node, [{*node.reads[0], *node.columns_of(bool)}]), _in_turn(kept)
 
     return _narrowed_by_origins(node, used)
 

@@ -90,21 +90,10 @@ class Collect(Accumulator):
         items = inputs.column(0)
         if self._is_lazy and items.null_count:  # An outer join leaves no row at all.
             items = items.fill_null(self._lazy_null)
-        return [self._lists(np.arange(len(items) + 1), items)]
+        return [lists_of(np.arange(len(items) + 1), items)]
 
     def reduce(self, groups: Groups) -> Reduced:
-        sources = groups.bind(self.table)
-        picks, starts = picks_by_bucket(groups.numbers, groups.count)
-
-        def build(start: int, stop: int) -> list[pa.Array]:
-            (parts,) = take(sources, picks[starts[start] : starts[stop]]).columns
-            return [
-                self._lists(
-                    offsets_of(parts)[0][starts[start : stop + 1] - starts[start]], parts.values
-                )
-            ]
-
-        return build, np.add.reduceat(_sizes(sources, picks), starts[:-1])
+        return joined_lists(groups.bind(self.table), groups)
 
     def finish(self, states: list[pa.Array]) -> list[pa.Array]:
         (lists,) = states
@@ -121,9 +110,22 @@ class Collect(Accumulator):
             assemble(pa.large_binary(), len(lists), [None, pa.py_buffer(ends), data[: ends[-1]]])
         ]
 
-    def _lists(self, offsets: Int64s, items: pa.Array) -> pa.Array:
-        buffers = [None, pa.py_buffer(offsets)]
-        return assemble(self.table.schema.field(0).type, len(offsets) - 1, buffers, [items])
+
+def joined_lists(sources: list[BoundBatch], groups: Groups) -> Reduced:
+    """Each group's lists, end to end."""
+    picks, starts = picks_by_bucket(groups.numbers, groups.count)
+
+    def build(start: int, stop: int) -> list[pa.Array]:
+        (parts,) = take(sources, picks[starts[start] : starts[stop]]).columns
+        offsets = offsets_of(parts)[0][starts[start : stop + 1] - starts[start]]
+        return [lists_of(offsets, parts.values)]
+
+    return build, np.add.reduceat(_sizes(sources, picks), starts[:-1])
+
+
+def lists_of(offsets: Int64s, items: pa.Array) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets)]
+    return assemble(pa.large_list(items.type), len(offsets) - 1, buffers, [items])
 
 
 def _sizes(sources: list[BoundBatch], picks: Int64s) -> Int64s | int:

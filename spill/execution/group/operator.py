@@ -161,12 +161,14 @@ class HashAggregate(Operator):
             read_rows = kept_bytes = 0
             for batch in self.job.checked(states.batches(span)):
                 read_rows += batch.num_rows
-                if self._reducer.shrinks:
-                    held = [self._reducer.of_one_key([*held, batch])]
-                else:
-                    held.append(self._reducer.of_one_key([batch]))
-                    kept_bytes += held[-1].get_total_buffer_size()
+                held.append(self._reducer.of_one_key([batch]))
+                kept_bytes += held[-1].get_total_buffer_size()
+                if not self._reducer.shrinks:
                     self._make_room_for(held[-1], min(kept_bytes * rows // read_rows, nbytes))
+                elif kept_bytes >= 2 * held[0].get_total_buffer_size():  # A state may be long.
+                    self._make_room_for(held[-1], kept_bytes)
+                    held = [self._reducer.of_one_key(drained(held))]
+                    kept_bytes = held[0].get_total_buffer_size()
                 del batch
             yield self._reducer.finish(self._reducer.of_one_key(drained(held)))
 
@@ -177,4 +179,4 @@ class HashAggregate(Operator):
 
     def _make_room_for(self, group: pa.RecordBatch, nbytes: int) -> None:
         purpose = f"{self._reducer.describe_row(group, 0)}, which takes {format_size(nbytes)},"
-        self.job.make_room_for_row(nbytes, purpose)
+        self.job.make_room_for_row(nbytes * self._reducer.copies // 2, purpose)

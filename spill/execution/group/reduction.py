@@ -38,6 +38,8 @@ class Accumulator:
 
     # Whether many states take less room as one.
     shrinks = True
+    # What reducing takes for each byte of its states, with those themselves.
+    copies = 2
 
     def __init__(self, inputs: Sequence[int], state_types: Sequence[pa.DataType]) -> None:
         self.inputs = list(inputs)
@@ -71,10 +73,11 @@ class Reducer:
             self._spans.append(range(start, start := start + len(aggregate.table.schema)))
         self.hasher = Hasher(self.schema, self._spans[0])
         self.shrinks = all(each.shrinks for each in aggregates)
+        self.copies = max(each.copies for each in aggregates)
 
     def cost(self, nbytes: int, key_bytes: int, rows: int) -> int:
         """Some states and their result; their keys, twice; hashes, slots, numbers and picks."""
-        return 2 * (nbytes + key_bytes) + (48 + 16 * len(self._aggregates)) * rows
+        return self.copies * nbytes + 2 * key_bytes + (48 + 16 * len(self._aggregates)) * rows
 
     def describe_row(self, states: pa.RecordBatch, row: int) -> str:
         return self._describe_key(states.select(self._spans[0]).slice(row, 1))

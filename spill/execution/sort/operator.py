@@ -27,7 +27,10 @@ class Sort(Operator):
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
-        self._store = SortStore(job, self._name, self.schema, self._keys, self._limit)
+        self._store = self._new_store(job)
+
+    def _new_store(self, job: Job) -> SortStore:
+        return SortStore(job, self._name, self.schema, self._keys, self._limit)
 
     def tasks(self) -> Tasks:
         self._fill(self.inputs[0].tasks())
