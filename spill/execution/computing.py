@@ -18,7 +18,7 @@ _FIRST_ROWS, _GROWTH = 16, 8
 
 
 class Maker:
-    """Makes a batch from a batch. Threads share it."""
+    """Makes rows from a batch. Threads share it."""
 
     made: PlainSchema
     most_rows = sys.maxsize
@@ -27,7 +27,7 @@ class Maker:
     def prepare(self, job: Job) -> None:
         pass
 
-    def make(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def make(self, batch: pa.RecordBatch) -> list[pa.RecordBatch]:
         """From plain types to those of `made.original`."""
         raise NotImplementedError
 
@@ -39,9 +39,9 @@ class Formulas(Maker):
     def __init__(self, formulas: Sequence[Formula]) -> None:
         self._formulas, self.made = formulas, PlainSchema(pa.schema(f.field for f in formulas))
 
-    def make(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def make(self, batch: pa.RecordBatch) -> list[pa.RecordBatch]:
         columns = [each.evaluate(batch.select(each.columns)) for each in self._formulas]
-        return batch_of(self.made.original, columns, batch.num_rows)
+        return [batch_of(self.made.original, columns, batch.num_rows)]
 
 
 class _Making(Transform):
@@ -73,10 +73,12 @@ class _Making(Transform):
 
     def _step(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         job, schema, made = self.job, self._maker.made, self._maker.make(batch)
-        fitting_rows = job.batch_bytes * len(batch) // (int(schema.plain_sizes(made).sum()) + 1)
+        plain_bytes = sum(int(schema.plain_sizes(each).sum()) for each in made)
+        fitting_rows = job.batch_bytes * len(batch) // (plain_bytes + 1)
         self._step_rows = max(min(fitting_rows, max(_GROWTH * len(batch), self._step_rows)), 1)
-        job.make_room(made.nbytes - 2 * job.batch_bytes, f"a result of {self.label}")
-        for part in cut(made, schema, job.batch_bytes):
+        held_bytes = sum(each.nbytes for each in made)
+        job.make_room(held_bytes - 2 * job.batch_bytes, f"a result of {self.label}")
+        for part in (part for each in made for part in cut(each, schema, job.batch_bytes)):
             if len(part) == 1:
                 job.make_room_for_row(int(schema.plain_sizes(part)[0]), f"a row of {self.label}")
             yield compact(schema.to_plain(part))

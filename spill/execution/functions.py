@@ -50,12 +50,11 @@ class Caller(Maker):
         self._most = min(wanted, job.policy.most_callers(nbytes))
         job.close_at_end(self._idle.clear)
 
-    def make(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def make(self, batch: pa.RecordBatch) -> list[pa.RecordBatch]:
         with self._borrowed() as call:
-            parts = self._given.from_plain_in_parts(batch)
-            # Copies, since a model may write each result into the same buffer.
-            results = [concat([self._call(call, part)]) for part in parts]
-        return results[0] if len(results) == 1 else concat(results)
+            return [
+                _copy(self._call(call, part)) for part in self._given.from_plain_in_parts(batch)
+            ]
 
     def close(self) -> None:
         self._idle.clear()
@@ -111,6 +110,14 @@ class Caller(Maker):
         if self._function.keeps_rows and lengths != {given_rows}:
             raise ValueError(f"it has {len(columns[0]):,} rows for {given_rows:,}")
         return batch_of(schema, columns, len(columns[0]))
+
+
+def _copy(result: pa.RecordBatch) -> pa.RecordBatch:
+    """A model may write each result into the same buffer."""
+    try:
+        return concat([result])
+    except pa.ArrowNotImplementedError:  # This takes any type, but copies all that it was cut from.
+        return result.copy_to(pa.default_cpu_memory_manager())
 
 
 def _column(values: Any, field: pa.Field) -> pa.Array:

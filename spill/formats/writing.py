@@ -11,7 +11,7 @@ import pyarrow as pa
 from spill.io.staging import OutputFile
 from spill.runtime.tail import Shelf
 from spill_rowformat.errors import UnsupportedTypeError
-from spill_rowformat.plain import PlainSchema
+from spill_rowformat.plain import Converter, PlainSchema
 
 Label: TypeAlias = int | str
 """Of a part of the output: its number, or its folder."""
@@ -139,9 +139,10 @@ class Encoder:
     ) -> None:
         pairs = zip(self.schema.original, self.schema.converters, strict=True)
         # Of thousands of columns, few have types of their own.
-        for field, converter in {
-            (str(f.type), f.nullable): (f, c) for f, c in reversed([*pairs])
-        }.values():
+        firsts: dict[tuple[str, bool], tuple[pa.Field, Converter]] = {}
+        for field, converter in pairs:
+            firsts.setdefault((str(field.type), field.nullable), (field, converter))
+        for field, converter in firsts.values():
             # pyarrow takes fixed-size lists of no items, then aborts or writes a damaged file.
             has_no_items = any(
                 getattr(each.type, "list_size", None) == 0 for each in converter.walk()

@@ -90,7 +90,10 @@ class Attempt:
             stream = sources[0] if tables[0] is not None else self._read_files(sources[0])
             self._consume(load_operator(job.operator).run(stream, self._memory))
             return
-        inputs = [spill.scan(source, late_materialization=job.is_late) for source in sources]
+        inputs = [
+            spill.scan(source, late_materialization=job.is_late, schema=layout.schema)
+            for source, layout in zip(sources, job.layouts, strict=True)
+        ]
         plan = inputs[0]
         for step in job.steps:
             plan = step.apply(plan, inputs)

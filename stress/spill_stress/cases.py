@@ -1,5 +1,6 @@
 """From one seed to a whole case: schema, data, skew, plan, limit, options and output."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -27,7 +28,13 @@ from spill_stress.values import (
 T = TypeVar("T")
 KEYS = "k0", "k1"
 FILE_FORMATS = "parquet", "arrow", "arrows", "spill"
+TEXT_FORMATS = "jsonl", "csv"
+FOLDER_KEY = "part"
 _JOINS = "inner", "inner", "left", "right", "full", "semi", "anti"
+_STEP_KINDS = (
+    *("sort", "sort", "join", "join", "group", "group", "distinct", "shuffle", "filter", "cut"),
+    *("head", "asof", "concat", "reshape", "reshape"),
+)
 _NUMBERS = 1000  # `n` is below this.
 # A tiny case takes a tenth of a second, a measured one a second or two, and a child ten.
 _SIZES = {"tiny": 0.983, "measured": 0.015, "child": 0.002}
@@ -37,6 +44,7 @@ _TINY_SCALES = {0: 0.05, 0.01: 0.15, 0.03: 0.2, 0.1: 0.25, 0.3: 0.2, 0.6: 0.1, 1
 _MAX_GROWTH = 3
 _STEP_BYTES = 200_000
 _HOLDERS = {steps.Sort: 1, steps.Shuffle: 1, steps.Group: 2, steps.Join: 3, steps.Distinct: 3}
+_HOLDERS |= {steps.GroupHead: 2, steps.AsofJoin: 3}
 _WRITERS = "pyarrow", "pyarrow", "pyarrow", "pyarrow 1", "duckdb", "polars"
 
 
@@ -52,6 +60,8 @@ class Layout:
     writer: str = "pyarrow"
     """Of Parquet."""
     page_bytes: int = 1 << 20
+    schema: pa.Schema | None = field(default=None, repr=False)
+    """Of text, which does not state its types."""
 
 
 @dataclass(frozen=True)
@@ -153,17 +163,23 @@ def make_case(seed: int, operator: str | None = None) -> Case:
     if is_tiny and not operator:  # Each step has minimums, and most cases should be admitted.
         limit_bytes += _STEP_BYTES * sum(_HOLDERS.get(type(step), 0) for step in plan)
     layouts = [_random_layout(rng, each, size) for each in inputs]
-    output = choose(rng, [*FILE_FORMATS, *["reader", "reader"] * is_tiny])
+    output = choose(rng, [*FILE_FORMATS, *_text_formats(relation), *["reader", "reader"] * is_tiny])
     options = {
         "spill_codec": choose(rng, ["auto", "auto", "none", "lz4", "zstd", "snappy"]),
         "lazy": choose(rng, ["auto", "auto", "always", "never"]),
         "threads": choose(rng, [1, 2, 2, 3, 4, 8, 16]),
     }
-    output_options: dict[str, Any] = {"compression": choose(rng, [None, None, "zstd", "lz4"])}
+    output_options: dict[str, Any] = {
+        "compression": choose(rng, [None, None, "zstd", _other_codec(output)])
+    }
     if rng.random() < 0.25:
         output_options["max_file_size"] = limit_bytes // choose(rng, [2, 10])
     if rng.random() < 0.2 and "id" in relation:
         output_options |= {"partition_by": "id", "partitions": choose(rng, [1, 3, 3, 3, 40])}
+    elif rng.random() < 0.1 and output != "reader" and not operator:
+        plan.append(step := steps.Remainder(FOLDER_KEY, "id", choose(rng, [1, 3, 3, 3, 40])))
+        relation = steps.Sort([(FOLDER_KEY, "ascending")]).expect(step.expect(relation, inputs), [])
+        output_options["partition_by"] = FOLDER_KEY
     job = Job(
         layouts,
         plan,
@@ -193,17 +209,33 @@ def _bytes_of(relation: Relation) -> int:
     )
 
 
+def _schema_of(relation: Relation) -> pa.Schema:
+    return pa.schema({name: each.dress(each.values(0, 0)).type for name, each in relation.items()})
+
+
+def _text_formats(relation: Relation) -> Sequence[str]:
+    """Those that keep every bit of it, which a NaN's or a dictionary's order would not survive."""
+    types = _schema_of(relation).types
+    if not row_count(relation) or re.search("float|double|ordered=1", str(types)):
+        return ()
+    return TEXT_FORMATS[:1] * 2 if any(map(pa.types.is_nested, types)) else TEXT_FORMATS
+
+
+def _other_codec(kind: str) -> str:
+    return "gzip" if kind in TEXT_FORMATS else "lz4"
+
+
 def _random_layout(rng: Rng, relation: Relation, size: str) -> Layout:
-    kind = choose(
-        rng, [*FILE_FORMATS, "parquet", *["table", "table", "stream"] * (size != "child")]
-    )
+    in_memory = ["table", "table", "stream"] * (size != "child")
+    kind = choose(rng, [*FILE_FORMATS, "parquet", *_text_formats(relation), *in_memory])
     rows = row_count(relation) // choose(rng, [1, 1, 3, 3, 7, 7, 60]) + 1
     # A compressed batch of Arrow's has to fit in memory, which is not what is being tested.
-    can_compress = kind in ("parquet", "spill") or rows * 50 < row_count(relation)
-    compression = choose(rng, [None, "zstd", "lz4"]) if can_compress else None
+    can_compress = kind in ("parquet", "spill", *TEXT_FORMATS) or rows * 50 < row_count(relation)
+    compression = choose(rng, [None, "zstd", _other_codec(kind)]) if can_compress else None
     page_bytes = choose(rng, [2000, 20_000] if size == "tiny" else [20_000, 1 << 20])
     files = choose(rng, [1] * 8 + [3, 3, 3, 20])
-    return Layout(kind, rows, files, compression, choose(rng, _WRITERS), page_bytes)
+    schema = _schema_of(relation) if kind in TEXT_FORMATS else None
+    return Layout(kind, rows, files, compression, choose(rng, _WRITERS), page_bytes, schema)
 
 
 def _random_step(rng: Rng, relation: Relation, tables: Tables, inputs: list[Relation]) -> Step:
@@ -215,9 +247,7 @@ def _random_step(rng: Rng, relation: Relation, tables: Tables, inputs: list[Rela
         names = some(rng, [*KEYS, "n", "id"], least, 3)
         return [(name, choose(rng, ["ascending", "descending"])) for name in names]
 
-    match choose(
-        rng, ["sort", "sort", "join", "join", "group", "distinct", "shuffle", "filter", "cut"]
-    ):
+    match choose(rng, _STEP_KINDS):
         case "sort":
             return steps.Sort(order(1))
         case "shuffle":
@@ -225,9 +255,24 @@ def _random_step(rng: Rng, relation: Relation, tables: Tables, inputs: list[Rela
         case "distinct":
             return steps.Distinct(keys, choose(rng, ["first", "last"]), order(0))
         case "group":
-            listed = some(rng, payload, 0, 1) if _largest_group(relation, keys) < 300 else []
+            end = choose(rng, [None, ("first", 1), ("last", 3), ("last", 50)])
+            listed = some(rng, payload, 0, 1) if end or _largest_group(relation, keys) < 300 else []
             carried = [name for name in (*KEYS, *payload) if name not in (*keys, *listed)]
-            return steps.Group(keys, carried, listed)
+            return steps.Group(keys, carried, listed, order(0), end)
+        case "head":
+            return steps.GroupHead(keys, order(0), choose(rng, [1, 3, 100]))
+        case "asof":
+            by, prefix = some(rng, KEYS, 0, 2), f"r{len(inputs)}"
+            right = tables.make(prefix, choose(rng, [0.001, 0.5, 1]), by)
+            inputs.append({"n": right.pop(f"{prefix}n"), **right})
+            direction = choose(rng, ["backward", "forward"])
+            return steps.AsofJoin(len(inputs) - 1, by, direction, choose(rng, [None, 0, 50]))
+        case "concat":
+            other = tables.make(prefix := f"r{len(inputs)}", choose(rng, [0.001, 0.5]))
+            inputs.append({"id": other.pop(f"{prefix}id"), "n": other.pop(f"{prefix}n"), **other})
+            return steps.Concat(len(inputs) - 1)
+        case "reshape":
+            return _reshaping_step(rng, relation, payload)
         case "filter" if rng.random() < 0.5:
             return steps.Filter("id", int(rng.integers(count + 1)))
         case "filter":
@@ -245,6 +290,20 @@ def _random_step(rng: Rng, relation: Relation, tables: Tables, inputs: list[Rela
         rows = np.unique(np.concatenate([end[f"r{join.input}id"].integers for end in ends]))
         inputs[-1] = {name: column.take(rows) for name, column in right.items()}
     return join
+
+
+def _reshaping_step(rng: Rng, relation: Relation, payload: Sequence[str]) -> Step:
+    lists = [name for name in payload if pa.types.is_list(relation[name].pool.type)]
+    if lists and rng.random() < 0.7:
+        explode = steps.Explode(choose(rng, lists), rng.random() < 0.5)
+        if explode.lengths(relation).sum() <= 10 * row_count(relation):
+            return explode
+    choices = [
+        steps.Remainder("n", "id", _NUMBERS),
+        steps.Sample(int(rng.integers(2**62))),
+        steps.Map(choose(rng, [None, *payload]), choose(rng, [None, 100])),
+    ]
+    return choose(rng, choices)
 
 
 def _largest_group(relation: Relation, keys: Sequence[str]) -> int:

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import spill
-from spill_stress.cases import Job, Layout
+from spill_stress.cases import FOLDER_KEY, TEXT_FORMATS, Job, Layout
 from spill_stress.steps import Relation, mix, row_count
 from spill_stress.values import bare, in_parts
 
 _COMPARED_ROWS = 20_000
+_NULL_KEY = 2**62
 
 
 def as_table(relation: Relation, batch_rows: int) -> pa.Table:
@@ -35,7 +36,7 @@ def write_input(table: pa.Table, layout: Layout, folder: Path) -> None:
         part, path = table[start:stop], folder / f"{number}.{layout.kind}"
         if layout.kind == "parquet":
             _write_parquet(part, layout, path)
-        elif layout.kind == "spill":
+        elif layout.kind in ("spill", *TEXT_FORMATS):
             spill.scan(part).write(path, memory="64MB", compression=layout.compression)
         else:
             is_file = layout.kind == "arrow"
@@ -81,20 +82,40 @@ def output_path(job: Job, folder: Path) -> Path:
     return folder / "output" / f"result.{'arrows' if job.output == 'reader' else job.output}"
 
 
-def read_output(path: Path) -> Iterator[pa.RecordBatch]:
-    """With pyarrow, unless the format is spill's own."""
-    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-        if path.suffix == ".parquet":
-            with pq.ParquetFile(file) as parquet:
-                for group in range(parquet.num_row_groups):
-                    yield from parquet.read_row_group(group, use_threads=False).to_batches()
-        elif path.suffix == ".spill":
-            yield from spill.scan(file).to_reader(memory="1GB")
-        else:
-            with pa.OSFile(str(file)) as source:
-                is_file = path.suffix == ".arrow"
-                reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source)
-                yield from reader.read_all().to_batches()
+def read_output(path: Path, expected: Relation | None = None) -> Iterator[pa.RecordBatch]:
+    """Text takes its types from what is `expected`. Folders are read in their keys' order."""
+    if not path.is_dir():
+        yield from _read_file(path, path.suffix, expected or {})
+        return
+    for file in sorted(path.rglob("part-*"), key=lambda file: (_key_of(file.parent), file.name)):
+        for batch in _read_file(file, path.suffix, expected or {}):
+            if file.parent != path:
+                key = _key_of(file.parent)
+                keys = pa.repeat(pa.scalar(None if key == _NULL_KEY else key, "int64"), len(batch))
+                batch = batch.append_column(FOLDER_KEY, keys)
+            yield batch
+
+
+def _key_of(folder: Path) -> int:
+    value = folder.name.removeprefix(f"{FOLDER_KEY}=")
+    return int(value) if value.isdecimal() else _NULL_KEY
+
+
+def _read_file(file: Path, suffix: str, expected: Relation) -> Iterator[pa.RecordBatch]:
+    """With pyarrow, unless the format is spill's own or is text, whose types it cannot all read."""
+    if suffix == ".parquet":
+        with pq.ParquetFile(file) as parquet:
+            for group in range(parquet.num_row_groups):
+                yield from parquet.read_row_group(group, use_threads=False).to_batches()
+    elif suffix == ".spill":
+        yield from spill.scan(file).to_reader(memory="1GB")
+    elif suffix[1:] in TEXT_FORMATS:
+        types = {name: each.pool.type for name, each in expected.items() if name != FOLDER_KEY}
+        yield from spill.scan(file, schema=types).to_reader(memory="1GB")
+    else:
+        with pa.OSFile(str(file)) as source:
+            reader = (pa.ipc.open_file if suffix == ".arrow" else pa.ipc.open_stream)(source)
+            yield from reader.read_all().to_batches()
 
 
 def partitioned(relation: Relation, partitions: int) -> Relation:

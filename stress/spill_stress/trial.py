@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import pyarrow as pa
 
 from spill_memory import format_size, parse_size
 from spill_stress.attempt import Attempt, Outcome
-from spill_stress.cases import FILE_FORMATS, Case
+from spill_stress.cases import FILE_FORMATS, TEXT_FORMATS, Case
 from spill_stress.faults import SIGNALS, Fault
 from spill_stress.measure import measure
 from spill_stress.operator import load_operator
@@ -105,7 +106,7 @@ class Trial:
 
         self._tables: list[pa.Table | None] = list(tables)
         for number, layout in enumerate(self.job.layouts):
-            if layout.kind in FILE_FORMATS:
+            if layout.kind in (*FILE_FORMATS, *TEXT_FORMATS):
                 write_input(tables[number], layout, folder / f"input-{number}")
                 self._tables[number] = None
         self._inputs = self._input_states()
@@ -244,9 +245,9 @@ class Trial:
         elif outcome.error is None or is_published:
             if batches is None and not output.exists() and not self.job.operator:
                 return [*problems, "it succeeded, and yet there is no output"]
-            found = (
-                batches if batches is not None else read_output(output) if output.exists() else []
-            )
+            found: Iterable[pa.RecordBatch] = batches or []
+            if batches is None and output.exists():
+                found = read_output(output, self._expected)
             if wrong := difference(found, self._expected):
                 problems.append(f"wrong rows: {wrong}")
         return problems

@@ -92,7 +92,7 @@ def test_help_imports_nothing_heavy():
         (f"{__file__} -o out.parquet --by lang", "is not a Parquet"),
         ("SMALL -o out.parquet --by scor", "Did you mean 'score'"),
         ("SMALL -o out.parquet --by \x1b[2J", r"no column '\x1b[2J'"),
-        ("SMALL -o out.csv --by lang", "does not tell the format"),
+        ("SMALL -o out.txt --by lang", "does not tell the format"),
         ("SMALL -o nowhere/out.parquet --by lang", "does not exist"),
         ("SMALL -o SMALL --by lang --overwrite", "would replace the input"),
         ("SMALL -o out.parquet --by lang --stats SMALL", "not replacing"),

@@ -75,10 +75,8 @@ def test_shuffle_partition_and_copy(run):
 
 @pytest.mark.parametrize("name", commands.spill.commands)
 def test_each_command_shows_an_example(name):
-    assert (
-        f"spill {name} "
-        in CliRunner().invoke(commands.spill, [name, "--help"]).output.split("Example:")[1]
-    )
+    shown = CliRunner().invoke(commands.spill, [name, "--help"]).output
+    assert re.search(f"Examples?:\n +spill {name} ", shown)
 
 
 @pytest.mark.usefixtures("run")
@@ -136,3 +134,76 @@ def test_with_limit_and_count(run):
     assert run(f"sort orders.parquet --by day {computed} --limit 1") == {"day": [-2]}
     counted = CliRunner().invoke(commands.spill, "count orders.parquet --where 'user = 2'")
     assert counted.output == "2\n"
+
+
+def printed(command, given=None, exit_code=0):
+    result = CliRunner().invoke(commands.spill, command, input=given)
+    assert result.exit_code == exit_code, result.output
+    return result.stdout if exit_code == 0 else result.stderr
+
+
+def test_the_first_rows_and_ordered_lists_of_groups(run):
+    heads = run("group orders.parquet --by user --head 1 --order-by day:desc")
+    assert heads["quantity"] == [6, 7, None]
+    lists = run(
+        "group orders.parquet --by user --agg q=list:quantity --order-by day:desc --first 9"
+    )
+    assert lists["q"] == [[7, 5], [6], [None]]
+    assert "need an aggregate list" in printed(
+        "group orders.parquet --by user --last 1 -o a/", "", 2
+    )
+
+
+def test_asof_join(run):
+    pq.write_table(pa.table({"user": [2, 2], "day": [0, 9], "price": [1, 2]}), "prices.parquet")
+    command = "join orders.parquet prices.parquet --on user --asof day"
+    assert run(f"{command} --tolerance 1")["price"] == [1, None, None, None]
+    assert run(f"{command} --direction forward")["price"] == [2, None, 2, None]
+
+
+def test_hive_folders_and_inspecting_them(run):
+    assert run("partition orders.parquet --by day", "a")["day"] == [1, 1, 2, 3]
+    assert run("sort orders.parquet --by user --partition-by day", "b")["user"] == [1, 2, 2, 3]
+    lines = printed("inspect b --verify").splitlines()
+    assert re.fullmatch(r"b: 3 files, .*, 4 rows", lines[0])
+    assert re.fullmatch(r"day +int64 +from folders, 3 values", lines[5])
+    assert lines[-1].endswith("all 4 rows decode.")
+
+
+@pytest.mark.usefixtures("run")
+def test_pipes():
+    text = "zip;tags\n007;a b\n010;c\n"
+    command = 'copy - -o - --format jsonl -q --with "n=len(tags)" --limit 1'
+    assert printed(command, text) == '{"zip":"007","tags":"a b","n":3}\n'
+    assert (
+        printed("copy - -o - --format tsv -q --schema zip=int8", text)
+        == "zip\ttags\n7\ta b\n10\tc\n"
+    )
+    assert printed("count - --explode a", '{"a": [1, 2, 3]}') == "3\n"
+    assert printed("count -", Path("orders.parquet").read_bytes()) == "4\n"
+    assert "needs --format" in printed("copy - -o -", text, 1)
+    assert "only once" in printed("join - - --on zip -o a/", text, 2)
+
+
+def test_a_sample_by_key_keeps_or_drops_each_key_whole(run):
+    pq.write_table(pa.table({"k": list(range(100)) * 2}), "twice.parquet")
+    kept = run("copy twice.parquet --sample 0.5 --sample-by k --sample-seed 3")["k"]
+    assert 50 < len(kept) < 150
+    assert kept == sorted(set(kept)) * 2
+
+
+@pytest.mark.usefixtures("run")
+def test_head_cuts_values_short_and_escapes_them(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    rows = {
+        "id": [1, None, 3],
+        "s": ["\x1b" + "x" * 999, "", "z"],
+        "v": [[{"a": 1.5}] * 99, [], None],
+    }
+    pq.write_table(pa.table(rows), "wide.parquet")
+    assert printed("head wide.parquet -n 2").splitlines() == [
+        "id     s                         v",
+        "int64  string                    list<element: struct<a:…",
+        "1      \\x1bxxxxxxxxxxxxxxxxxxx…  [{a: 1.5}, {a: 1.5}, {a…",
+        "null                             []",
+    ]

@@ -91,6 +91,14 @@ PLANS = {
         .map_batches(lambda batch: {"n": batch[0]}, columns="id", schema=pa.schema({"n": "int64"}))
         .split([0.5, 0.5], seed=2, by="half")[1]
     ),
+    "heads": lambda a, b: a.distinct("id").group_by("user").head(2, order_by="key"),
+    "lists": lambda a, b: a.group_by("user").aggregate(
+        s=("list", "tokens", {"order_by": "key", "last": 2})
+    ),
+    "as of": lambda a, b: a.join_asof(
+        a.shuffle(seed=1).select("user", "score", "id"), "score", by="user", suffix="_2"
+    ),
+    "as of, for all": lambda a, b: a.join_asof(b, "user", direction="forward").sort("key"),
     "nothing": lambda a, b: a.filter(pc.field("score") > 5).sort("key"),
     "table": lambda a, b: a.join(OTHER, on="user").select("tags"),
     "chain": lambda a, b: (
@@ -143,6 +151,17 @@ def test_partitions_are_the_local_runs_file_for_file(client, inputs, tmp_path):
     assert [Path(file).name for file in remote.files] == [Path(file).name for file in local.files]
     for one, other in zip(remote.files, local.files, strict=True):
         assert pq.read_table(one).equals(pq.read_table(other))
+
+
+def test_text_in_and_hive_folders_out(client, inputs, tmp_path):
+    rows = inputs[0].select("id", "user", "tokens").with_columns(part="id % 5")
+    rows.write(tmp_path / "text", format="jsonl", compression="zstd", max_file_size="20KB")
+    text = spill.scan(tmp_path / "text").distinct("user")
+    assert "from 1 tasks" not in text.explain(client=client)
+    text.write(tmp_path / "out", client=client, partition_by="part")
+    assert (
+        collect(spill.scan(tmp_path / "out")).to_pylist() == collect(text.sort("part")).to_pylist()
+    )
 
 
 def test_payload_is_packed_once_and_stays_lazy(client, inputs, tmp_path):

@@ -114,3 +114,55 @@ def test_a_join_then_a_sort_with_ties(limit, manager):
     plan = spill.scan(a).join(b, on="key").sort("b_text")
     query = "SELECT * FROM a JOIN b USING (key) ORDER BY b_text NULLS LAST, a_row, b_row"
     check(plan, query, manager(limit), a=a, b=b)
+
+
+@each_limit
+@each_skew
+@pytest.mark.sampled(2)
+def test_group_head(skew, limit, manager):
+    a = make_table(5, 100_000, skew, "a")
+    plan = spill.scan(a).group_by("key").head(10_000, order_by=("a_text", "descending"))
+    order = "a_text DESC NULLS LAST, a_row"
+    window = f"row_number() OVER (PARTITION BY key ORDER BY {order})"
+    check(plan, f"FROM a QUALIFY {window} <= 10000 ORDER BY key, {order}", manager(limit), a=a)
+
+
+@each_limit
+@each_skew
+@pytest.mark.sampled(2)
+def test_ordered_list(skew, limit, manager):
+    a = make_table(6, 100_000, skew, "a")
+    settings = {"order_by": "a_text", "last": 300}
+    plan = spill.scan(a).group_by("key").aggregate(seen=("list", "a_items", settings))
+    seen = "list(a_items ORDER BY a_text NULLS LAST, a_row)[-300:]"
+    check(
+        plan,
+        f"SELECT key, {seen} seen FROM a GROUP BY key ORDER BY min(a_row)",
+        manager(limit),
+        a=a,
+    )
+
+
+@each_limit
+@pytest.mark.parametrize(("direction", "sign"), [("backward", ">="), ("forward", "<=")])
+@pytest.mark.sampled(2)
+def test_asof_join(direction, sign, limit, manager):
+    times = np.random.default_rng(7).permutation(60_000)  # DuckDB breaks ties as it likes.
+    a = make_table(8, 50_000, "zipf", "a").append_column("t", [times[:50_000]])
+    b = make_table(9, 40_000, "zipf", "b").append_column("t", [times[-40_000:]])
+    plan = spill.scan(a).join_asof(b, "t", by="key", direction=direction)
+    joined = f"a ASOF LEFT JOIN b ON a.key = b.key AND a.t {sign} b.t"
+    query = f"SELECT a.*, b_row, b_text, b_items FROM {joined} ORDER BY a_row"
+    check(plan, query, manager(limit), a=a, b=b)
+
+
+def test_a_hot_group_takes_memory_for_just_the_rows_that_are_kept(manager):
+    a = make_table(10, 300_000, "uniform", "a").set_column(0, "key", [np.arange(300_000) % 3])
+    groups, order = spill.scan(a).group_by("key"), ("a_row", "descending")
+    heads = collect(groups.head(2, order_by=order), memory := manager("8MB"))
+    assert heads["a_row"].to_pylist() == [299_997, 299_994, 299_998, 299_995, 299_999, 299_996]
+    lists = collect(
+        groups.aggregate(rows=("list", "a_row", {"order_by": order, "first": 2})), memory
+    )
+    assert lists["rows"].combine_chunks().flatten() == heads["a_row"].combine_chunks()
+    assert memory.report().spilled_bytes == 0

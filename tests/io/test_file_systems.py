@@ -267,3 +267,13 @@ def test_other_kinds_of_path(tmp_path):
     with pytest.raises(ValueError, match="cannot use a nosuch:// path") as refusal:
         spill.scan("nosuch://user:secret@place/t.parquet")
     assert "secret" not in str(refusal.value)
+
+
+def test_text_and_hive_folders(store, s3, bucket):
+    table = pa.table({"id": range(4), "day": ["a/b", "a/b", "c", None]})
+    options = {"filesystem": store, "format": "jsonl", "compression": "gzip", "overwrite": True}
+    for rows in (table.set_column(1, "day", [["old"] * 4]), table):
+        spill.scan(rows).write(f"{bucket}/out", partition_by="day", **options)
+    folders = "day=__HIVE_DEFAULT_PARTITION__", "day=a%2Fb", "day=c"
+    assert keys_in(s3, bucket) == [f"out/{each}/part-00000.jsonl.gz" for each in folders]
+    assert collect(spill.scan(f"{bucket}/out", filesystem=store).sort("id")) == table

@@ -171,16 +171,11 @@ def test_an_output_may_not_become_an_input(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "kind"),
-    [("a.CSV", "id\n1\n", "csv"), ("a", "id,x\n1,2\n", "csv"), ("a.txt", '{"id": 1}\n', "json")],
+    ("name", "text"), [("a.CSV", "id\n1\n"), ("a", "id,x\n1,2\n"), ("a.txt", '{"id": 1}\n')]
 )
-def test_text_gets_a_message_whose_advice_works(name, text, kind, tmp_path):
+def test_text_is_known_by_its_name_or_its_content(name, text, tmp_path):
     (tmp_path / name).write_text(text)
-    with pytest.raises(spill.InputError, match=f"looks like {kind.upper()}") as refusal:
-        spill.scan(tmp_path / name)
-    statement, _, call = str(refusal.value).partition("in Python, ")[2].partition(", then ")
-    exec(statement, names := {"spill": spill})
-    assert collect(eval(call, names))["id"].to_pylist() == [1]
+    assert collect(spill.scan(tmp_path / name))["id"].to_pylist() == [1]
 
 
 def test_what_cannot_be_read_rightly_is_refused(tmp_path):

@@ -45,6 +45,8 @@ class Case:
                     self.explode,
                     self.concat,
                     self.sample,
+                    self.group_head,
+                    self.join_asof,
                 ]
             )()
 
@@ -95,8 +97,29 @@ class Case:
         aggregates |= {
             next(self.names): (self.rng.choice(functions), self.rng.choice(names)) for _ in range(3)
         }
+        end = self.rng.choice([{}, {"first": 2}, {"last": 1}, {"last": 3}])
+        settings = {"order_by": self.order(0), **end}
+        aggregates[next(self.names)] = "list", self.rng.choice(names), settings
         self.rows = reference.grouped(self.plan.schema, self.rows, by, aggregates)
         self.plan = self.plan.group_by(*by).aggregate(**aggregates)
+
+    def group_head(self):
+        by, order, count = self.some(["k0", "k1"]), self.order(0), self.rng.choice([0, 1, 2, 5, 99])
+        self.rows = reference.group_heads(self.plan.schema, self.rows, by, order, count)
+        self.plan = self.plan.group_by(by).head(count, order_by=order)
+
+    def join_asof(self):
+        other, rows = self.source()
+        settings = {
+            "on": "n",
+            "by": self.some(["k0", "k1"], 0),
+            "direction": self.rng.choice(["backward", "forward"]),
+            "tolerance": self.rng.choice([None, None, 0, 2]),
+        }
+        self.rows = reference.joined_asof(
+            self.plan.schema, self.rows, other.schema, rows, **settings
+        )
+        self.plan = self.plan.join_asof(other, **settings, suffix=f"_{next(self.names)}")
 
     def distinct(self):
         on, keep, order = (

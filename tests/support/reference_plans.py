@@ -69,7 +69,10 @@ def joined(left_schema, left, right_schema, right, on, how):
 
 
 def grouped(schema, rows, by, aggregates):
-    def aggregate(group, function, name):
+    def aggregate(group, function, name, settings=None):
+        if settings:
+            group = sorted_rows(schema, group, settings.get("order_by", []))
+            group = group[-settings.get("last", 0) :][: settings.get("first")]
         index, t = schema.get_field_index(name), schema.field(name).type
         values = [row[index] for row in group]
         present = [value for value in values if value is not None]
@@ -94,3 +97,27 @@ def grouped(schema, rows, by, aggregates):
         )
         for group in _groups(schema, rows, by).values()
     ]
+
+
+def group_heads(schema, rows, by, order_by, count):
+    ordered = sorted_rows(schema, rows, [*((name, "ascending") for name in by), *order_by])
+    return [row for group in _groups(schema, ordered, by).values() for row in group[:count]]
+
+
+def joined_asof(left_schema, left, right_schema, right, on, by, direction, tolerance):
+    own, theirs = (schema.get_field_index(on) for schema in (left_schema, right_schema))
+    others = [index for index, name in enumerate(right_schema.names) if name not in (on, *by)]
+    by_key, key = _groups(right_schema, right, by), _key_maker(left_schema, by)
+    sign, result = 1 if direction == "backward" else -1, []
+    for row in left:
+        has_null = any(row[left_schema.get_field_index(name)] is None for name in (on, *by))
+        near = [
+            (sign * (row[own] - match[theirs]), -sign * place, match)
+            for place, match in enumerate([] if has_null else by_key.get(key(row), []))
+            if match[theirs] is not None
+        ]
+        near = [
+            each for each in near if 0 <= each[0] <= (10**9 if tolerance is None else tolerance)
+        ]
+        result.append((*row, *(min(near)[2][index] if near else None for index in others)))
+    return result

@@ -8,7 +8,8 @@ NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1e]")
 UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _NAME = re.compile(r"\.(?:(csv|tsv|tab|psv)|jsonl?|ndjson)(\.(gz|gzip|zstd?))?$", re.IGNORECASE)
 _OBJECT = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*["}]')
-_DELIMITED_LINE = re.compile(rb"[,;\t|][^\r\n]*[\r\n]")
+_DELIMITER = re.compile(rb"[,;\t|]")
+_SNIFFED_LINES = 20
 
 
 def text_format(name: str, start: bytes) -> str | None:
@@ -17,4 +18,6 @@ def text_format(name: str, start: bytes) -> str | None:
         return JSONL
     if named := _NAME.search(name):
         return CSV if named[1] else JSONL
-    return CSV if _DELIMITED_LINE.search(start) and not NOT_TEXT.search(start) else None
+    lines = list(filter(None, start.splitlines()[:_SNIFFED_LINES]))
+    is_table = 2 * sum(bool(_DELIMITER.search(line)) for line in lines) > len(lines)
+    return CSV if is_table and not NOT_TEXT.search(start) else None

@@ -147,5 +147,4 @@ def test_text_that_starts_like_it_is_not_taken_for_it(tmp_path):
     (tmp_path / "README.md").write_text("ORC files, one for each day")
     assert collect(spill.scan(tmp_path)).equals(table)
     (path := tmp_path / "people").write_text("ORCID,name\n1,a\n")
-    with pytest.raises(spill.InputError, match="looks like CSV"):
-        spill.scan(path)
+    assert collect(spill.scan(path)).to_pylist() == [{"ORCID": 1, "name": "a"}]
