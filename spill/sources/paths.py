@@ -163,7 +163,7 @@ def _is_side_file(volume: Volume, entry: Entry) -> bool:
 def _regular_file(volume: Volume, entry: Entry) -> InputFile:
     if entry.kind != "file":
         raise InputError(
-            f"{str(entry.path)!r} is not a regular file: give a pipe as - or, in Python, as an open file"
+            f"{str(entry.path)!r} is not a regular file: give a pipe as -, or as an open file"
         )
     return InputFile(entry, volume)
 

@@ -179,4 +179,4 @@ class HashAggregate(Operator):
 
     def _make_room_for(self, group: pa.RecordBatch, nbytes: int) -> None:
         purpose = f"{self._reducer.describe_row(group, 0)}, which takes {format_size(nbytes)},"
-        self.job.make_room_for_row(nbytes * self._reducer.copies // 2, purpose)
+        self.job.make_room_for_row(int(nbytes * self._reducer.weight(group)), purpose)

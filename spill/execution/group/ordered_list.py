@@ -61,6 +61,9 @@ class CollectInOrder(Accumulator):
         source = self._entries.bind(batch_of(self._entries.schema, [entries], len(entries)))
         return lists_of(offsets, take([source], picks).column(0))
 
+    def sorted_items(self, states: pa.RecordBatch) -> int:
+        return offsets_of(states.column(0))[2]
+
     def finish(self, states: list[pa.Array]) -> list[pa.Array]:
         (lists,) = states
         return self._whole.finish([lists_of(offsets_of(lists)[0], lists.values.field(0))])

@@ -16,6 +16,9 @@ from spill_rowformat.type_tree import BoundBatch, TypeTree
 # Builds the states of a range of groups. Beside it: the bytes of each state, if they vary.
 Reduced: TypeAlias = tuple[Callable[[int, int], list[pa.Array]], Int64s | int]
 
+# A third of what an item's key and its place in a sort take, as a row has room for three copies.
+_SORTED_ITEM_BYTES = 24
+
 
 class Groups:
     """One aggregate's states, with the group of each row."""
@@ -56,6 +59,10 @@ class Accumulator:
     def finish(self, states: list[pa.Array]) -> list[pa.Array]:
         return states
 
+    def sorted_items(self, states: pa.RecordBatch) -> int:
+        """How many it has to sort, to reduce these."""
+        return 0
+
 
 class Reducer:
     """The first aggregate carries the keys."""
@@ -78,6 +85,12 @@ class Reducer:
     def cost(self, nbytes: int, key_bytes: int, rows: int) -> int:
         """Some states and their result; their keys, twice; hashes, slots, numbers and picks."""
         return self.copies * nbytes + 2 * key_bytes + (48 + 16 * len(self._aggregates)) * rows
+
+    def weight(self, states: pa.RecordBatch) -> float:
+        """What reducing such states takes, against what copying them does."""
+        pairs = zip(self._aggregates, self._spans, strict=True)
+        items = sum(each.sorted_items(states.select(span)) for each, span in pairs)
+        return float(1 + _SORTED_ITEM_BYTES * items / states.nbytes)
 
     def describe_row(self, states: pa.RecordBatch, row: int) -> str:
         return self._describe_key(states.select(self._spans[0]).slice(row, 1))

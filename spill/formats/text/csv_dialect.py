@@ -48,7 +48,8 @@ class Dialect:
 class _Row(NamedTuple):
     line: int
     cells: list[str]
-    is_padded: bool
+    is_padded: bool | None
+    """None if only empty or quoted fields follow its delimiters."""
     is_all_quoted: bool
 
 
@@ -66,10 +67,11 @@ def find_dialect(head: bytes, is_whole: bool, options: TextOptions) -> Dialect:
     (first, *_), body = rows[titles:], rows[titles + (options.header is not False) :]
     if options.header is None:
         _check_header(first, body)
+    paddings = {row.is_padded for row in rows[titles:]} - {None}
     return Dialect(
         delimiter=delimiter,
         quote=quote,
-        has_padding=delimiter != " " and all(row.is_padded for row in rows[titles:]),
+        has_padding=paddings == {True},
         quotes_nulls=quotes_nulls,
         decimal_mark=options.decimal_mark or _decimal_mark(body, delimiter),
         names=_names(first, body, options),
@@ -98,7 +100,8 @@ def _rows(head: bytes, is_whole: bool, delimiter: str, quote: str, skipped: int)
         cells = [
             (inner[1:-1].replace(2 * quote, quote) + rest).strip() for _, inner, rest in fields
         ]
-        is_padded = len(fields) > 1 and all(spaces for spaces, _, _ in fields[1:])
+        spaced = [bool(spaces) for spaces, _, rest in fields[1:] if spaces or rest]
+        is_padded = all(spaced) if spaced else None
         rows.append(_Row(line, cells, is_padded, all(inner for _, inner, _ in fields)))
     return rows
 

@@ -11,7 +11,6 @@ _MINUS, _PLUS, _ZERO, _NINE, _LOWER_X = b"-+09x"
 _LOWER_CASE_BIT = 0x20
 _FLOAT_DIGITS = 15
 _CURRENCY = r"[$€£¥₹]"
-_GROUP_MARKS = {".": ",", ",": r"\."}
 
 
 def read_plain_numbers(text: pa.Array, data_type: pa.DataType, is_lenient: bool) -> pa.Array:
@@ -25,10 +24,17 @@ def read_plain_numbers(text: pa.Array, data_type: pa.DataType, is_lenient: bool)
 
 
 def read_numbers(
-    text: pa.Array, data_type: pa.DataType, decimal_mark: str, is_lenient: bool
+    text: pa.Array, data_type: pa.DataType, decimal_mark: str, is_grouped: bool, is_lenient: bool
 ) -> pa.Array:
+    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     if is_lenient:
-        text = _undecorated(text, _GROUP_MARKS[decimal_mark])
+        text = _undecorated(text)
+    if is_grouped or is_lenient:
+        mark = _group_mark(decimal_mark)
+        has_marks = pc.match_substring_regex(text, rf"^-?[1-9]\d?\d?({mark}\d{{3}})+([.,]\d*)?$")
+        text = pc.if_else(
+            has_marks, pc.replace_substring_regex(text, mark + r"(\d{3})", r"\1"), text
+        )
     if decimal_mark == ",":
         if pc.any(pc.match_substring_regex(text, r"^-?[1-9]\d?\d?\.\d{3}$")).as_py():
             raise ValueError("the point may mark thousands")
@@ -38,14 +44,20 @@ def read_numbers(
     return read_plain_numbers(text, data_type, is_lenient)
 
 
-def _undecorated(text: pa.Array, group_mark: str) -> pa.Array:
-    """Without a currency or marks between thousands, and with a minus in place of brackets."""
-    text = pc.replace_substring_regex(text, rf"^\+|\pZ?{_CURRENCY}\pZ?", "")
-    text = pc.replace_substring_regex(text, r"^(?:\((.*)\)|\x{2212}(.*)|(.+)-)$", r"-\1\2\3")
-    mark = rf"[{group_mark}'\pZ]"
-    is_grouped = pc.match_substring_regex(text, rf"^-?[1-9]\d?\d?({mark}\d{{3}})+([.,]\d*)?$")
-    ungrouped = pc.replace_substring_regex(text, mark + r"(\d{3})", r"\1")
-    return pc.if_else(is_grouped, ungrouped, text)
+def proves_groups(text: pa.Array, decimal_mark: str) -> bool:
+    """1,234 may be a fraction or a list. 1,234.5 can only have its thousands marked."""
+    proof = rf"{_group_mark(decimal_mark)}\d{{3}}[{decimal_mark}]\d|\d['\xa0\x{{202f}}]\d{{3}}"
+    return bool(pc.any(pc.match_substring_regex(text, proof)).as_py())
+
+
+def _group_mark(decimal_mark: str) -> str:
+    return rf"[{'.' if decimal_mark == ',' else ','}'\pZ]"
+
+
+def _undecorated(text: pa.Array) -> pa.Array:
+    """In ASCII, without a currency, and with a minus first in place of brackets."""
+    text = pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), rf"^\+| ?{_CURRENCY} ?", "")
+    return pc.replace_substring_regex(text, r"^(?:\((.*)\)|(.+)-)$", r"-\1\2")
 
 
 @kernel

@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -12,12 +12,13 @@ from spill.errors import InputError, PlanError
 from spill.formats.format import Format
 from spill.formats.text.csv_dialect import Dialect, find_dialect
 from spill.formats.text.csv_reader import split_fields
+from spill.formats.text.evidence import Evidence, Habits
 from spill.formats.text.json_paths import Shape
 from spill.formats.text.options import CSV, JSONL, NOT_UTF8, TextOptions, option
 from spill.formats.text.records import MAX_RECORD_BYTES, Marks, Records, cut_records
 from spill.formats.text.sniffing import UTF16_MARKS, text_format
 from spill.formats.text.streams import Origin, Text, open_text
-from spill.formats.text.values import Evidence, Spelling
+from spill.formats.text.values import Spelling
 from spill.io.files import InputFile, reading
 from spill_kernels import load_kernels
 from spill_rowformat.parts import child_fields, storage_of
@@ -172,12 +173,11 @@ class Survey:
         self._waiting, self._waiting_bytes = {}, 0
 
     def _spellings(self) -> dict[str, Spelling]:
-        given, day_first = self._options.schema, self._options.day_first
-        if day_first is None:
-            day_first = _proven_order(self._evidence.values())
-        spellings = {}
+        given, is_order_given = self._options.schema, self._options.day_first is not None
+        habits = Habits.of(self._evidence.values(), self._options.day_first)
+        day_first, spellings = habits.day_first, {}
         for name, evidence in self._evidence.items():
-            spelling = spellings[name] = evidence.best(day_first, self._options.day_first)
+            spelling = spellings[name] = evidence.best(habits, is_order_given)
             if len(evidence.orders) > 1 and day_first is None:
                 self.conflicts[name] = (
                     f"the dates in the column {name!r} of {str(self._first)!r} may have the day "
@@ -191,10 +191,10 @@ class Survey:
                     )
                 order = day_first if spelling.day_first is None else spelling.day_first
                 spellings[name] = Spelling(given[name], order, is_lenient=True)
-            elif evidence.lookalike:
+            elif doubt := evidence.doubt(habits):
                 warnings.warn(
                     f"the column {name!r} is read as text, though it seems to hold "
-                    f"{evidence.lookalike}: to read them, give its type with --schema (schema=)",
+                    f"{doubt}: its type can be given with --schema (schema=)",
                     stacklevel=2,
                 )
         return spellings
@@ -205,12 +205,6 @@ def mixed_formats(first: object, other: object) -> str:
         f"{str(first)!r} and {str(other)!r} are of formats that cannot be scanned together: "
         "name the files of one with a pattern, or scan them apart and concat them"
     )
-
-
-def _proven_order(columns: Iterable[Evidence]) -> bool | None:
-    """One column may settle the order of day and month for the others."""
-    proven = {order for each in columns if len(each.orders) == 1 for order in each.orders}
-    return proven.pop() if len(proven) == 1 else None
 
 
 def _head_of(text: Text) -> tuple[bytes, bool]:

@@ -1,4 +1,4 @@
-"""From a column of text to one of values, and from a sample of the text to the column's type."""
+"""From a column of text to one of values."""
 
 import contextlib
 from dataclasses import dataclass
@@ -31,6 +31,8 @@ class Spelling:
     """None if no date has a slash."""
     is_lenient: bool = False
     """Whether the type was given, so that text need not prove that it is of that type."""
+    is_grouped: bool = False
+    """Whether thousands may be marked."""
 
     def read(self, text: pa.Array, decimal_mark: str = ".") -> pa.Array:
         """Raises one of NOT_READ if a value does not fit."""
@@ -48,7 +50,7 @@ class Spelling:
         if text.null_count == len(text):
             return pa.nulls(len(text), target)
         if is_number(target):
-            return read_numbers(text, target, decimal_mark, self.is_lenient)
+            return read_numbers(text, target, decimal_mark, self.is_grouped, self.is_lenient)
         if pa.types.is_temporal(target):
             return read_times(text, target, self.day_first, self.is_lenient)
         if pa.types.is_boolean(target) and self.is_lenient:
@@ -68,71 +70,6 @@ class Spelling:
         except NOT_READ:
             return False
         return True
-
-
-TEXT = Spelling(pa.string())
-_INTEGER, _FLOAT = Spelling(pa.int64()), Spelling(pa.float64())
-_TIME_TYPES = (
-    pa.date32(),
-    *(pa.timestamp(u, zone) for zone in (None, "UTC") for u in ("us", "ns")),
-)
-_CANDIDATES = (
-    *(_INTEGER, _FLOAT, Spelling(pa.bool_())),
-    *(Spelling(each, day_first) for day_first in (None, True, False) for each in _TIME_TYPES),
-)
-_LOOKALIKES = {
-    "numbers with a currency or with marks between digits": (
-        r"[$€£¥₹,'(]|\d[.\pZ]\d{3}",
-        [(Spelling(pa.float64(), None, True), mark) for mark in ".,"],
-    ),
-    "dates with years of two digits": (
-        r"^\d\d?[-/.]\d\d[-/.]\d\d\b|^\d\d?/\d/\d\d\b",
-        [(Spelling(pa.timestamp("us"), day_first, True), ".") for day_first in (True, False)],
-    ),
-}
-
-
-class Evidence:
-    """The spellings that fit all that has been seen of a column, the narrowest first."""
-
-    def __init__(self) -> None:
-        self.spellings = list(_CANDIDATES)
-        self.has_values = False
-        self.lookalike: str | None = None
-        """What the text that ruled out the last spelling seems to be."""
-
-    def add(self, text: pa.Array, decimal_mark: str) -> None:
-        if not self.spellings or not len(text := without_null_words(text).drop_null().unique()):
-            return
-        self.has_values = True
-        self.spellings = [each for each in self.spellings if each.fits(text, decimal_mark)]
-        if not self.spellings:
-            self.lookalike = _lookalike(text)
-
-    @property
-    def orders(self) -> set[bool | None]:
-        """The values of `day_first` that fit, if it takes one."""
-        orders = {each.day_first for each in self.spellings}
-        return set() if None in orders else orders
-
-    def best(self, likely_order: bool | None, given_order: bool | None) -> Spelling:
-        """Its own dates' order beats that of other columns, and not that which was given."""
-        if not self.has_values or not self.spellings:
-            return TEXT
-        first = self.spellings[0]
-        if not pa.types.is_temporal(first.type):
-            return first
-        is_proven = len(self.orders) == 1 and given_order is None
-        return first if is_proven else Spelling(first.type, likely_order)
-
-
-def _lookalike(text: pa.Array) -> str | None:
-    for description, (pattern, spellings) in _LOOKALIKES.items():
-        if any(each.fits(text, mark) for each, mark in spellings) and (
-            pc.any(pc.match_substring_regex(text, pattern)).as_py()
-        ):
-            return description
-    return None
 
 
 def without_null_words(text: pa.Array) -> pa.Array:

@@ -57,6 +57,9 @@ SAVED = {
     "tabs": saved(delimiter="\t"),
     "pipes": saved(delimiter="|"),
     "decimal commas": saved(lambda number: str(number).replace(".", ","), delimiter=";"),
+    "thousands": saved("{:,}".format),
+    "spaced thousands": saved(lambda n: f"{n:_}".translate({95: "\xa0", 46: ","}), delimiter=";"),
+    "minus signs": CLEAN.replace("-2.25", "\N{MINUS SIGN}2.25"),
     "semicolons": saved(delimiter=";"),
     "stated delimiter": "sep=;\n" + saved(delimiter=";"),
     "all quoted": saved(quoting=csv.QUOTE_ALL),
@@ -66,6 +69,9 @@ SAVED = {
     "empty rows": CLEAN.replace("true\n", "true\n\n,,,,\n  \n"),
     "closing delimiters": saved(lineterminator=",\r\n"),
     "spaces": CLEAN.replace(",", ", ").replace("Bo,  ", "Bo, "),
+    "spaces, but for quotes": CLEAN.replace(",", ", ")
+    .replace("Bo,  ", "Bo, ")
+    .replace(', "', ',"'),
     "null words": CLEAN.replace("3,,,,", "3,,NA,N/A,null"),
     "day first": dated("%d/%m/%Y"),
     "month first": dated("%m/%d/%Y"),
@@ -133,6 +139,19 @@ def test_dates_that_could_be_either_way_round_are_not_guessed(read, tmp_path):
     assert read(text, day_first=True)["day"][0].as_py() == dt.date(2024, 2, 1)
     assert read(text, day_first=False)["day"][0].as_py() == dt.date(2024, 1, 2)
     assert read("a,day\n31/01/2024,01/02/2024\n")["day"][0].as_py() == dt.date(2024, 2, 1)
+
+
+def test_marks_between_digits_are_read_only_where_a_value_proves_what_they_are(read):
+    assert read('a,b\n"1,200","1,234.5"\n').to_pylist() == [{"a": 1200, "b": 1234.5}]
+    for text in ('a,b\n"1,200",x\n', "a;b\n1.200;x\n"):
+        with pytest.warns(UserWarning, match="'a' is read as text"):
+            assert read(text)["a"].type == pa.string()
+    assert read("a;b\n1.200;x\n", decimal_mark=".")["a"].to_pylist() == [1.2]
+
+
+def test_the_value_that_makes_numbers_text_is_named(read):
+    with pytest.warns(UserWarning, match="but for values such as '#DIV/0!'"):
+        assert read("a\n1\n2\n3\n#DIV/0!\n")["a"].type == pa.string()
 
 
 def test_decorated_numbers_are_text_until_their_type_is_given(read):
