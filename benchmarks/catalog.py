@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 TPC_H = "lineitem", "orders"
+_FROM_RAW_FILES = "convert", "corpus", "recommender"
 _ROOMY_BYTES = 8_000_000_000
 
 
@@ -19,10 +20,16 @@ class Job:
 
     @property
     def name(self) -> str:
-        name = "pipeline" if self.operation == "pipeline" else f"{self.operation}-{self.tables[0]}"
+        is_alone = self.operation == "pipeline" or self.is_raw
+        name = self.operation if is_alone else f"{self.operation}-{self.tables[0]}"
         name += f"@{self.limit_bytes // 10**9}GB" if self.limit_bytes else ""
         name += "-cold" * self.is_cold
         return name if self.suffix == ".parquet" else name + self.suffix
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether it is one of `raw_jobs`, whose peers are DuckDB and Polars."""
+        return self.operation in _FROM_RAW_FILES
 
     @property
     def has_peers(self) -> bool:
@@ -31,7 +38,7 @@ class Job:
 
     @property
     def has_wide_rows(self) -> bool:
-        return self.tables[0] not in ("flat", *TPC_H)
+        return self.tables[0] not in ("flat", "records", *TPC_H)
 
     @property
     def sort_keys(self) -> list[str]:
@@ -61,6 +68,9 @@ JOBS = {
         Job("distinct", ("embeddings",)),
         Job("distinct", ("nested",)),
         Job("group", ("flat",)),
+        Job("convert", ("records",)),
+        Job("corpus", ("pages", "vocabulary")),
+        Job("recommender", ("events", "labels", "features")),
         Job("copy", ("embeddings",)),
         Job("sort", ("embeddings",), is_cold=True),
         Job("pipeline", ("nested", "embeddings"), ".arrow"),

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchmarks import raw_jobs
 from benchmarks.catalog import JOBS, Job
 
 # Each peer is tried with all of its settings, and the best one counts.
@@ -23,6 +24,7 @@ SETTINGS = {
     "chdb": ["quarter", "half"],
 }
 PEERS = "duckdb", "polars", "datafusion", "chdb"
+WITHOUT_RAW_JOBS = "datafusion", "chdb"
 # With their default of over 100,000 rows, one row group of wide rows is larger than the limit.
 _WIDE_ROW_GROUP = 8192
 
@@ -60,7 +62,7 @@ def run_spill(setting: str, job: Job, limit: int, output: Path, inputs: list[str
     import spill
     from spill.cli.run import run
 
-    plan = spill.scan(inputs[0])
+    plan = raw_jobs.in_spill(job.operation, inputs) if job.is_raw else spill.scan(inputs[0])
     match job.operation:
         case "sort":
             plan = plan.sort(*job.sort_keys)
@@ -74,7 +76,10 @@ def run_spill(setting: str, job: Job, limit: int, output: Path, inputs: list[str
             plan = plan.distinct(on="key")
         case "group":
             plan = plan.group_by("user").aggregate(n="count", total=("sum", "quantity"))
-    options: dict[str, Any] = {"lazy": setting, "unordered": job.operation in ("group", "join")}
+    options: dict[str, Any] = {"lazy": setting}
+    options["unordered"] = job.operation in ("group", "join", "recommender")
+    if key := raw_jobs.FOLDER_KEYS.get(job.operation):
+        options["partition_by"] = [key]
     options |= {"spill_dir": output.parent, "threads": int(os.environ.get("THREADS", 0)) or None}
     options |= {"compression": job.compression} if job.suffix == ".parquet" else {}
     run(plan, output=str(output), memory=limit, stats=f"{output}.json", quiet=True, **options)
@@ -90,12 +95,18 @@ def run_duckdb(setting: str, job: Job, limit: int, output: Path, inputs: list[st
         "temp_directory": str(output.parent / "duckdb"),
     }
     connection = duckdb.connect(config=config)
-    for name, path in zip("ab", inputs, strict=False):
-        connection.read_parquet(path).create_view(name)
+    if job.is_raw:
+        query = raw_jobs.in_duckdb(connection, job.operation, inputs)
+    else:
+        query = _query(_SQL, job)
+        for name, path in zip("ab", inputs, strict=False):
+            connection.read_parquet(path).create_view(name)
     options = f"FORMAT parquet, COMPRESSION {job.compression}"
     options += ", COMPRESSION_LEVEL 1" * (job.compression == "zstd")
     options += f", ROW_GROUP_SIZE {_WIDE_ROW_GROUP}" * job.has_wide_rows
-    connection.execute(f"COPY ({_query(_SQL, job)}) TO ? ({options})", [str(output)])
+    if key := raw_jobs.FOLDER_KEYS.get(job.operation):
+        options += f", PARTITION_BY {key}"
+    connection.execute(f"COPY ({query}) TO ? ({options})", [str(output)])
 
 
 def run_polars(setting: str, job: Job, limit: int, output: Path, inputs: list[str]) -> None:
@@ -105,7 +116,7 @@ def run_polars(setting: str, job: Job, limit: int, output: Path, inputs: list[st
     )
     import polars as pl
 
-    frame = pl.scan_parquet(inputs[0])
+    frame = raw_jobs.in_polars(job.operation, inputs) if job.is_raw else pl.scan_parquet(inputs[0])
     match job.operation:
         case "sort":
             frame = frame.sort(job.sort_keys)
@@ -123,8 +134,9 @@ def run_polars(setting: str, job: Job, limit: int, output: Path, inputs: list[st
             frame = frame.group_by("user").agg(n=pl.len(), total=pl.col("quantity").sum())
     rows = _WIDE_ROW_GROUP if job.has_wide_rows else None
     level = 1 if job.compression == "zstd" else None  # As spill's, and faster than the default.
+    key = raw_jobs.FOLDER_KEYS.get(job.operation)
     frame.sink_parquet(
-        output,
+        pl.PartitionBy(output, key=key, include_key=False) if key else output,
         compression=job.compression,
         compression_level=level,
         row_group_size=rows,

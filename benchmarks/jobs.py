@@ -1,4 +1,4 @@
-"""Whole jobs, Parquet to Parquet, in spill and in its peers under the same memory limit."""
+"""Whole jobs, from files to files, in spill and in its peers under the same memory limit."""
 
 import argparse
 import functools
@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,8 +16,10 @@ from pathlib import Path
 import spill
 from benchmarks import chart, targets, workloads
 from benchmarks.catalog import JOBS, TPC_H, Job
-from benchmarks.engines import PEERS, SETTINGS
+from benchmarks.engines import PEERS, SETTINGS, WITHOUT_RAW_JOBS
 from benchmarks.journal import Entry, Journal
+from benchmarks.raw_data import RAW_DATA
+from benchmarks.raw_jobs import ExpectedOfRawJob
 from benchmarks.report import print_header, print_row, print_setting
 from benchmarks.verify import Expected, default_parquet_bytes
 from spill_kernels import load_kernels
@@ -27,11 +30,15 @@ _BEATEN = "is slower"
 
 
 def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parquet") -> Path:
+    write_raw, suffix = RAW_DATA.get(name, (None, suffix))
     path = folder / f"{name}-{gigabytes:g}GB{suffix}"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_stem("unfinished")
-        if suffix == ".spill":
+        unfinished = folder / f"unfinished{suffix}"
+        if write_raw:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            write_raw(unfinished, gigabytes)
+        elif suffix == ".spill":
             parquet = table_path(folder, name, gigabytes)
             spill.scan(parquet).write(unfinished, memory="512MB", overwrite=True)
         elif name == "vectors":  # The embeddings with a fixed size, as Polars writes them.
@@ -54,7 +61,7 @@ def run_once(
     entry: Entry,
     job: Job,
     inputs: list[Path],
-    expected: Callable[[], Expected],
+    expected: Callable[[], Expected | ExpectedOfRawJob],
     options: argparse.Namespace,
     seconds_to_beat: float,
 ) -> None:
@@ -69,7 +76,7 @@ def run_once(
             *inputs,
         )
         os.sync()  # Nobody pays for the writes of the run before, nor for what it pushed out.
-        for path in inputs:
+        for path in (file for each in inputs for file in [*each.glob("*")] or [each]):
             with path.open("rb") as file:
                 while not job.is_cold and file.read(1 << 24):
                     pass
@@ -89,7 +96,7 @@ def run_once(
             entry.failure = f"output {problem}"
         elif (stats := Path(f"{output}.json")).exists():
             entry.stats = json.loads(stats.read_text())
-            if not entry.runs and job.has_peers and entry.engine == "spill":
+            if not entry.runs and job.has_peers and entry.engine == "spill" and output.is_file():
                 entry.size_ratio = output.stat().st_size / default_parquet_bytes(
                     output, job.compression
                 )
@@ -117,7 +124,9 @@ def take_turns(
 
 def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
     inputs = [table_path(options.data, name, options.gigabytes, job.suffix) for name in job.tables]
-    expected = functools.cache(lambda: Expected(job, inputs))
+    expected = functools.cache(
+        lambda: ExpectedOfRawJob(job.operation, inputs) if job.is_raw else Expected(job, inputs)
+    )
     reused = SETTINGS if options.resume else PEERS if options.saved_peers else ()
     journal = Journal(options.data / "runs.json", reused)
     conditions = f"{job.name}, {options.gigabytes:g} GB in {job.limit_bytes or options.memory}"
@@ -126,6 +135,7 @@ def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
     contenders = {
         engine: [journal.entry(conditions, engine, setting) for setting in SETTINGS[engine]]
         for engine in (options.engines if job.has_peers else ours)
+        if not (job.is_raw and engine in WITHOUT_RAW_JOBS)
     }
 
     def run(entry: Entry) -> None:

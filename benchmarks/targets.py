@@ -17,6 +17,7 @@ from spill_stress.measure import measure
 Row = tuple[str, str, str, str]
 
 _AGAINST_PEERS = {
+    **dict.fromkeys(["convert", "corpus", "recommender"], 1),
     "sort-embeddings": 3,
     "sort-vectors": 2,
     "sort-nested": 2.75,

@@ -91,7 +91,7 @@ def flat(rng: Rng, rows: int) -> dict[str, pa.Array]:
 
 
 @functools.cache
-def _vocabulary() -> pa.Array:
+def vocabulary() -> pa.Array:
     rng = np.random.default_rng(0)
     offsets = _offsets(rng.integers(2, 11, 50_000))
     letters = rng.integers(ord("a"), ord("z") + 1, offsets[-1].as_py(), np.uint8)
@@ -101,7 +101,7 @@ def _vocabulary() -> pa.Array:
 def text(rng: Rng, rows: int) -> dict[str, pa.Array]:
     """Documents of a few hundred words, some far longer, with a natural language's frequencies."""
     lengths = rng.lognormal(5.3, 0.8, rows).astype(np.int64) + 1
-    words = _vocabulary().take((50_000 ** rng.random(int(lengths.sum()))).astype(np.int64))
+    words = vocabulary().take((50_000 ** rng.random(int(lengths.sum()))).astype(np.int64))
     documents = pc.binary_join(pa.ListArray.from_arrays(_offsets(lengths), words), " ")
     return {"source": _words(rng, rows), "text": documents}
 

@@ -1,6 +1,9 @@
 """The benchmark's own checks, at a size where its times mean nothing."""
 
 import argparse
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -8,6 +11,7 @@ import pytest
 
 from benchmarks import jobs
 from benchmarks.catalog import JOBS
+from benchmarks.raw_jobs import ExpectedOfRawJob
 from benchmarks.verify import Expected
 from spill_stress.measure import Measurement
 
@@ -85,3 +89,16 @@ def test_a_peer_fails_only_when_every_setting_has(steady_fails, failure, runs):
     best = jobs.take_turns({"peer": [steady, flaky]}, 3, run)["peer"]
     assert flaky.failure
     assert (best.failure, len(steady.runs)) == (failure, runs)
+
+
+@pytest.mark.parametrize("name", ["corpus", "recommender"])
+def test_an_example_gives_what_duckdb_does(name, tmp_path):
+    inputs = [jobs.table_path(tmp_path, table, 0.004) for table in JOBS[name].tables]
+    script = {"corpus": "text_corpus", "recommender": "recommender"}[name]
+    command = [sys.executable, "-m", f"examples.{script}", *inputs, output := tmp_path / "out"]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[1])
+    expected = ExpectedOfRawJob(name, inputs)
+    assert expected.problem_with(output) is None
+    file = next(output.glob("*/*.parquet"))
+    pq.write_table(pq.ParquetFile(file).read()[1:], file)
+    assert expected.problem_with(output) == "has wrong rows"

@@ -62,18 +62,20 @@ class Partition(Operator):
 class PartitionByValue(Operator):
     """Its source's batches end with the keys, and so do its own, though its schema does not."""
 
-    fills_parts = True
-
-    def __init__(self, source: Operator, keys: PlainSchema) -> None:
+    def __init__(self, source: Operator, keys: PlainSchema, is_grouped: bool) -> None:
         self._keys, count = keys, len(source.schema) - len(keys.original)
         self._places = range(count, len(source.schema))
-        ordered = Sort(source, [(place, False) for place in self._places], name="partition")
-        super().__init__(schema_at(source.schema, range(count)), ordered)
+        if not is_grouped:
+            source = Sort(source, [(place, False) for place in self._places], name="partition")
+        super().__init__(schema_at(source.schema, range(count)), source)
+        self.fills_parts = source.fills_parts
 
     def tasks(self) -> Tasks:
         return self.inputs[0].tasks()
 
     def by_partition(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
+        if not len(batch):
+            return
         plain = with_schema(self._keys.plain, batch.select(self._places))
         keys = list(map(_comparable, self._keys.from_plain(plain).columns))
         stops = np.unique(np.concatenate([pc.run_end_encode(key).run_ends for key in keys]))

@@ -106,6 +106,10 @@ class PartitionByValue(Node):
         kept = (key for key in self.input.order if key.column not in self.keys)
         return [key._replace(column=self.columns.index(key.column)) for key in kept]
 
+    @property
+    def is_grouped_already(self) -> bool:
+        return {key.column for key in self.input.order[: len(self.keys)]} == set(self.keys)
+
     def describe(self) -> str:
         return f"partition by the values of {listed(self.input.schema, self.keys)}"
 

@@ -285,12 +285,16 @@ class Lowering:
         return plan
 
     def _partition_by_value(self, node: PartitionByValue, readers: Readers) -> PartialPlan:
-        plan = self._held(node, readers, "partition")
+        if is_grouped := node.is_grouped_already:
+            plan = self.in_order(node.input, _readers_below(node, readers))
+            plan.fetch(plan.columns)
+        else:
+            plan = self._held(node, readers, "partition")
         plan.read(node.keys, "partition")
         keys = [plan.columns[key] for key in node.keys]
         plan.arrange([*(others := [slot for slot in plan.slots if slot not in keys]), *keys])
         schema = PlainSchema(schema_at(node.input.schema, node.keys), [k.converter for k in keys])
-        plan.add(partition.PartitionByValue(plan.operator, schema), node.describe())
+        plan.add(partition.PartitionByValue(plan.operator, schema, is_grouped), node.describe())
         plan.slots, plan.columns = others, [plan.columns[column] for column in node.columns]
         return plan
 

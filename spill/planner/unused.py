@@ -7,11 +7,12 @@ from spill.logical.computing import Extension
 from spill.logical.concat import Concat
 from spill.logical.exploding import Explode
 from spill.logical.grouping import Aggregate
+from spill.logical.names import SortKey
 from spill.logical.node import Node, Places
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project
 from spill.logical.scan import Scan
-from spill.logical.spreading import Exchange, Number
+from spill.logical.spreading import Exchange, Number, PartitionByValue
 from spill_rowformat.parts import schema_at
 
 
@@ -20,7 +21,19 @@ def drop_needless_sorts(node: Node) -> Node:
     match node:
         case Sort(keys=keys, limit=None) if list(keys) == list(node.input.order[: len(keys)]):
             return node.input
+        case PartitionByValue(input=Sort(limit=None) | Shuffle(limit=None) as before):
+            return node.over(_by_keys_first(before, node.keys))
     return node
+
+
+def _by_keys_first(node: Sort | Shuffle, keys: Sequence[int]) -> Node:
+    """One sort then does for both the partitions and the order within them."""
+    first = [SortKey(key, False) for key in keys]
+    if isinstance(node, Sort):
+        return replace(node, keys=[*first, *(key for key in node.keys if key.column not in keys)])
+    count = len(node.schema)
+    ranked = Sort((Number((node.input,), node.seed),), [*first, SortKey(count, False)])
+    return Project.of(ranked, range(count))
 
 
 def without_reordering(node: Node) -> Node:

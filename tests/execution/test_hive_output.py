@@ -116,3 +116,23 @@ def test_keys_that_cannot_name_folders(by, message, tmp_path):
     with pytest.raises((spill.PlanError, spill.OutputError), match=message):
         spill.scan(table).write(tmp_path / "out", partition_by=by)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("step", ["shuffle", "sort"])
+def test_one_sort_serves_both_the_folders_and_the_order_in_them(step, tmp_path, manager):
+    rng, count = np.random.default_rng(0), 200_000
+    table = pa.table(
+        {
+            "x": rng.integers(999, size=count),
+            "id": np.arange(count),
+            "k": rng.integers(3, size=count),
+        }
+    )
+    plan = (
+        spill.scan(table).shuffle(seed=1) if step == "shuffle" else spill.scan(table).sort("x", "k")
+    )
+    stats = plan.write(
+        tmp_path / "out", partition_by="k", memory=manager("4MB"), spill_codec="none"
+    )
+    assert 0.5 < stats.spilled_bytes / table.nbytes < 1.6
+    assert collect(spill.scan(tmp_path / "out")) == collect(plan).sort_by("k")
