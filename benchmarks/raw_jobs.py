@@ -105,7 +105,7 @@ class ExpectedOfRawJob:
 
     def _digest_of(self, rows: Any) -> tuple[int, int]:
         compared = rows.project(_COMPARED[self._operation])
-        return compared.query("c", "SELECT count(*), sum(hash(c)) FROM c").fetchone()
+        return compared.query("c", "SELECT count(*), sum(hash(c)) FROM c").fetchall()[0]
 
     def problem_with(self, output: Path, keeps_nulls: bool = True) -> str | None:
         files = f"{output}/*/*.parquet" if output.is_dir() else str(output)
@@ -115,7 +115,7 @@ class ExpectedOfRawJob:
         if self._operation != "corpus":
             return None
         on_both_sides = "SELECT url FROM r GROUP BY url HAVING count(DISTINCT split) > 1"
-        if rows.query("r", on_both_sides).fetchone():
+        if rows.query("r", on_both_sides).fetchall():
             return "has a URL on both sides of its split"
         ids = rows.filter("split = 'train'").project("id").fetchnumpy()["id"]
         return None if 0.45 < (ids[1:] > ids[:-1]).mean() < 0.55 else "is not shuffled"
