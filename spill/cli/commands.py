@@ -249,11 +249,11 @@ def head(
 
 
 @spill.command()
-@click.argument("path")
+@click.argument("file", metavar="PATH")
 @click.option("--blocks", is_flag=True, help="List every block of a file.")
 @click.option("--verify", is_flag=True, help="Check every checksum, and decode every row.")
 @options.scanning
-def inspect(path: str, blocks: bool, verify: bool, **settings: Any) -> None:
+def inspect(file: str, blocks: bool, verify: bool, **settings: Any) -> None:
     """Show the schema and sizes of a file or a folder, and a file's blocks and codecs.
 
     \b
@@ -263,8 +263,8 @@ def inspect(path: str, blocks: bool, verify: bool, **settings: Any) -> None:
     """
     from spill.cli.inspect import inspect
 
-    (plan,) = scan_each([[path]], settings)
-    for line in inspect(plan, path, list_blocks=blocks, verify=verify):
+    (plan,) = scan_each([[file]], settings)
+    for line in inspect(plan, file, list_blocks=blocks, verify=verify):
         click.echo(line)
 
 

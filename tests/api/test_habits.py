@@ -33,7 +33,7 @@ def test_help_and_version_import_nothing_heavy(package, argument):
 @pytest.mark.parametrize("group", [commands.spill, cli.stress])
 def test_each_command_has_an_example(group):
     for name, command in group.commands.items():
-        assert f" {name} " in command.help.partition("Example:")[2]
+        assert f" {name} " in command.help.partition("Example")[2]
 
 
 def test_did_you_mean():

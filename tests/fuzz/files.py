@@ -124,7 +124,7 @@ def _with_fewer_faults(sound, damaged):
 
 def _check_inspection(path, is_readable):
     try:
-        list(inspect(str(path), list_blocks=True, verify=True))
+        list(inspect(spill.scan(path), str(path), list_blocks=True, verify=True))
     except (spill.InputError, spill.CorruptDataError):
         # A .spill file has checksums even on the bytes that a read does not need.
         assert not is_readable or path.suffix == ".spill"
