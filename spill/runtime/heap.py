@@ -65,7 +65,12 @@ class HeapWatch:
             self._in_use_bytes = system.resident_bytes()
 
 
+def has_arenas() -> bool:
+    """Whether Arrow's compute functions allocate elsewhere than on the C library's heap."""
+    return bool(pa.default_memory_pool().backend_name != "system")
+
+
 def release_free_memory() -> None:
-    if (pool := pa.default_memory_pool()).backend_name != "system":
-        pool.release_unused()
+    if has_arenas():
+        pa.default_memory_pool().release_unused()
     system.release_free_heap()

@@ -54,7 +54,6 @@ class Job:
         self._cleanup = contextlib.ExitStack()
         self._counters: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
-        self.threads = options.threads or system.usable_cores()
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
         self._input_checks: set[Callable[[], None]] = set()
         self._is_admitted = False
@@ -78,10 +77,11 @@ class Job:
         self._cleanup.callback(account.close)
 
         share = options.share or job_share(manager.limit_bytes, account.obtainable_bytes)
+        threads = options.threads or system.usable_cores()
         self.policy = policy = Policy(
-            lambda: int(share * manager.limit_bytes), self.threads, holders, scans, columns
+            lambda: int(share * manager.limit_bytes), threads, holders, scans, columns
         )
-        self.batch_bytes = policy.batch_bytes
+        self.batch_bytes, self.threads = policy.batch_bytes, policy.threads
         self.heap = HeapWatch(
             lambda: outside_bytes + manager.limit_bytes, policy.slack_bytes, self.threads, columns
         )

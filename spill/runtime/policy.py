@@ -7,11 +7,16 @@ Operators state what they need in bytes or in batches, and ask this module for a
 
 from collections.abc import Callable
 
+from spill.runtime.heap import has_arenas
+
 # Pages of Arrow's code that a job touches for the first time, thread stacks and Python's objects.
 LIBRARY_BYTES = 24_000_000
 
 # Freed memory stays resident until the allocator returns it.
 _SLACK_SHARE, _MAX_SLACK_BYTES = 0.1, 256_000_000
+# Arrow's own allocators keep this much for each thread that computes on more than small batches,
+# and only that thread can give it back. All but the first two must fit in the slack's share.
+_ARENA_BYTES, _SMALL_BATCH_BYTES, _UNCOUNTED_ARENAS = 5_000_000, 64_000, 2
 # A job that arrives while others hold most of a budget waits for this much, rather than crawling.
 _LEAST_JOB_SHARE = 1 / 3
 
@@ -98,10 +103,13 @@ class Policy:
         self, share: Callable[[], int], threads: int, holders: int, scans: int, columns: int
     ) -> None:
         """`share` tells the bytes that the job may plan with. They follow the limit."""
-        self._share, self._threads, self._holders, self._scans = share, threads, holders, scans
+        self._share, self.threads, self._holders, self._scans = share, threads, holders, scans
         self._batches = _BATCHES + _BATCHES_PER_HOLDER * holders
         self._columns = columns
         self.batch_bytes = batch_bytes = self._batch_bytes_of(share())
+        if has_arenas() and batch_bytes > _SMALL_BATCH_BYTES:
+            arenas = _UNCOUNTED_ARENAS + int(_SLACK_SHARE * share()) // _ARENA_BYTES
+            self.threads = min(threads, arenas)
         self.slack_bytes = min(int(_SLACK_SHARE * share()), _MAX_SLACK_BYTES)
         self._task_batches = _LEAST_TASK_BATCHES + _LEAST_TASK_BATCHES_PER_HOLDER * holders
         self.least_task_bytes = self._task_batches * batch_bytes
@@ -178,7 +186,7 @@ class Policy:
         fixed_bytes = self._scratch_bytes + self.dictionary_bytes()
         shared_bytes, alone_bytes = (
             int((room_bytes / threads - fixed_bytes) / _COPIES_OF_A_PART)
-            for threads in (self._threads, 1)
+            for threads in (self.threads, 1)
         )
         # A part that is smaller than its columns' overhead costs more than another thread gains.
         worthwhile_bytes = min(self._column_bytes, alone_bytes)
@@ -198,7 +206,7 @@ class Policy:
 
     def task_bytes(self, room_bytes: int) -> int:
         """What a task may take to hold a whole bucket. A larger one is divided again."""
-        fitting_bytes = room_bytes // min(self._threads, 2)
+        fitting_bytes = room_bytes // min(self.threads, 2)
         return _within(fitting_bytes, *(n * self.batch_bytes for n in _TASK_BATCHES_RANGE))
 
     def row_room_bytes(self, row_bytes: int) -> int:

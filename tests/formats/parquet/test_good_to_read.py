@@ -193,7 +193,11 @@ def test_a_higher_level_compresses_more(suffix, tmp_path):
     [
         ("t.parquet", {"compression_level": 3}, "'snappy' has no levels"),
         ("t.parquet", {"compression": "gzip", "compression_level": 10}, "go from 1 to 9"),
-        ("t.spill", {"compression": "zstd", "compression_level": 3}, "only Parquet, Arrow and text"),
+        (
+            "t.spill",
+            {"compression": "zstd", "compression_level": 3},
+            "only Parquet, Arrow and text",
+        ),
         ("t.arrow", {"row_group_size": 3}, "only a Parquet output"),
         ("t.parquet", {"row_group_size": 0}, "at least 1"),
     ],
