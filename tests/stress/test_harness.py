@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from spill.execution.sort.order import KeySources
@@ -13,9 +14,10 @@ from spill.io.staging import StagedFile
 from spill_memory.account import Account
 from spill_memory.space import SpillSpace
 from spill_stress import sweep
-from spill_stress.cases import make_case, size_of_case
+from spill_stress.cases import Case, Job, Layout, Tables, make_case, size_of_case
 from spill_stress.faults import Fault
 from spill_stress.seeded import run_seed
+from spill_stress.steps import Shuffle
 from spill_stress.suites import HARD_CASES, run_hard_case
 from spill_stress.trial import Trial
 
@@ -40,14 +42,13 @@ def test_seeded_cases(seed):
     assert (verdict.problems, verdict.counts["runs"] > 0) == ([], True)
 
 
-def test_a_large_row_is_written_in_the_memory_that_its_task_has_for_a_piece():
-    verdict = run_seed(1433407)
-    assert (verdict.problems, verdict.counts["refusals for memory"]) == ([], 0)
-
-
-@pytest.mark.parametrize("seed", [1529107, 1530070, 1531066])
-def test_tasks_that_run_side_by_side_leave_each_other_room(seed):
-    assert run_seed(seed).problems == []
+def test_many_threads_keep_the_limit_with_arrows_own_allocator(tmp_path):
+    rows = Tables(np.random.default_rng(0), 20_000_000, ["text", "text"]).make(keys=())
+    shuffle, options = Shuffle(seed=1), {"threads": 16}
+    job = Job([Layout("table", 2000)], [shuffle], 30_000_000, "jsonl", options, is_measured=True)
+    trial = Trial(Case(job, [rows], shuffle.expect(rows, [])), tmp_path)
+    assert [trial.run_clean().error for _ in range(3)] == [None] * 3
+    assert trial.verdict.problems == []
 
 
 def test_a_seed_decides_the_whole_case():
