@@ -13,8 +13,7 @@ _CLEAN = """
 _SQL = {
     "convert": "FROM read_ndjson($a)",
     "corpus": f"""
-        SELECT id, url,
-            [coalesce(enum_code(try_cast(w AS word)), 0)::INT FOR w IN split(text, ' ')] AS tokens,
+        SELECT id, url, tokenize(text) AS tokens,
             CASE WHEN hash(url) % 100 = 0 THEN 'valid' ELSE 'train' END AS split
         FROM ({_CLEAN}) ORDER BY random()
     """,
@@ -55,8 +54,17 @@ def in_duckdb(connection: Any, operation: str, inputs: list[str]) -> str:
     if operation == "corpus":
         import pyarrow as pa
 
-        connection.register("known", pa.table({"w": Path(inputs[1]).read_text().split()}))
-        connection.execute("CREATE TYPE word AS ENUM (FROM known)")
+        from examples.text_corpus import token_ids
+
+        # A join of the words is three times as slow as this, and a cast to an enum far slower.
+        known = pa.array(Path(inputs[1]).read_text().split())
+        connection.create_function(
+            "tokenize",
+            lambda texts: token_ids(texts.combine_chunks(), known),
+            [str],
+            "INT[]",
+            type="arrow",
+        )
     return query
 
 

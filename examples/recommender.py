@@ -27,5 +27,5 @@ def training_rows(events: str, labels: str, features: str) -> spill.Plan:
 
 if __name__ == "__main__":
     *inputs, output = sys.argv[1:]
-    stats = training_rows(*inputs).write(output, partition_by="day", memory="350MB", ordered=False)
+    stats = training_rows(*inputs).write(output, partition_by="day", memory="300MB", ordered=False)
     print(f"{stats.rows:,} rows in {len(stats.files)} days")

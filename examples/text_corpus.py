@@ -12,14 +12,17 @@ import pyarrow.compute as pc
 import spill
 
 
+def token_ids(texts: pa.Array, known: pa.Array) -> pa.Array:
+    """Each word's line in the vocabulary, or 0. Any tokenizer can take its place."""
+    words = pc.split_pattern(texts, " ")
+    return pa.ListArray.from_arrays(words.offsets, pc.index_in(words.values, known).fill_null(0))
+
+
 def corpus(pages: str, vocabulary: str) -> spill.Plan:
     known = pa.array(Path(vocabulary).read_text().split())
 
     def tokenize(batch: pa.RecordBatch) -> dict[str, pa.Array]:
-        """Each word's line in the vocabulary, or 0. Any tokenizer can take its place."""
-        words = pc.split_pattern(batch["text"], " ")
-        numbers = pc.index_in(words.values, known).fill_null(0)
-        return {"tokens": pa.ListArray.from_arrays(words.offsets, numbers)}
+        return {"tokens": token_ids(batch["text"], known)}
 
     return (
         spill.scan(pages)
@@ -37,5 +40,5 @@ def corpus(pages: str, vocabulary: str) -> spill.Plan:
 if __name__ == "__main__":
     pages, vocabulary, output = sys.argv[1:]
     plan = corpus(pages, vocabulary)
-    stats = plan.write(output, partition_by="split", max_file_size="256MB", memory="350MB")
+    stats = plan.write(output, partition_by="split", max_file_size="256MB", memory="300MB")
     print(f"{stats.rows:,} documents in {len(stats.files)} shards")
