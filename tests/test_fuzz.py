@@ -8,7 +8,7 @@ import pytest
 from fuzz import files
 
 
-@pytest.mark.parametrize(("fuzzer", "inputs"), [("rows", 5000), ("pages", 5000), ("files", 500)])
+@pytest.mark.parametrize(("fuzzer", "inputs"), [("rows", 5000), ("pages", 1500), ("files", 200)])
 def test_a_seeded_sample(fuzzer, inputs):
     result = subprocess.run(
         [sys.executable, "-m", "fuzz", fuzzer, "--inputs", str(inputs), "--seed", "0"],

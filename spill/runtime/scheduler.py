@@ -44,6 +44,7 @@ class _Attempt:
     """Results, each with what has been charged for it."""
     charged_bytes: int = 0
     room_bytes: int = 0
+    room_purpose: str = ""
     thread: int | None = None
     is_granted: bool = False
     is_done: bool = False
@@ -124,7 +125,7 @@ class Scheduler:
                 attempt.charged_bytes -= idle_bytes
                 self._ledger.release(attempt.stream, idle_bytes)
             self._insist(attempt, more_bytes + idle_bytes, purpose)
-            attempt.room_bytes = nbytes
+            attempt.room_bytes, attempt.room_purpose = nbytes, purpose
         return more_bytes > 0
 
     @contextlib.contextmanager
@@ -367,6 +368,8 @@ class Scheduler:
 
     def _insist(self, attempt: _Attempt, nbytes: int, purpose: str) -> None:
         if not self._ledger.try_take(nbytes):
+            if (own := self._drivers_own).room_bytes > nbytes and own.room_purpose != purpose:
+                purpose = f"{purpose}, beside {own.room_purpose},"  # That is the greater cause.
             try:
                 self.persist(functools.partial(self._ledger.insist, nbytes, purpose))
             except MemoryLimitError as error:

@@ -49,8 +49,10 @@ def client():
         "dashboard_address": "127.0.0.1:0",
         "silence_logs": logging.CRITICAL,
     }
+    # By default, a worker that is away 15 seconds after any of its restarts is closed for good.
+    timeouts = {"comm.timeouts.connect": "2s", "deploy.lost-worker-timeout": "1h"}
     with (
-        dask.config.set({"distributed.comm.timeouts.connect": "2s"}),
+        dask.config.set({f"distributed.{name}": value for name, value in timeouts.items()}),
         distributed.LocalCluster(2, threads_per_worker=1, memory_limit=0, **options) as cluster,
         distributed.Client(cluster) as client,
     ):
@@ -227,7 +229,7 @@ def test_the_command_keeps_each_worker_inside_its_limit(client, tmp_path):
 @pytest.mark.sampled(2)
 def test_a_worker_killed_in_mid_exchange(tries, client, inputs, tmp_path, monkeypatch):
     """It dies holding blocks, once all have been mapped and before the others have fetched them."""
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=60)
     processes, mapped = client.run(os.getpid), driver._Driver._results
 
     def mapped_then_killed(*arguments):
@@ -249,7 +251,7 @@ def test_a_worker_killed_in_mid_exchange(tries, client, inputs, tmp_path, monkey
         assert sorted(os.listdir(tmp_path / "out")) == [Path(file).name for file in stats.files]
         assert pq.read_table(tmp_path / "out").equals(collect(plan))
     assert not processes
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=60)
     assert_workers_are_clean(client)
 
 

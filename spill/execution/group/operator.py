@@ -31,8 +31,8 @@ class Trial:
         self._batches_to_skip -= 1
         return self._batches_to_skip < 0
 
-    def record(self, rows_before: int, rows_after: int) -> None:
-        has_paid = rows_after < _WORTHWHILE_RATIO * rows_before
+    def record(self, work_before: int, work_after: int) -> None:
+        has_paid = work_after < _WORTHWHILE_RATIO * work_before
         self._batches_to_skip = 0 if has_paid else _BATCHES_BETWEEN_TRIALS
 
 
@@ -54,7 +54,7 @@ class _States(BucketStore):
             return None
         batches = Stretches.of(chunks).picked().batches(self.job.batch_bytes // 2)
         first = self.reduced([sample := next(batches)])
-        if sum(map(len, first)) > _WORTHWHILE_RATIO * len(sample):
+        if self._reducer.work(first) > _WORTHWHILE_RATIO * self._reducer.work([sample]):
             return None
         return (self._chunk(self.hash(batch)) for batch in self._in_turn(first, batches))
 
@@ -109,8 +109,9 @@ class HashAggregate(Operator):
         for part in (batch.slice(start, step) for start in range(0, batch.num_rows, step)):
             states = [self._reducer.initial(part)]
             if self._trial.is_due():
+                work_before = self._reducer.work(states)
                 states = self._states.reduced(drained(states))
-                self._trial.record(part.num_rows, sum(map(len, states)))
+                self._trial.record(work_before, self._reducer.work(states))
             yield from map(self._states.hash, drained(states))
 
     def _reducing_tasks(self, states: _States) -> Tasks:

@@ -88,9 +88,15 @@ class Reducer:
 
     def weight(self, states: pa.RecordBatch) -> float:
         """What reducing such states takes, against what copying them does."""
+        return float(1 + _SORTED_ITEM_BYTES * self._sorted_items(states) / states.nbytes)
+
+    def work(self, batches: Iterable[pa.RecordBatch]) -> int:
+        """Of reducing these states. Joining lists leaves fewer rows, but no less to sort."""
+        return sum(max(len(states), self._sorted_items(states)) for states in batches)
+
+    def _sorted_items(self, states: pa.RecordBatch) -> int:
         pairs = zip(self._aggregates, self._spans, strict=True)
-        items = sum(each.sorted_items(states.select(span)) for each, span in pairs)
-        return float(1 + _SORTED_ITEM_BYTES * items / states.nbytes)
+        return sum(each.sorted_items(states.select(span)) for each, span in pairs)
 
     def describe_row(self, states: pa.RecordBatch, row: int) -> str:
         return self._describe_key(states.select(self._spans[0]).slice(row, 1))
