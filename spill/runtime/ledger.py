@@ -41,23 +41,35 @@ class Ledger:
         return max(min(sum(tab.wanted_bytes for tab in tabs), most_bytes) - self._charged_bytes, 0)
 
     def room_bytes(self, is_regrouped: bool = False) -> int:
-        """What one stream may hold."""
-        busy = [tab for tab in self.tabs if tab.is_busy]
-        room_bytes = self._charged_bytes + self._account.free_bytes
-        if any(tab.is_filling for tab in self.tabs):
-            task_bytes = sum(tab.largest_task_bytes for tab in busy)
-            room_bytes = min(room_bytes, self.policy.filling_bytes(task_bytes))
+        """What one stream may plan with."""
+        busy, room_bytes = self._busy_tabs_and_room()
         streams = max(len(busy), 1 + (is_regrouped or any(tab.feeds_tasks for tab in busy)))
-        room_bytes = max(room_bytes - self.largest_room_bytes, 0)
         # A task that feeds it may need more than an equal part.
         feeding_bytes = sum(tab.largest_task_bytes for tab in busy if tab.feeds_tasks)
         return min(room_bytes // streams, max(room_bytes - feeding_bytes * is_regrouped, 0))
 
     def try_charge(self, tab: Tab, nbytes: int) -> bool:
         """For work that only makes the job faster."""
-        fits = tab.used_bytes + nbytes <= self.room_bytes() and self.try_take(nbytes)
+        fits = tab.used_bytes + nbytes <= self._share_of(tab) and self.try_take(nbytes)
         tab.used_bytes += nbytes * fits
         return fits
+
+    def _share_of(self, tab: Tab) -> int:
+        """Each stream may run as many tasks as any other. Only the rest is for working ahead."""
+        busy, room_bytes = self._busy_tabs_and_room()
+        if len(busy) < 2:
+            return self.room_bytes()
+        round_bytes = sum(each.largest_task_bytes for each in busy) + 1
+        tasks = min(room_bytes / round_bytes, self.policy.threads)
+        return int(tasks * tab.largest_task_bytes + (room_bytes - tasks * round_bytes) / len(busy))
+
+    def _busy_tabs_and_room(self) -> tuple[list[Tab], int]:
+        busy = [tab for tab in self.tabs if tab.is_busy]
+        room_bytes = self._charged_bytes + self._account.free_bytes
+        if any(tab.is_filling for tab in self.tabs):
+            task_bytes = sum(tab.largest_task_bytes for tab in busy)
+            room_bytes = min(room_bytes, self.policy.filling_bytes(task_bytes))
+        return busy, max(room_bytes - self.largest_room_bytes, 0)
 
     def try_take(self, nbytes: int) -> bool:
         return self._account.try_grow(self._memory, nbytes)
