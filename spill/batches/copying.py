@@ -94,6 +94,18 @@ def _bits_of(node: TypeNode, start: int, stop: int) -> int:
     return total
 
 
+@inline
+def _item_bits(node: TypeNode) -> int:
+    """Of a list whose items are all of one size, or else 0."""
+    total = 0
+    for place in range(1, node.span):
+        part = step(node, place)
+        if Kind.BINARY <= part.kind < Kind.STRUCT:
+            return 0
+        total += 1 + 8 * max(part.width, 1)
+    return total
+
+
 @kernel
 def measure(
     like: TypeNode, copy: Copy, tops: Int64s, columns: int, count: int, out: Int64s
@@ -108,15 +120,18 @@ def measure(
     for column in range(columns):
         index = tops[column]
         kind, width = step(like, index).kind, step(like, index).width
+        item_bits = 8 if kind == Kind.BINARY else _item_bits(step(like, index)) if width else 0
         for position in range(count if kind >= Kind.BINARY else 0):
             prefetch(_value_at(like, index, roots, _ahead(picks, position, count), width))
             pick, length = load64(picks + 8 * position), _length(lengths, position)
             node, start = _node(like, index, roots, pick), pick & ROW_MASK
-            if kind != Kind.BINARY:
+            if not item_bits:
                 out[position] += (_bits_of(node, start, start + length) + 7) >> 3
             elif length:
                 stop = load_offset(node.values, width, start + length)
-                out[position] += stop - load_offset(node.values, width, start)
+                items = stop - load_offset(node.values, width, start)
+                own_bits = 0 if kind == Kind.BINARY else length * (1 + 8 * width)
+                out[position] += (own_bits + items * item_bits + 7) >> 3
 
 
 @inline
@@ -256,6 +271,14 @@ def _copy_bytes(like: TypeNode, index: int, copy: Copy, items: Address, count: i
     return 0
 
 
+@inline
+def _are_ones(lengths: Address, count: int) -> bool:
+    differing = 0
+    for position in range(count):
+        differing |= load64(lengths + 8 * position) ^ 1
+    return differing == 0
+
+
 @helper
 def _copy_array(
     like: TypeNode,
@@ -299,6 +322,8 @@ def _copy_array(
         if kind == Kind.BINARY:
             _copy_bytes(like, index, copy, picks, count)
             _close_buffer(copy, total)
+        elif total == count and _are_ones(lengths, count):  # As in each row's state in a grouping.
+            lengths = 0
     child = index + 1
     for _ in range(node.children):
         _copy_array(like, child, copy, picks, lengths, count, total, scratch + 16 * count)

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from spill.batches.buckets import picks_by_bucket
 from spill.batches.copying import ROW_BITS, ROW_MASK
-from spill.batches.gather import take
 from spill.execution.group.reduction import Accumulator, Groups, Reduced
 from spill_kernels import Address, Int64s, kernel
 from spill_kernels.intrinsics import copy_bytes, record_at, store8
@@ -16,8 +15,7 @@ from spill_rowformat.encoder import RowEncoder
 from spill_rowformat.errors import SizeLimitError
 from spill_rowformat.keys import KeyEncoder, Keys, compare_keys, key_at
 from spill_rowformat.parts import assemble, int64s, offsets_of, values_of
-from spill_rowformat.sizes import range_bytes
-from spill_rowformat.type_tree import MAX_ITEMS, BoundBatch, Kind, TypeNode, item_range
+from spill_rowformat.type_tree import MAX_ITEMS, TypeNode, TypeTree, item_range
 from spill_rowformat.varint import write_length
 
 _NO_PICK = -1
@@ -25,9 +23,9 @@ _NO_PICK = -1
 
 class _Choice(Accumulator):
     def reduce(self, groups: Groups) -> Reduced:
-        sources, picks = groups.bind(self.table), np.full(groups.count, _NO_PICK)
-        self._choose(groups, picks)
-        return lambda start, stop: take(sources, picks[start:stop]).columns, _sizes(sources, picks)
+        self._choose(groups, picks := np.full(groups.count, _NO_PICK))
+        picked = groups.picked(self.table, picks)
+        return lambda start, stop: picked.batch(start, stop).columns, picked.sizes
 
     def _choose(self, groups: Groups, picks: Int64s) -> None:
         raise NotImplementedError
@@ -93,7 +91,7 @@ class Collect(Accumulator):
         return [lists_of(np.arange(len(items) + 1), items)]
 
     def reduce(self, groups: Groups) -> Reduced:
-        return joined_lists(groups.bind(self.table), groups)
+        return joined_lists(self.table, groups)
 
     def finish(self, states: list[pa.Array]) -> list[pa.Array]:
         (lists,) = states
@@ -111,37 +109,22 @@ class Collect(Accumulator):
         ]
 
 
-def joined_lists(sources: list[BoundBatch], groups: Groups) -> Reduced:
+def joined_lists(table: TypeTree, groups: Groups) -> Reduced:
     """Each group's lists, end to end."""
     picks, starts = picks_by_bucket(groups.numbers, groups.count)
+    picked = groups.picked(table, picks)
 
     def build(start: int, stop: int) -> list[pa.Array]:
-        (parts,) = take(sources, picks[starts[start] : starts[stop]]).columns
+        (parts,) = picked.batch(starts[start], starts[stop]).columns
         offsets = offsets_of(parts)[0][starts[start : stop + 1] - starts[start]]
         return [lists_of(offsets, parts.values)]
 
-    return build, np.add.reduceat(_sizes(sources, picks), starts[:-1])
+    return build, np.add.reduceat(picked.sizes, starts[:-1])
 
 
 def lists_of(offsets: Int64s, items: pa.Array) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets)]
     return assemble(pa.large_list(items.type), len(offsets) - 1, buffers, [items])
-
-
-def _sizes(sources: list[BoundBatch], picks: Int64s) -> Int64s | int:
-    nodes = sources[0].nodes[1:]
-    if all(node.kind < Kind.BINARY for node in nodes):
-        return sum(node.width for node in nodes)
-    roots, sizes = np.array([each.address for each in sources], np.int64), np.empty_like(picks)
-    _measure_picks(sources[0].root, roots, picks, len(picks), sizes)
-    return sizes
-
-
-@kernel
-def _measure_picks(like: TypeNode, roots: Int64s, picks: Int64s, count: int, out: Int64s) -> None:
-    for index in range(count):
-        row = picks[index] & ROW_MASK
-        out[index] = range_bytes(record_at(like, roots[picks[index] >> ROW_BITS]), row, row + 1)
 
 
 @kernel

@@ -45,7 +45,7 @@ class CollectInOrder(Accumulator):
         return [lists_of(np.arange(len(entries) + 1), entries)]
 
     def reduce(self, groups: Groups) -> Reduced:
-        build, sizes = joined_lists(groups.bind(self.table), groups)
+        build, sizes = joined_lists(self.table, groups)
         return lambda start, stop: [self._in_order(*build(start, stop))], 2 * sizes
 
     def _in_order(self, lists: pa.Array) -> pa.Array:

@@ -7,7 +7,8 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from spill.batches.gather import cuts
+from spill.batches.gather import Picked, cuts
+from spill.batches.slabs import Sources
 from spill.execution.hashing import Hashed, Hasher, KeyTable
 from spill_kernels import Int64s
 from spill_rowformat.parts import batch_of
@@ -34,6 +35,9 @@ class Groups:
 
     def bind(self, table: TypeTree) -> list[BoundBatch]:
         return [table.bind(batch) for batch in self.states]
+
+    def picked(self, table: TypeTree, picks: Int64s) -> Picked:
+        return Picked(Sources.of(self.bind(table)), picks)
 
 
 class Accumulator:
