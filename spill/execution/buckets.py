@@ -1,7 +1,9 @@
 """Rows divided by the hash of their keys, so that a task can have all the rows of some keys."""
 
 import array
+import collections
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -100,8 +102,17 @@ class BucketStore(Store[BucketChunk, BucketRun]):
                 )
             yield chunk
 
+    def with_neighbours(self, span: range, pending: collections.deque[range]) -> range:
+        """What to divide at once, for every thread to have work. It is taken off the pending."""
+        # Deeper down, the same keys might be put together again for ever.
+        most_bytes = 0 if self.depth else self.job.policy.fair_store_bytes
+        while pending and self.sizes[span.start : pending[0].stop].sum() <= most_bytes:
+            span = range(span.start, pending.popleft().stop)
+        return span
+
     def take_from(self, parent: "BucketStore", span: range) -> None:
         """On the driver: divide some of another store's buckets again."""
+        self._condensing_bytes = sys.maxsize  # They are about to be used, so only if it fills.
         tasks = parent.reading_tasks(span)
         self.job.drain(self.filled_by(t, lambda b: self.arrange(self.hash(b))) for t in tasks)
         self.finish()

@@ -1,5 +1,6 @@
 """Grouping: each batch is reduced if that pays, states wait in buckets, and tasks reduce those."""
 
+import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
@@ -118,7 +119,9 @@ class HashAggregate(Operator):
         """Each reduces a few buckets at a time, which stay in the cache, until it has a part."""
         spans: list[range] = []
         nbytes = 0
-        for span in spans_of(states.sizes.tolist(), self.job.batch_bytes // 2):
+        pending = collections.deque(spans_of(states.sizes.tolist(), self.job.batch_bytes // 2))
+        while pending:
+            span = pending.popleft()
             is_too_large = states.reducing_bytes(span) > self.job.task_bytes()
             size = int(states.sizes[span].sum())
             if spans and (is_too_large or nbytes + size > self.job.part_bytes()):
@@ -131,7 +134,7 @@ class HashAggregate(Operator):
                 yield self._task_of_one_key(states, span)
             else:
                 divided = _States(self.job, self._name, self._reducer, states.depth + 1)
-                divided.take_from(states, span)
+                divided.take_from(states, span := states.with_neighbours(span, pending))
                 yield from self._reducing_tasks(divided)
                 yield BARRIER
                 divided.close()
