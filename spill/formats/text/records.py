@@ -105,7 +105,7 @@ def cut_records(
             raise _too_long(line, marks)
         if len(rest) >= chunk_bytes:
             make_room(2 * len(rest))
-        wanted = max(chunk_bytes - len(rest), len(rest))
+        wanted = min(max(chunk_bytes - len(rest), len(rest)), MAX_RECORD_BYTES + 1 - len(rest))
         rest, is_last = _extended(rest, stream.read(wanted), wanted)
         while len(rest):
             capacity = min(most_rows, len(rest))
