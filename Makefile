@@ -4,13 +4,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint fuzz bench
+.PHONY: demo test test-torch lint fuzz bench
 
 demo: .venv/with-
 	$(BIN)/spill demo
 
 test: .venv/with-test
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(OPTIONS)
+
+test-torch: .venv/with-test .venv/with-test-torch
+	$(BIN)/pytest -q -k torch $(OPTIONS)
 
 lint: .venv/with-lint
 	$(BIN)/ruff check
@@ -23,13 +26,14 @@ fuzz: .venv/with-test
 	PYTHONPATH=tests $(BIN)/python -m fuzz pages --inputs 1000000
 	PYTHONPATH=tests $(BIN)/python -m fuzz files --inputs 200000
 
-bench: .venv/with-bench
+bench: .venv/with-bench .venv/with-test-torch
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.selectivity
 	$(BIN)/python -m benchmarks.jobs
 	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.training
 
 .PRECIOUS: .venv/with-%
 .venv/with-: pyproject.toml | $(BIN)/pip

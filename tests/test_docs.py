@@ -1,6 +1,5 @@
 """The manual's examples are run, and its bytes checked."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -19,7 +18,7 @@ from spill_stress.scenario import load_scenario
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 SNIPPETS = [
-    pytest.param(code, id=name)
+    pytest.param(code, id=name + "-torch" * ("torch" in code))
     for name, text in sorted(PAGES.items())
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 ]
@@ -48,19 +47,13 @@ def sample_files(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("sample_files")
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_python_examples_run(code):
+    if "torch" in code:
+        pytest.importorskip("torch")
     if "__main__" in code:  # It starts processes, which import it.
         Path("example.py").write_text(code)
         subprocess.run([sys.executable, "example.py"], check=True)
     else:
         exec(code, {})
-
-
-def test_the_training_loop_learns():
-    command = [sys.executable, ROOT / "examples/training_loop.py"]
-    environment = os.environ | {"RANK": "1", "WORLD_SIZE": "2"}
-    printed = subprocess.check_output(command, env=environment, text=True)
-    first, _, last = map(float, re.findall(r"loss (\S+)", printed))
-    assert last < first / 100
 
 
 def test_the_example_scenario_loads(tmp_path):

@@ -1,5 +1,6 @@
 """All that `spill` exports, and so all that it promises to keep."""
 
+from spill.api.arrays import Ragged, to_numpy
 from spill.api.buffer import SpillBuffer
 from spill.api.inputs import concat, scan
 from spill.api.plan import GroupBy, Plan
@@ -46,6 +47,7 @@ __all__ = [
     "Plan",
     "PlanError",
     "Progress",
+    "Ragged",
     "ReadMetrics",
     "Reader",
     "Reservation",
@@ -65,5 +67,6 @@ __all__ = [
     "open_reader",
     "pack",
     "scan",
+    "to_numpy",
     "unpack",
 ]

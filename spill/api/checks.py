@@ -1,7 +1,6 @@
 """What a plan's methods check or work out before they hand it to the planner."""
 
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,8 +13,6 @@ from spill.execution.functions import Function
 from spill.execution.output.destination import Destination
 from spill.formats.format import Format
 from spill.logical.node import Node
-from spill.logical.ordering import Shuffle
-from spill.logical.rows import Slice
 from spill.logical.scan import Scan
 from spill.planner.distribution import Cluster
 from spill.planner.planning import Blueprint, make_blueprint
@@ -61,25 +58,6 @@ def checked_function(
             raise PlanError(f"{name} must be at least 1, not {count}")
     nbytes = parse_size(memory)
     return Function(call=call, schema=schema, keeps_rows=keeps_rows, memory_bytes=nbytes, **counts)
-
-
-def sharded(node: Node, shard: tuple[int, int] | None, skip_rows: int) -> Node:
-    """Where the rows can be counted beforehand a shard is a stretch, so others need not be read."""
-    rank, world = map(operator.index, (0, 1) if shard is None else shard)
-    if not 0 <= rank < world:
-        raise PlanError(f"a shard is (rank, world) with 0 <= rank < world, not {shard}")
-    if (skip_rows := operator.index(skip_rows)) < 0:
-        raise PlanError(f"skip_rows cannot be negative: {skip_rows}")
-    if (world, skip_rows) == (1, 0):
-        return node
-    if any(isinstance(each, Shuffle) and each.is_seed_drawn for each in node.walk()):
-        raise PlanError(
-            "to shard or resume a shuffle, give it a seed: each process would draw another"
-        )
-    if (count := node.row_count) is None or world == 1:
-        return Slice((node,), range(rank + skip_rows * world, sys.maxsize, world))
-    start, stop = count * rank // world, count * (rank + 1) // world
-    return Slice((node,), range(min(start + skip_rows, stop), stop))
 
 
 def listings_of(root: Node) -> list[Listing]:

@@ -14,11 +14,11 @@ from spill.api.checks import (
     check_destination,
     checked_function,
     listings_of,
-    sharded,
     warn_of_dictionary_order,
 )
 from spill.api.outputs import destination_of, partitioned
 from spill.api.plan_reader import PlanReader
+from spill.api.shards import Shard, count_rows
 from spill.errors import PlanError
 from spill.expressions.movable import Written
 from spill.expressions.predicate import Predicate
@@ -36,8 +36,6 @@ from spill.logical.node import Node
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
-from spill.planner.planning import make_blueprint
-from spill.planner.unused import only, without_reordering
 from spill.runtime.options import RunOptions
 from spill.runtime.stats import Progress, Stats
 from spill.sources.opening import open_source
@@ -340,6 +338,7 @@ class Plan:
         batch_rows: int | None = None,
         shard: tuple[int, int] | None = None,
         skip_rows: int = 0,
+        drop_last: bool = False,
         spill_dir: str | os.PathLike[str] | None = None,
         max_disk: Size | None = None,
         spill_codec: str = "auto",
@@ -359,9 +358,10 @@ class Plan:
             shard: `(rank, world)`. The shards of one plan are disjoint, have all its rows between
                 them, and differ in size by at most one.
             skip_rows: Leave out this many of the shard's first rows, to resume.
+            drop_last: Give only full batches, and as many as every other shard gives.
         """
-        if batch_rows is not None and operator.index(batch_rows) < 1:
-            raise PlanError(f"batch_rows must be at least 1, not {batch_rows}")
+        rank, world = map(operator.index, (0, 1) if shard is None else shard)
+        own = Shard(rank, world, batch_rows, operator.index(skip_rows), drop_last)
         options = RunOptions(
             memory=memory,
             spill_dir=spill_dir,
@@ -371,18 +371,11 @@ class Plan:
             progress=progress,
             timeline=timeline,
         )
-        node = sharded(self._node, shard, skip_rows)
-        program = make_blueprint(
-            node, lazy=lazy, ordered=ordered, room_bytes=options.likely_budget_bytes
-        ).program()
-        return PlanReader(node.schema, program.stream(options, batch_rows))
+        return PlanReader(self.schema, own.batches(self._node, options, lazy, ordered))
 
     def count(self, *, memory: Size | MemoryManager | None = None) -> int:
         """The number of rows. The plan runs only if its files' footers do not tell."""
-        if (known := self._node.row_count) is not None:
-            return known
-        plan = Plan(only(without_reordering(self._node), []))
-        return sum(map(len, plan.to_reader(memory=memory, ordered=False)))
+        return count_rows(self._node, RunOptions(memory=memory))
 
     def head(self, count: int = 10, *, memory: Size | MemoryManager | None = None) -> pa.Table:
         """The first rows."""

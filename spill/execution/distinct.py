@@ -7,31 +7,26 @@ most once, however the keys are spread.
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import keep_rows
-from spill.batches.sizing import with_column
 from spill.execution.group import HashAggregate
 from spill.execution.group.choosing import Earliest, First, Least
 from spill.execution.group.operator import Trial
 from spill.execution.group.reduction import Accumulator, Reducer
 from spill.execution.operator import Operator, Tasks
 from spill.execution.packing import Select
+from spill.execution.picking import AtPositions
 from spill.execution.rows import POSITION, TASK_ROW_BITS, Number, numbered
 from spill.execution.scan import Scan
-from spill.execution.sort import Sort
 from spill.runtime.job import Job
 from spill.runtime.spool import Spool
 from spill.runtime.tasks import Task
-from spill_kernels import Address, Int64s, address_of, kernel
-from spill_kernels.raw import put_bit
 from spill_rowformat.parts import schema_at
 from spill_rowformat.type_tree import TypeTree
 
-_MARK = pa.field("mark", pa.bool_())
 # Reducing a batch by itself, and the copy that is kept.
 _SPOOLING_BATCHES = 4
 
@@ -97,7 +92,7 @@ class _Spooling(Operator):
         return keep_rows(self.table, batch, np.sort(winners.columns[-1].to_numpy()))
 
 
-class Distinct(Operator):
+class Distinct(AtPositions):
     def __init__(
         self,
         source: Operator,
@@ -120,62 +115,18 @@ class Distinct(Operator):
         else:
             contenders = Number(Select(source, columns))
         groups = HashAggregate(contenders, key_places, [winner], lambda _: "a key", "distinct")
-        positions = Sort(
-            Select(groups, [len(groups.schema) - 1]), [(0, False)], name="distinct order"
-        )
-        self._table, self._marks = TypeTree((rows or source).schema), marks
-        self._contenders, schema = contenders, self._table.schema
+        super().__init__(groups, rows, (rows or source).schema, "distinct order", marks)
+        self._contenders = contenders
         for scan in rows.walk() if rows else ():
             if isinstance(scan, Scan):
                 scan.is_repeated = True
-        super().__init__(
-            schema.append(_MARK) if marks else schema, positions, *filter(None, [rows])
-        )
-
-    def tasks(self) -> Tasks:
-        winners = (
-            batch.column(0).to_numpy() for batch in self.job.run(self.inputs[0].tasks(), True)
-        )
-        pending = next(winners, np.empty(0, np.int64))  # By now, every row is spooled.
-        for first, task in self._second_pass():
-            bitmap, stop = np.zeros(task.rows // 8 + 1, np.uint8), first + task.rows
-            while len(pending):
-                count = int(pending.searchsorted(stop))
-                _set_bits(pending, count, first, address_of(bitmap))
-                if len(pending := pending[count:]):
-                    break
-                pending = next(winners, pending)
-            if not (self._marks or task.input_bytes or bitmap.any()):
-                task = replace(task, results=(), working_bytes=0)
-            yield task.through(functools.partial(self._output, bitmap), self.job.batch_bytes)
-        self.inputs[0].close()
 
     def close(self) -> None:
         super().close()
         if isinstance(self._contenders, _Spooling):
             self._contenders.spool.close()
 
-    def _second_pass(self) -> Iterator[tuple[int, Task[pa.RecordBatch]]]:
+    def _rows(self) -> Iterator[tuple[int, Task[pa.RecordBatch]]]:
         if isinstance(self._contenders, _Spooling):
             return self._contenders.again()
-        return self.inputs[1].counted_tasks()
-
-    def _output(
-        self, bitmap: np.ndarray, batches: Iterable[pa.RecordBatch]
-    ) -> Iterator[pa.RecordBatch]:
-        start = 0
-        for batch in batches:
-            stop = start + batch.num_rows
-            bits = np.unpackbits(bitmap[start // 8 : stop // 8 + 1], bitorder="little")
-            marks, start = bits[start % 8 :][: batch.num_rows].view(np.bool_), stop
-            if self._marks:
-                yield with_column(batch, _MARK, marks)
-            elif marks.any():
-                yield keep_rows(self._table, batch, np.flatnonzero(marks))
-            del batch
-
-
-@kernel
-def _set_bits(positions: Int64s, count: int, first: int, bitmap: Address) -> None:
-    for index in range(count):
-        put_bit(bitmap, positions[index] - first, 1)
+        return super()._rows()

@@ -9,18 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from spill.batches.gather import keep_rows
+from spill.batches.ranks import RANK, ranks_of
 from spill.batches.sizing import compact, with_column
 from spill.execution.operator import Assignment, Operator, Tasks, Transform
 from spill.expressions.predicate import Predicate
 from spill.runtime.tasks import Task
 from spill.sources.request import ValueRange
-from spill_kernels import Int64s, kernel
-from spill_kernels.intrinsics import wrapping_add
-from spill_rowformat.hashes import mix
 from spill_rowformat.type_tree import TypeTree
 
 POSITION = pa.field("position", pa.int64())
-_RANK = pa.field("rank", pa.uint64())
 TASK_ROW_BITS, _ASSIGNMENT_ROW_BITS = 36, 40
 
 
@@ -103,7 +100,7 @@ class Stamp(Operator):
 class Number(Operator):
     """Adds each row's position as a last column.
 
-    With a seed it adds a rank instead, which looks random and has no ties: sorting by it shuffles.
+    With a seed it adds the row's rank in that shuffle instead.
     """
 
     counts_rows = True
@@ -111,8 +108,8 @@ class Number(Operator):
     def __init__(
         self, source: Operator, seed: int | None = None, count_stage: int | None = None
     ) -> None:
-        super().__init__(source.schema.append(POSITION if seed is None else _RANK), source)
-        self._seed, self._first = seed and (seed + 2**63) % 2**64 - 2**63, 0
+        super().__init__(source.schema.append(POSITION if seed is None else RANK), source)
+        self._seed, self._first = seed, 0
         self.needs = [] if count_stage is None else [count_stage]
 
     def bind(self, assignment: Assignment) -> None:
@@ -129,15 +126,6 @@ class Number(Operator):
 
     def _ranked(self, first: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
-            ranks = np.arange(first, first := first + batch.num_rows)
-            _rank(ranks, len(ranks), self._seed or 0)
-            yield with_column(batch, _RANK, ranks.view(np.uint64))
+            positions = np.arange(first, first := first + batch.num_rows)
+            yield with_column(batch, RANK, ranks_of(positions, self._seed or 0))
             del batch
-
-
-@kernel
-def _rank(positions: Int64s, count: int, seed: int) -> None:
-    first = mix(seed)
-    second = mix(first)
-    for row in range(count):
-        positions[row] = mix(wrapping_add(mix(positions[row] ^ first), second))

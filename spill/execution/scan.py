@@ -26,7 +26,8 @@ class Scan(Operator):
     def __init__(self, source: Source, request: Request, splits: Sequence[range] = ()) -> None:
         super().__init__(request.schema)
         self.source, self.request, self._splits = source, request, splits
-        self.counts_rows, self._tree = not request.conditions, TypeTree(self.schema)
+        self.counts_rows = not (request.conditions or request.ranks)
+        self._tree = TypeTree(self.schema)
 
     def bind(self, assignment: Assignment) -> None:
         if self._splits:
@@ -58,9 +59,10 @@ class Scan(Operator):
         for read in filter(None, [*first, hardest]):
             job.expect_task(read.working_bytes, read.purpose)
         # If there are too few reads to go round, other threads can still take the steps after.
+        expected_rows = len(self.request.ranks.places) if self.request.ranks else self.row_count
         self._has_few_reads = any(
             read.nbytes > _LARGE_READ_BATCHES * job.batch_bytes
-            and read.rows * job.threads > 1.5 * (self.row_count or read.rows * job.threads)
+            and read.rows * job.threads > 1.5 * (expected_rows or read.rows * job.threads)
             for read in first
         )
 

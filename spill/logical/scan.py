@@ -7,10 +7,12 @@ from typing import Self
 
 import pyarrow as pa
 
+from spill.batches.ranks import RANK, RankRange
 from spill.batches.row_sets import EVERY_ROW, RowChoice
 from spill.expressions.predicate import Predicate
 from spill.formats.reading import Meter
 from spill.logical.node import Distribution, Node, Origin
+from spill.logical.sharing import describe_places
 from spill.sources.request import ROW_NUMBER, Source
 from spill_rowformat.parts import schema_at
 
@@ -29,6 +31,8 @@ class Scan(Node):
     meter: Meter | None = None
     left: frozenset[int] = frozenset()
     """Of the source's columns, those that stay in its files until they are needed."""
+    ranks: RankRange | None = None
+    """With these, it gives only their rows, and numbers each by its rank."""
 
     @classmethod
     def of(cls, source: Source, is_late: bool) -> Self:
@@ -38,7 +42,11 @@ class Scan(Node):
     def schema(self) -> pa.Schema:
         if list(self.columns) == list(range(len(self.source.schema))):
             return self.source.schema
-        return schema_at(self.source.schema.append(ROW_NUMBER), self.columns)
+        return schema_at(self.source.schema.append(self.number_field), self.columns)
+
+    @property
+    def number_field(self) -> pa.Field:
+        return RANK if self.ranks else ROW_NUMBER
 
     @property
     def origins(self) -> Sequence[Origin | None]:
@@ -56,7 +64,14 @@ class Scan(Node):
 
     @property
     def row_count(self) -> int | None:
-        return None if self.conditions or self.stretch is None else len(self.stretch)
+        if self.conditions or self.stretch is None:
+            return None
+        return len(self.ranks.places if self.ranks else self.stretch)
+
+    @property
+    def decoded_bytes(self) -> int | None:
+        nbytes = self.source.decoded_bytes
+        return int(nbytes * self.ranks.fraction) if nbytes and self.ranks else nbytes
 
     @property
     def expected_bytes(self) -> int | None:
@@ -68,5 +83,7 @@ class Scan(Node):
         if self.rows is not EVERY_ROW and own is not None:
             rows = f" (rows {own.start:,} to {own.stop:,} of {count:,})"
         conditions = "".join(f", where {each}" for each in self.conditions)
+        if self.ranks:
+            conditions += f", for {describe_places(self.ranks.seed, self.ranks.places)}"
         tasks = f", in {len(self.splits)} tasks" * bool(self.splits)
         return f"scan {self.source.description}{rows}{conditions}{tasks}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from spill.execution import distinct, group_head, join, partition, rows, scan, sort
+from spill.execution import distinct, group_head, join, partition, picking, rows, scan, sort
 from spill.execution.exchange.receive import Receive
 from spill.execution.exchange.routing import ByRange
 from spill.execution.exchange.stages import Count, Sample, Send, Stage
@@ -24,6 +24,7 @@ from spill.logical.node import Node, Origin
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
+from spill.logical.sharing import Counted, Share
 from spill.logical.spreading import Exchange, Number, Partition, PartitionByValue
 from spill.planner import reshaping
 from spill.planner.aggregation import lower_aggregate
@@ -38,7 +39,7 @@ from spill.planner.detector import (
     helper_column,
 )
 from spill.planner.unused import only
-from spill.sources.request import ROW_NUMBER, Request
+from spill.sources.request import Request
 from spill.sources.texts import TextSource
 from spill_rowformat.parts import schema_at
 from spill_rowformat.plain import PlainSchema, converter_of
@@ -126,6 +127,14 @@ class Lowering:
                 return self._concat(node, readers)
             case Number():
                 return self._number(node, readers)
+            case Counted():
+                return self._lowered(node.input, readers)
+            case Share():
+                plan, count = self.in_order(node.input, readers[:-1]), node.input.row_count or 0
+                own = picking.shuffled_to(plan.operator, node.seed, count, node.places)
+                plan.add(own, node.describe())
+                plan.columns.append(rank := helper_column(node.schema[-1]))
+                plan.slots.append(rank)
             case _:
                 assert isinstance(node, Exchange)
                 return self._exchange(node, readers)
@@ -149,7 +158,7 @@ class Lowering:
 
     def _scan(self, node: Scan) -> PartialPlan:
         source, stored_count = node.source, len(node.source.schema)
-        fields = [*source.schema, ROW_NUMBER]
+        fields = [*source.schema, node.number_field]
         probed = {position for condition in node.conditions for position in condition.columns}
         needed = sorted({*node.columns, *probed})
         source.check_readable(needed)
@@ -178,6 +187,7 @@ class Lowering:
             node.rows,
             node.is_late,
             is_numbered=stored_count in columns,
+            ranks=node.ranks,
             meter=node.meter or Meter(),
         )
         given = [columns[position] for position in node.columns]

@@ -19,6 +19,7 @@ from spill.planner.distribution import Cluster, distribute
 from spill.planner.leaving import leave_payload
 from spill.planner.lowering import Lowering
 from spill.planner.pushdown import push_down
+from spill.planner.sharing import share_shuffles
 from spill.planner.unused import drop_needless_sorts, drop_unseen_order, drop_unused_columns
 from spill.runtime.policy import fits_unpacked
 from spill.text import printable
@@ -91,6 +92,7 @@ def make_blueprint(
     for rewrite in rewrites:
         node = rewrite(node)
     if rewrites:
+        node = node if cluster else share_shuffles(node)
         node = drop_unseen_order(replace(node, is_order_seen=ordered))
     if cluster is not None:
         node = drop_unseen_order(
@@ -108,7 +110,7 @@ def _fits_unpacked(root: Node, room_bytes: int) -> bool:
     holders = [node for node in nodes if node.holds_rows]
     if not holders or any(n.may_grow for h in holders for i in h.inputs for n in i.walk()):
         return False
-    sizes = [node.source.decoded_bytes for node in nodes if isinstance(node, logical.Scan)]
+    sizes = [node.decoded_bytes for node in nodes if isinstance(node, logical.Scan)]
     return None not in sizes and fits_unpacked(sum(filter(None, sizes)), room_bytes)
 
 

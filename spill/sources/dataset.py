@@ -1,5 +1,6 @@
 """Files as one table, whose rows are numbered from the first file's to the last's."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -187,6 +188,7 @@ class Dataset(Source):
             request.meter.add("skipped_rows", chosen_rows - rows)
             context.count_input(chosen_rows - rows)
             if rows:
+                rows = math.ceil(rows * request.ranks.fraction) if request.ranks else rows
                 own = replace(context, skips_rows=rows < stop - start)
                 read = GroupRead(shard, groups, request, own)
                 sizes = read.working_bytes, read.decoded_bytes * rows // (stop - start), rows

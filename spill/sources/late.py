@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from spill.batches.gather import keep_rows
 from spill.batches.row_sets import Rows, as_array, picked, shifted
-from spill.batches.sizing import beside, compact
+from spill.batches.sizing import beside, compact, with_column
 from spill.formats.reading import Context, DataFile, Reading, schema_of
 from spill.io.files import REQUEST_BYTES, reading
 from spill.sources.request import Request
-from spill_rowformat.parts import int64s, with_schema
+from spill_rowformat.parts import with_schema
 from spill_rowformat.plain import plain_schema
 
 
@@ -52,16 +52,25 @@ class GroupRead(Reading):
         with reading(self._file.file), contextlib.ExitStack() as cursors:
             for cursor in self._cursors:
                 cursors.callback(cursor.close)
-            for stretch in stretches:
+            for stretch in self._wanted(stretches, first_row):
                 for rows, batch in self._assembled(stretch):
                     batch = batch.select(places)
                     if self._request.is_numbered:
-                        numbers = int64s(as_array(shifted(rows, first_row)))
-                        batch = batch.append_column(schema[-1], numbers)
+                        own, ranks = as_array(shifted(rows, first_row)), self._request.ranks
+                        batch = with_column(batch, schema[-1], ranks.ranks(own) if ranks else own)
                     if not self._file.file.is_remote:  # A download has been checked already.
                         self._file.file.check_unchanged()
                     yield with_schema(schema, batch)
                     del batch
+
+    def _wanted(self, stretches: Sequence[Rows], first_row: int) -> Iterator[Rows]:
+        if (ranks := self._request.ranks) is None:
+            yield from stretches
+            return
+        for stretch in stretches:
+            for rows, left_out in self._context.job.checked(ranks.among(stretch, first_row)):
+                self._context.count_input(left_out)
+                yield from filter(len, [rows])
 
     def _assembled(self, stretch: Rows) -> Iterator[tuple[Rows, pa.RecordBatch]]:
         for rows, probe in self._matches(stretch):

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
+from spill.batches.ranks import RANK, RankRange
 from spill.batches.row_sets import EVERY_ROW, RowChoice
 from spill.expressions.predicate import Predicate
 from spill.formats.reading import Context, Meter, Wanted, schema_of
@@ -35,6 +36,8 @@ class Request:
     is_late: bool = True
     is_numbered: bool = False
     """Whether batches end with each row's number in the input."""
+    ranks: RankRange | None = None
+    """With these, only their rows are read, and each is numbered by its rank."""
     meter: Meter = field(default_factory=Meter)
     useful_ranges: list[ValueRange] = field(default_factory=list)
     """Rows outside any of these may be left out. They are learnt as the plan runs."""
@@ -46,7 +49,8 @@ class Request:
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema([*schema_of(self.columns), *[ROW_NUMBER] * self.is_numbered])
+        number = RANK if self.ranks else ROW_NUMBER
+        return pa.schema([*schema_of(self.columns), *[number] * self.is_numbered])
 
 
 Read: TypeAlias = Task[pa.RecordBatch]
