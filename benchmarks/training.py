@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.report import print_header, print_row, print_setting
@@ -48,17 +49,27 @@ def _tensors(batch: Any) -> Any:
 def _loader(name: str, path: str, workers: int, memory: str, scratch: str) -> Iterable[Any]:
     from torch.utils.data import DataLoader
 
+    # datasets has no type for a map.
+    schema = pa.schema(field for field in pq.read_schema(path) if not pa.types.is_map(field.type))
     if name == "spill":
         import spill.torch
 
         options = {"shuffle_seed": _SEED, "memory": memory, "spill_dir": scratch, "fill": 0}
-        dataset = spill.torch.Dataset(path, batch_rows=_BATCH_ROWS, **options)
+        dataset = spill.torch.Dataset(
+            spill.scan(path).select(schema.names), batch_rows=_BATCH_ROWS, **options
+        )
         return DataLoader(dataset, batch_size=None, num_workers=workers)
 
     import datasets
 
     rows = datasets.load_dataset(
-        "parquet", data_files=path, split="train", cache_dir=scratch, streaming=name == "stream"
+        "parquet",
+        data_files=path,
+        split="train",
+        columns=schema.names,
+        features=datasets.Features.from_arrow_schema(schema),
+        cache_dir=scratch,
+        streaming=name == "stream",
     )
     if name == "stream":
         rows = rows.with_format("arrow").shuffle(seed=_SEED, buffer_size=_BUFFER_ROWS)
