@@ -58,7 +58,7 @@ def _loader(name: str, path: str, workers: int, memory: str, scratch: str) -> It
         dataset = spill.torch.Dataset(
             spill.scan(path).select(schema.names), batch_rows=_BATCH_ROWS, **options
         )
-        return DataLoader(dataset, batch_size=None, num_workers=workers)
+        return DataLoader(dataset, batch_size=None, num_workers=workers, collate_fn=dict)
 
     import datasets
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from spill.errors import PlanError
 from spill.text import no_such_column
+from spill_rowformat.parts import offsets_of
 
 Number: TypeAlias = bool | int | float
 ByColumn: TypeAlias = Number | Mapping[str, Number] | None
@@ -112,7 +113,9 @@ class _Column:
                 array.view(pa.int64() if data_type.bit_width == 64 else pa.int32())
             )
         is_number = types.is_integer(data_type) or types.is_floating(data_type)
-        return self._numbers(array) if is_number or types.is_boolean(data_type) else _objects(array)
+        return (
+            self._numbers(array) if is_number or types.is_boolean(data_type) else array.to_pylist()
+        )
 
     def _numbers(self, array: pa.Array) -> np.ndarray:
         if array.null_count:
@@ -135,14 +138,11 @@ class _Column:
         return self._divided(self.converted(items), np.arange(count + 1) * size, size)
 
     def _lists(self, array: pa.Array) -> Any:
-        """A null list is an empty one."""
-        offsets = np.zeros(len(array) + 1, np.int64)
-        lengths = array.value_lengths().fill_null(0).to_numpy()
-        np.cumsum(lengths, out=offsets[1:])
-        items = replace(self, pad_to=None).converted(array.flatten())
+        offsets, flat = _offsets_and_items(array)
+        items = (self if self.pad_to is None else replace(self, pad_to=None)).converted(flat)
         if self.pad is None and not isinstance(items, list):
             return Ragged(items, offsets)
-        longest = int(lengths.max(initial=0))
+        longest = int(np.diff(offsets).max(initial=0))
         if self.pad_to is not None and longest > self.pad_to and not isinstance(items, list):
             raise PlanError(
                 f"column {self.name!r} has a list of {longest:,}, and pad_to is {self.pad_to:,}: "
@@ -173,11 +173,14 @@ class _Column:
         return cast
 
 
-def _objects(array: pa.Array) -> list[Any]:
-    """Through numpy is several times as fast, for the types that can go that way."""
-    is_text = array.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-    objects: list[Any] = array.to_numpy(False).tolist() if is_text else array.to_pylist()
-    return objects
+def _offsets_and_items(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """A null list is an empty one."""
+    items = lists.flatten()
+    if isinstance(lists, pa.ListArray | pa.LargeListArray) and len(items):
+        offsets, _, count = offsets_of(lists)
+        if count == len(items):  # Nothing lies under a null, so the lengths need no counting.
+            return offsets.astype(np.int64), items
+    return np.cumsum(np.append(0, lists.value_lengths().fill_null(0).to_numpy())), items
 
 
 def _in_its_shape(values: Any, data_type: pa.BaseExtensionType) -> Any:

@@ -36,15 +36,20 @@ def of_exact_size(
 ) -> Iterator[pa.RecordBatch]:
     """But for the last. Each is a copy, so that keeping one keeps no other."""
     parts: list[pa.RecordBatch] = []
-    missing, size = rows, 0
-    for batch in batches:
+    missing, size = rows, 0.0
+    for batch in filter(len, batches):
+        row_bytes = held_bytes(batch) / batch.num_rows  # Measuring each part would double the cost.
         while batch.num_rows:
             parts.append(part := batch[:missing])
-            batch, missing, size = batch[len(part) :], missing - len(part), size + part.nbytes
+            batch, missing, size = (
+                batch[len(part) :],
+                missing - len(part),
+                size + row_bytes * len(part),
+            )
             if size > job.batch_bytes:
-                job.make_room(2 * size, f"a batch of {rows:,} rows")
+                job.make_room(int(2 * size), f"a batch of {rows:,} rows")
             if not missing:
-                whole, parts, missing, size = concat(parts), [], rows, 0
+                whole, parts, missing, size = concat(parts), [], rows, 0.0
                 yield whole
                 del whole, part
     if parts:
