@@ -26,8 +26,7 @@ except ModuleNotFoundError as error:
     error.add_note("spill.torch needs PyTorch: install spill with the extra 'torch'")
     raise
 
-_EPOCH, _HAS_WORKERS = range(2)
-_NO_EPOCH = -1
+_EPOCH, _IS_EPOCH_SET, _HAS_WORKERS = range(3)
 
 
 class Dataset(IterableDataset):  # type: ignore[misc]
@@ -84,18 +83,16 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         self._node = counted(node, self._rows) if node.row_count is None else node
         self._fingerprint = fingerprint(self._node)
         # Persistent workers have copies of everything else.
-        self._shared = torch.tensor([_NO_EPOCH, 0], device="cpu").share_memory_()
-        self._resumed: tuple[int, int] | None = None
+        self._shared = torch.zeros(3, dtype=torch.int64, device="cpu").share_memory_()
+        self._resumed: dict[str, Any] | None = None
         self._position = 0, 0  # The epoch of the latest iteration, and the batches it has given.
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch, on every rank."""
+        """Call it on every rank, before the loader starts the epoch."""
         if operator.index(epoch) < 0:
             raise PlanError(f"an epoch cannot be negative: {epoch}")
-        self._shared[_EPOCH] = int(epoch)
-        if self._resumed and self._resumed[0] != epoch:
-            self._resumed = None
-        self._position = self._resumed or (int(epoch), 0)
+        self._shared[_EPOCH], self._shared[_IS_EPOCH_SET] = int(epoch), True
+        self._position = self._position if self._resumed else (int(epoch), 0)
 
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
@@ -104,9 +101,9 @@ class Dataset(IterableDataset):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         self._shared[_HAS_WORKERS] = get_worker_info() is not None
-        self._position = self._resumed or (max(int(self._shared[_EPOCH]), 0), 0)
-        self._resumed = None
-        return self._batches(*self._position)
+        epoch, state, self._resumed = int(self._shared[_EPOCH]), self._resumed, None
+        self._position = (state["epoch"], state["batches"]) if state else (epoch, 0)
+        return self._batches(epoch, state)
 
     def state_dict(self) -> dict[str, Any]:
         """Where this worker is in its epoch. It serves any rank, as they keep step."""
@@ -120,16 +117,9 @@ class Dataset(IterableDataset):  # type: ignore[misc]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration gives the rest of the state's epoch, and skips the earlier work."""
-        for name, own in self._identity().items():
-            if name not in state:
-                raise PlanError(f"this is not the state of a spill dataset: it lacks {name!r}")
-            if state[name] != own:
-                raise PlanError(
-                    f"cannot resume from a state with another {name}: "
-                    f"it has {state[name]!r}, and this dataset {own!r}"
-                )
-        self._position = self._resumed = state["epoch"], state["batches"]
-        if self._shared[_EPOCH] == _NO_EPOCH:
+        self._check(state)
+        self._resumed, self._position = dict(state), (state["epoch"], state["batches"])
+        if not self._shared[_IS_EPOCH_SET]:
             self._shared[_EPOCH] = state["epoch"]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -140,7 +130,29 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         self.__dict__.update(state)
         self._shared.share_memory_()  # A copy that was not made for a worker has lost that.
 
-    def _batches(self, epoch: int, done: int) -> Iterator[Any]:
+    def _check(self, state: Mapping[str, Any]) -> None:
+        for name, own in self._identity().items():
+            if name not in state:
+                raise PlanError(f"this is not the state of a spill dataset: it lacks {name!r}")
+            if state[name] != own:
+                raise PlanError(
+                    f"cannot resume from a state with another {name}: "
+                    f"it has {state[name]!r}, and this dataset {own!r}"
+                )
+
+    def _batches_done(self, epoch: int, state: Mapping[str, Any]) -> int:
+        self._check(state)  # It may have been loaded before there were workers.
+        if state["epoch"] == epoch:
+            return int(state["batches"])
+        if state["batches"] == self._steps().count and state["num_workers"] == 1:
+            return 0
+        raise PlanError(
+            f"the state is from epoch {state['epoch']}, but set_epoch({epoch}) was called: "
+            "give it the state's epoch, to have what is left of that"
+        )
+
+    def _batches(self, epoch: int, state: Mapping[str, Any] | None) -> Iterator[Any]:
+        done = self._batches_done(epoch, state) if state else 0
         node, steps, (worker, workers) = self._node, self._steps(), self._own_worker()
         if self._seed is not None:
             node = Shuffle.of(node, self._seed + (epoch << 32))

@@ -135,6 +135,23 @@ def test_resumption_is_exact(plan, workers, is_persistent):
     assert ids_of(loader) == next_epoch
 
 
+def test_a_datasets_own_state(plan):
+    def resumed(state, epoch):
+        (other := Dataset(plan, batch_rows=100, shuffle_seed=1)).load_state_dict(state)
+        other.set_epoch(epoch)
+        return other
+
+    (dataset := Dataset(plan, batch_rows=100, shuffle_seed=1)).set_epoch(2)
+    states = [dataset.state_dict() for _ in dataset]
+    assert loaded(resumed(states[2], 2)) == loaded(dataset)[3:]
+    dataset.set_epoch(3)
+    assert loaded(resumed(states[-1], 3)) == loaded(dataset)
+    with pytest.raises(spill.PlanError, match=r"from epoch 2, but set_epoch\(0\)"):
+        loaded(resumed(states[2], 0))
+    with pytest.raises(spill.PlanError, match="another num_workers"):
+        loaded(resumed(states[2], 2), workers=2)
+
+
 def test_a_state_of_something_else_is_refused(plan):
     options = {"batch_rows": 10, "shuffle_seed": 1}
     state = json.loads(json.dumps(Dataset(plan, **options).state_dict()))

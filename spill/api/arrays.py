@@ -1,6 +1,6 @@
 """A batch as numpy arrays, in the shapes that models take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,11 +10,14 @@ import pyarrow.compute as pc
 
 from spill.errors import PlanError
 from spill.text import no_such_column
-from spill_rowformat.parts import offsets_of
+from spill_rowformat.errors import UnsupportedTypeError
+from spill_rowformat.parts import offsets_of, storage_of
 
 Number: TypeAlias = bool | int | float
 ByColumn: TypeAlias = Number | Mapping[str, Number] | None
 """One value for every column, or one for each that is named."""
+
+_KINDS = {"fill": "biuf", "pad": "biuf", "pad_to": "iu"}
 
 
 class Ragged(NamedTuple):
@@ -51,8 +54,7 @@ class Conversion:
         self, schema: pa.Schema, fill: ByColumn, pad: ByColumn, pad_to: ByColumn | None
     ) -> None:
         names = schema.names
-        if len(set(names)) < len(names):
-            raise PlanError(f"each column needs a name of its own: {names}")
+        _check_fields(list(schema), None)
         options = {"fill": fill, "pad": pad, "pad_to": pad_to}
         settings = (_by_column(names, *each) for each in options.items())
         self._columns = list(map(_Column, names, *settings))
@@ -62,7 +64,7 @@ class Conversion:
                 raise PlanError(f"pad_to needs pad, the value to pad {column.name!r} with")
 
     def __call__(self, batch: pa.RecordBatch | pa.Table) -> dict[str, Any]:
-        arrays = (c.combine_chunks() if isinstance(batch, pa.Table) else c for c in batch.columns)
+        arrays = map(_in_one_piece, batch.columns) if isinstance(batch, pa.Table) else batch.columns
         return {c.name: c.converted(array) for c, array in zip(self._columns, arrays, strict=True)}
 
 
@@ -75,12 +77,25 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value) if isinstance(value, np.ndarray) else value
 
 
+def _check_fields(fields: Sequence[pa.Field], column: str | None) -> None:
+    if len(set(names := [field.name for field in fields])) < len(fields):
+        raise PlanError(f"each column and field needs a name of its own: {names}")
+    for field in fields:
+        stored, name = storage_of(field.type), column or field.name
+        stored = stored.value_type if pa.types.is_dictionary(stored) else stored
+        if pa.types.is_union(stored):
+            raise UnsupportedTypeError(f"column {name!r} has a union, which no array can hold")
+        _check_fields(list(map(stored.field, range(stored.num_fields))), name)
+
+
 def _by_column(names: list[str], option: str, given: ByColumn) -> list[Any]:
-    if not isinstance(given, Mapping):
-        return [given] * len(names)
-    for name in given.keys() - set(names):
-        raise PlanError(f"in {option}, {no_such_column(names, name)}")
-    return list(map(given.get, names))
+    values = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
+    for name, value in values.items():
+        if name not in names:
+            raise PlanError(f"in {option}, {no_such_column(names, name)}")
+        if value is not None and np.asarray(value).dtype.kind not in _KINDS[option]:
+            raise PlanError(f"{option} cannot be {value!r}")
+    return list(map(values.get, names))
 
 
 @dataclass(frozen=True)
@@ -95,16 +110,19 @@ class _Column:
         if isinstance(data_type, pa.BaseExtensionType):
             return _in_its_shape(self.converted(array.storage), data_type)
         if types.is_dictionary(data_type):
-            return self.converted(array.dictionary_decode())
+            return self.converted(_without_views(array.dictionary).take(array.indices))
         if types.is_run_end_encoded(data_type):
             return self.converted(pc.run_end_decode(array))
         if types.is_struct(data_type):
-            return dict(zip(data_type.names, map(self.converted, array.flatten()), strict=True))
+            return {
+                f.name: self.converted(_under(array, array.field(f.name), 1)) for f in data_type
+            }
         if types.is_fixed_size_list(data_type):
             return self._vectors(array)
         if types.is_map(data_type):
-            return self._lists(array.view(pa.list_(data_type.field(0))))
-        if data_type.num_fields and not types.is_union(data_type):
+            parts = len(array), array.buffers()[:2], array.null_count, array.offset, [array.values]
+            return self._lists(pa.Array.from_buffers(pa.list_(data_type.field(0)), *parts))
+        if data_type.num_fields:
             return self._lists(array)
         if types.is_decimal(data_type):
             return self._numbers(array.cast(pa.float64()))
@@ -131,11 +149,10 @@ class _Column:
 
     def _vectors(self, array: pa.Array) -> Any:
         count, size = len(array), array.type.list_size
-        items = array.values.slice(array.offset * size, count * size)
-        if array.null_count:  # Whatever lies under a null vector is null.
-            is_null = array.is_null().to_numpy(zero_copy_only=False).repeat(size)
-            items = items.take(pa.array(np.arange(len(items)), mask=is_null))
-        return self._divided(self.converted(items), np.arange(count + 1) * size, size)
+        items = self.converted(
+            _under(array, array.values.slice(array.offset * size, count * size), size)
+        )
+        return replace(self, pad=None)._divided(items, np.arange(count + 1) * size, size)
 
     def _lists(self, array: pa.Array) -> Any:
         offsets, flat = _offsets_and_items(array)
@@ -159,9 +176,10 @@ class _Column:
         if isinstance(items, Ragged):
             return Ragged(items, offsets)
         shape = len(offsets) - 1, length, *items.shape[1:]
+        pad = None if self.pad is None else self._as(items.dtype, "pad", self.pad)
         if len(items) == shape[0] * length:
             return items.reshape(shape)
-        padded = np.full(shape, self._as(items.dtype, "pad", self.pad))
+        padded = np.full(shape, pad)
         padded[np.arange(length) < np.diff(offsets)[:, None]] = items
         return padded
 
@@ -171,6 +189,26 @@ class _Column:
         if dtype.kind != "f" and cast.item() != value:
             raise PlanError(f"{option} is {value!r}, but column {self.name!r} has {dtype} values")
         return cast
+
+
+def _in_one_piece(column: pa.ChunkedArray) -> pa.Array:
+    return column.combine_chunks() if column.num_chunks else pa.nulls(0, column.type)
+
+
+def _without_views(array: pa.Array) -> pa.Array:
+    """Arrow cannot pick rows of those."""
+    plain = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+    return array.cast(plain[array.type.id]) if array.type.id in plain else array
+
+
+def _under(parent: pa.Array, items: pa.Array, size: int) -> pa.Array:
+    """Each value of the parent has `size` items. Those of a null are null."""
+    if not parent.null_count:
+        return items
+    if pa.types.is_run_end_encoded(items.type):  # It has no bitmap to put them in.
+        items = pc.run_end_decode(items)
+    is_null = pa.array(parent.is_null().to_numpy(zero_copy_only=False).repeat(size))
+    return pa.StructArray.from_arrays([items], ["item"], mask=is_null).flatten()[0]
 
 
 def _offsets_and_items(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:

@@ -110,9 +110,10 @@ def test_padding_reaches_into_lists_and_structs():
         (pa.array([1, None]), {}, r"'x' has a null.*fill=\{'x': 0\}"),
         (pa.array([[1.0, None]]), {"pad": 0}, "'x' has a null"),
         (pa.array([1, None]), {"fill": float("nan")}, "fill is nan, but column 'x' has int64"),
-        (pa.array([[1], []], pa.list_(pa.uint8())), {"pad": -100}, "pad is -100.*uint8"),
+        (pa.array([[1]], pa.list_(pa.uint8())), {"pad": -100}, "pad is -100.*uint8"),
         (pa.array([[1, 2]]), {"pad": 0, "pad_to": 1}, "a list of 2, and pad_to is 1"),
         (pa.array([[1]]), {"pad_to": 1}, "pad_to needs pad"),
+        (pa.array([1]), {"fill": "x"}, "fill cannot be 'x'"),
         (pa.array([1]), {"fill": {"y": 0}}, "in fill, .*'y'"),
     ],
 )
@@ -127,3 +128,22 @@ def test_spill_does_not_import_torch():
         "print(to_numpy(scan(pa.table({'x': [1]})).head()))"
     )
     assert subprocess.check_output([sys.executable, "-c", program]) == b"{'x': array([1])}\n"
+
+
+def test_rare_layouts():
+    assert converted(pa.array([[("a", None)]] * 2, pa.map_(pa.string(), pa.null()))).values == {
+        "key": ["a", "a"],
+        "value": [None, None],
+    }
+    views = pa.array([["a"], None], pa.list_(pa.string_view(), 1))
+    assert converted(views) == [["a"], [None]]
+    assert converted(pa.DictionaryArray.from_arrays([0, None], views.values[:1])) == ["a", None]
+    runs = pa.RunEndEncodedArray.from_arrays([2], [7])
+    masked = pa.StructArray.from_arrays([runs], ["n"], mask=pa.array([False, True]))
+    assert converted(masked, fill=0)["n"].tolist() == [7, 0]
+    tensors = pa.fixed_shape_tensor(pa.int8(), [2, 3], permutation=[0, 1])
+    empty = pa.table({"x": pa.chunked_array([], tensors)})
+    assert spill.to_numpy(empty)["x"].shape == (0, 2, 3)
+    union = pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1])])
+    with pytest.raises(spill.UnsupportedTypeError, match="'x' has a union"):
+        converted(pa.StructArray.from_arrays([union], ["n"]))
