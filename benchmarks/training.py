@@ -37,23 +37,14 @@ class Epoch(NamedTuple):
     peak_bytes: int = 0
 
 
-def _tensors(batch: Any) -> Any:
-    import torch
-
-    import spill
-    from spill.api.arrays import map_arrays
-
-    return map_arrays(torch.from_numpy, spill.to_numpy(batch, fill=0))
-
-
 def _loader(name: str, path: str, workers: int, memory: str, scratch: str) -> Iterable[Any]:
     from torch.utils.data import DataLoader
+
+    import spill.torch
 
     # datasets has no type for a map.
     schema = pa.schema(field for field in pq.read_schema(path) if not pa.types.is_map(field.type))
     if name == "spill":
-        import spill.torch
-
         options = {"shuffle_seed": _SEED, "memory": memory, "spill_dir": scratch, "fill": 0}
         dataset = spill.torch.Dataset(
             spill.scan(path).select(schema.names), batch_rows=_BATCH_ROWS, **options
@@ -62,6 +53,7 @@ def _loader(name: str, path: str, workers: int, memory: str, scratch: str) -> It
 
     import datasets
 
+    tensors = spill.torch.TensorConversion(schema, 0, None, None)
     rows = datasets.load_dataset(
         "parquet",
         data_files=path,
@@ -73,11 +65,11 @@ def _loader(name: str, path: str, workers: int, memory: str, scratch: str) -> It
     )
     if name == "stream":
         rows = rows.with_format("arrow").shuffle(seed=_SEED, buffer_size=_BUFFER_ROWS)
-        return map(_tensors, rows.iter(_BATCH_ROWS))
+        return map(tensors, rows.iter(_BATCH_ROWS))
     # Its own format is several times as slow as spill's conversion, so it may use that instead.
     rows = rows.shuffle(seed=_SEED).with_format(name.removeprefix("map-"))
     batches = [slice(at, at + _BATCH_ROWS) for at in range(0, len(rows), _BATCH_ROWS)]
-    convert = _tensors if name == "map-arrow" else dict
+    convert = tensors if name == "map-arrow" else dict
     return DataLoader(rows, None, sampler=batches, num_workers=workers, collate_fn=convert)
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from spill.api.arrays import ByColumn, Conversion, map_arrays
@@ -27,6 +28,7 @@ except ModuleNotFoundError as error:
     raise
 
 _EPOCH, _IS_EPOCH_SET, _HAS_WORKERS = range(3)
+_ALIGNMENT = 64
 
 
 class Dataset(IterableDataset):  # type: ignore[misc]
@@ -68,7 +70,7 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         check_seeded(node := node_of(plan))
         if transform is not None and (fill, pad, pad_to) != (None, None, None):
             raise PlanError("transform replaces the conversion that fill, pad and pad_to are for")
-        self._convert = transform or _ToTensors(node.schema, fill, pad, pad_to)
+        self._convert = transform or TensorConversion(node.schema, fill, pad, pad_to)
         self._shard = _given("rank", rank, "world_size", world_size)
         self._worker = _given("worker", worker, "num_workers", num_workers)
         self._seed = None if shuffle_seed is None else operator.index(shuffle_seed)
@@ -203,10 +205,25 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         }
 
 
-class _ToTensors(Conversion):
+class TensorConversion(Conversion):
     def __call__(self, batch: pa.RecordBatch) -> dict[str, Any]:
-        tensors: dict[str, Any] = map_arrays(torch.from_numpy, super().__call__(batch))
+        arrays = super().__call__(batch)
+        convert = torch.from_numpy if get_worker_info() is None else _in_one_storage(arrays)
+        tensors: dict[str, Any] = map_arrays(convert, arrays)
         return tensors
+
+
+def _in_one_storage(arrays: dict[str, Any]) -> Callable[[np.ndarray], Any]:
+    """A worker hands over each storage by a descriptor of its own, which is slow."""
+    sizes: list[int] = []
+    map_arrays(lambda array: sizes.append(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT), arrays)
+    parts = iter(torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").split(sizes or 1))
+
+    def moved(array: np.ndarray) -> Any:
+        given = torch.from_numpy(array)
+        return next(parts)[: array.nbytes].view(given.dtype).view(given.shape).copy_(given)
+
+    return moved
 
 
 def _given(name: str, own: int | None, of_name: str, of: int | None) -> tuple[int, int] | None:

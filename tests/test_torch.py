@@ -62,6 +62,17 @@ def test_a_batch_is_a_dict_of_tensors(plan):
     assert list(Dataset(plan, batch_rows=1000, transform=len)) == [1000, 1]
 
 
+def test_tensors_of_any_kind_cross_from_a_worker():
+    columns = {"flag": [True] * 3, "none": pa.array([[]] * 3, pa.list_(pa.int8())), "x": [0.5] * 3}
+    batches = [
+        next(iter(DataLoader(Dataset(pa.table(columns), batch_rows=3, pad=0), None, num_workers=n)))
+        for n in (0, 1)
+    ]
+    torch.testing.assert_close(*batches)
+    text = Dataset(pa.table({"name": ["a"]}), batch_rows=1)
+    assert list(DataLoader(text, None, num_workers=1)) == [{"name": ["a"]}]
+
+
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("condition", [None, "id % 7 > 0"])
 def test_each_row_comes_once_in_as_many_steps_on_every_rank(plan, workers, condition):
