@@ -41,11 +41,8 @@ def of_exact_size(
         row_bytes = held_bytes(batch) / batch.num_rows  # Measuring each part would double the cost.
         while batch.num_rows:
             parts.append(part := batch[:missing])
-            batch, missing, size = (
-                batch[len(part) :],
-                missing - len(part),
-                size + row_bytes * len(part),
-            )
+            batch, missing = batch[len(part) :], missing - len(part)
+            size += row_bytes * len(part)
             if size > job.batch_bytes:
                 job.make_room(int(2 * size), f"a batch of {rows:,} rows")
             if not missing:
