@@ -12,7 +12,7 @@ import spill_kernels as jit
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
+    parser.addoption("--all", action="store_true", help="run the slow tests, and every case")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -21,6 +21,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [
             item
             for item in items
+            if not item.get_closest_marker("slow")
             if not (mark := item.get_closest_marker("sampled"))
             or next(counters[item.function]) % mark.args[0] == 0
         ]

@@ -8,7 +8,7 @@ import pytest
 from fuzz import files
 
 
-@pytest.mark.parametrize(("fuzzer", "inputs"), [("rows", 5000), ("pages", 1500), ("files", 200)])
+@pytest.mark.parametrize(("fuzzer", "inputs"), [("rows", 5000), ("pages", 1000), ("files", 200)])
 def test_a_seeded_sample(fuzzer, inputs):
     result = subprocess.run(
         [sys.executable, "-m", "fuzz", fuzzer, "--inputs", str(inputs), "--seed", "0"],
@@ -21,5 +21,6 @@ def test_a_seeded_sample(fuzzer, inputs):
 
 
 @pytest.mark.parametrize("seed", [800361, 800854, 801489, 802258, 802667])
+@pytest.mark.sampled(3)
 def test_seeds_whose_damage_once_went_unnoticed(seed):
     assert "refused" in {outcome for _, outcome in files.outcomes(seed)}

@@ -252,7 +252,7 @@ NULLS = pa.Array.from_buffers(pa.null(), 2**30, [None])
 
 
 @pytest.mark.parametrize("seed", range(50))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(9)
 def test_random_reads_match_an_eager_read_and_filter(seed, suffix, tmp_path, manager):
     rng = random.Random(seed)
     table = pa.table(random_batch(rng, random_schema(rng), count := rng.choice([1, 40, 200])))

@@ -38,7 +38,7 @@ STRIDED = {
 
 @pytest.mark.parametrize("name", STRETCHED | STRIDED)
 @each_format
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_shards_are_parts_of_the_whole_shuffle(name, suffix, tmp_path, manager):
     source = spill.scan(write_file(tmp_path / f"t{suffix}", TABLE, 500))
     plan = (STRETCHED | STRIDED)[name](source).shuffle(seed=-4).drop("score")

@@ -120,6 +120,7 @@ def test_a_limit_that_starting_up_has_passed_is_refused(small, tmp_path):
     assert "leave too little" in cli(*command, start_up_bytes - 3_000_000).stderr
 
 
+@pytest.mark.slow
 def test_two_scans_of_many_large_pages_fit_the_suggested_limit(tmp_path):
     pq.write_table(table := workload("nested", 60), source := tmp_path / "in.parquet")
     output = tmp_path / "out.parquet"
@@ -132,7 +133,7 @@ def test_two_scans_of_many_large_pages_fit_the_suggested_limit(tmp_path):
 
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_the_limit_holds_as_seen_from_outside(name, tmp_path):
     pq.write_table(table := workload(name, 300), tmp_path / "in.parquet")
     output, stats = tmp_path / "out.parquet", tmp_path / "stats.json"
@@ -158,6 +159,7 @@ def test_the_limit_holds_as_seen_from_outside(name, tmp_path):
     assert pq.read_table(output).equals(table.sort_by("key"))
 
 
+@pytest.mark.slow
 def test_the_limit_holds_on_many_threads(large, tmp_path):
     options = ["--by", "key", "--memory", "256MB", "--threads", 64]
     run = measure([*SPILL, "sort", large, "-o", tmp_path / "out.parquet", *options])

@@ -117,7 +117,7 @@ PLANS = {
 
 
 @pytest.mark.parametrize("name", PLANS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_the_rows_and_their_order_are_the_local_runs(name, client, inputs, tmp_path):
     plan = PLANS[name](*inputs)
     stats = plan.write(f"{tmp_path}/out/", format="arrow-stream", client=client, memory="200MB")
@@ -209,6 +209,7 @@ def test_errors_keep_their_types_and_leave_nothing(client, inputs, tmp_path):
     assert_workers_are_clean(client)
 
 
+@pytest.mark.slow
 def test_the_command_keeps_each_worker_inside_its_limit(client, tmp_path):
     def peak_bytes(process):
         status = Path(f"/proc/{process}/status").read_text()

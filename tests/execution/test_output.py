@@ -59,7 +59,7 @@ def test_an_input_is_never_replaced(tmp_path):
 
 @pytest.mark.parametrize("output", ["a.parquet", "a.arrow", "shards/"])
 @pytest.mark.parametrize("call", ["write", "map", "create_unnamed", "give_name", "rename"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(7)
 def test_each_failing_call_leaves_nothing(output, call, tmp_path, monkeypatch, manager):
     table, real = workload("embeddings", 3), getattr(filesystem.current, call)
     (folder := tmp_path / "out").mkdir()

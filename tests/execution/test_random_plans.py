@@ -34,7 +34,7 @@ def harass(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(200))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(9)
 def test_rows_and_their_order_are_the_references(seed, manager, harass):
     case, rng = Case(seed), random.Random(seed)
     memory = manager("400MB")

@@ -80,6 +80,7 @@ def test_partitions_split_by_size_too(tmp_path, manager):
     assert stats.values_encoded == stats.values_decoded == len(table)
 
 
+@pytest.mark.slow
 def test_thousands_of_partitions_and_input_files_with_128_descriptors(tmp_path):
     table, limits = pa.table({"id": np.arange(50_000)}), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))

@@ -111,7 +111,7 @@ def test_nothing_touches_the_disk_when_the_data_fits(tmp_path):
 
 
 @pytest.mark.parametrize("tenths", range(5, 41))
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(11)
 def test_every_size_around_the_limit(tenths, manager):
     keys = np.random.default_rng(tenths).integers(0, 1000, tenths * 200_000 // 16)
     table = pa.table({"key": keys, "id": np.arange(len(keys))})

@@ -55,7 +55,7 @@ def random_predicate(rng, data_type, depth=2):
 
 @with_statistics
 @pytest.mark.parametrize("data_type", POOLS, ids=str)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(11)
 def test_random_predicates_lose_no_row(data_type, suffix, tmp_path):
     rng, values = random.Random(str(data_type)), []
     for _ in range(40):

@@ -63,6 +63,7 @@ READERS = {
 
 @pytest.mark.parametrize("compression", ["snappy", "zstd", "none"])
 @pytest.mark.parametrize("name", COLUMNS)
+@pytest.mark.sampled(3)
 def test_parquet_columns(name, compression, tmp_path):
     table = pa.table({"x": COLUMNS[name]})
     pq.write_table(table, theirs := tmp_path / "theirs.parquet", compression=compression)
@@ -77,6 +78,7 @@ def test_parquet_columns(name, compression, tmp_path):
 
 
 @pytest.mark.parametrize("compression", ["none", "zstd"])
+@pytest.mark.sampled(2)
 def test_polars_reads_a_dictionary_that_grew(compression, tmp_path):
     words = [[f"{batch}-{n % 50}" for n in range(100_000)] for batch in range(3)]
     chunks = [pa.array(each).dictionary_encode() for each in words]

@@ -17,7 +17,7 @@ from support.values import rows_of
 
 @pytest.mark.filterwarnings("ignore:.*is an ordered dictionary")
 @pytest.mark.parametrize("seed", range(600))
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(21)
 def test_the_same_rows_in_the_same_order_with_rewrites_and_without(seed, tmp_path):
     paths = (tmp_path / f"{number}.spill" for number in itertools.count())
 

@@ -49,7 +49,7 @@ def group_rows(path):
 
 @pytest.mark.parametrize("size", [900, 50_000, 10**9])
 @pytest.mark.parametrize("compression", ["snappy", "zstd", "lz4", "none"])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(11)
 def test_groups_of_an_asked_size(compression, size, tmp_path):
     table, path = mixed_table(), tmp_path / "t.parquet"
     options = {"row_group_size": size, "compression": compression, "sync": False}

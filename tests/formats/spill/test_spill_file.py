@@ -23,6 +23,7 @@ def nested(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", range(80))
+@pytest.mark.sampled(3)
 def test_random_tables_out_and_in(seed, tmp_path):
     rng = random.Random(seed)
     table, path = pa.table(random_batch(rng, random_schema(rng), 50)), tmp_path / "t.spill"

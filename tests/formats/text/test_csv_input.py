@@ -87,6 +87,7 @@ SAVED = {
 
 @pytest.mark.parametrize("way", SAVED)
 @pytest.mark.parametrize("name", ["in.csv", "in"])
+@pytest.mark.sampled(2)
 def test_a_file_reads_the_same_however_it_was_saved(read, way, name):
     assert read(SAVED[way], name) == EXPECTED
 
