@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from spill.errors import PlanError
 from spill.text import no_such_column
 from spill_rowformat.errors import UnsupportedTypeError
-from spill_rowformat.parts import offsets_of, storage_of
+from spill_rowformat.parts import child_fields, offsets_of, storage_of
 
 Number: TypeAlias = bool | int | float
 ByColumn: TypeAlias = Number | Mapping[str, Number] | None
@@ -85,7 +85,7 @@ def _check_fields(fields: Sequence[pa.Field], column: str | None) -> None:
         stored = stored.value_type if pa.types.is_dictionary(stored) else stored
         if pa.types.is_union(stored):
             raise UnsupportedTypeError(f"column {name!r} has a union, which no array can hold")
-        _check_fields(list(map(stored.field, range(stored.num_fields))), name)
+        _check_fields(child_fields(stored), name)
 
 
 def _by_column(names: list[str], option: str, given: ByColumn) -> list[Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from spill.api.checks import listings_of
-from spill.api.shards import batches_of
+from spill.api.shards import batches_of, stretch_of
 from spill.errors import InputError
 from spill.logical.node import Node
 from spill.logical.rows import Slice
@@ -27,7 +27,7 @@ class Steps:
     def of(
         cls, total: int, rank: int, world: int, batch_rows: int, even: bool, drop_last: bool
     ) -> "Steps":
-        rows, fewest = range(total * rank // world, total * (rank + 1) // world), total // world
+        rows, fewest = stretch_of(total, rank, world), total // world
         if drop_last:
             count = (fewest if even else len(rows)) // batch_rows
         elif even:  # No batch may be empty.

@@ -23,11 +23,11 @@ Batches = Generator[pa.RecordBatch, None, None]
 
 @dataclass(frozen=True)
 class Shard:
-    rank: int = 0
-    world: int = 1
-    batch_rows: int | None = None
-    skip_rows: int = 0
-    drop_last: bool = False
+    rank: int
+    world: int
+    batch_rows: int | None
+    skip_rows: int
+    drop_last: bool
 
     def __post_init__(self) -> None:
         if self.batch_rows is not None and operator.index(self.batch_rows) < 1:
@@ -63,8 +63,7 @@ class Shard:
 
     def _stretch(self, count: int) -> range:
         """So that the others' rows need not be read."""
-        start, stop = (count * each // self.world for each in (self.rank, self.rank + 1))
-        return self._what_is_left(range(start, stop), count)
+        return self._what_is_left(stretch_of(count, self.rank, self.world), count)
 
     def _every_nth(self, count: int | None) -> range:
         """For a plan that has to run before its rows can be counted."""
@@ -78,6 +77,10 @@ class Shard:
             return rows
         in_every_shard = max(count // self.world - self.skip_rows, 0)
         return rows[: in_every_shard - in_every_shard % self.batch_rows]
+
+
+def stretch_of(count: int, rank: int, world: int) -> range:
+    return range(count * rank // world, count * (rank + 1) // world)
 
 
 def batches_of(

@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from spill.batches.ranks import RANK
 from spill.logical.names import SortKey
-from spill.logical.node import Node, Origin
+from spill.logical.node import Node
+from spill.logical.spreading import Numbering
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class Counted(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Share(Node):
+class Share(Numbering):
     """The rows that a shuffle would put at some places, as they come, with their ranks last."""
 
     seed: int
@@ -43,14 +44,6 @@ class Share(Node):
     @functools.cached_property
     def schema(self) -> pa.Schema:
         return self.input.schema.append(RANK)
-
-    @property
-    def origins(self) -> Sequence[Origin | None]:
-        return [*(Origin(0, column) for column in range(len(self.input.schema))), None]
-
-    @property
-    def shows_order(self) -> Sequence[bool]:
-        return [True]
 
     @property
     def row_count(self) -> int | None:

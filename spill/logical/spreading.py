@@ -164,7 +164,20 @@ class Exchange(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Number(Node):
+class Numbering(Node):
+    """Its input's columns, and a last one that follows from each row's position."""
+
+    @property
+    def origins(self) -> Sequence[Origin | None]:
+        return [*(Origin(0, column) for column in range(len(self.input.schema))), None]
+
+    @property
+    def shows_order(self) -> Sequence[bool]:
+        return [True]
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Numbering):
     """Adds a last column that ascends through each task's rows, and from each task to the next."""
 
     seed: int | None = None
@@ -174,14 +187,6 @@ class Number(Node):
     def schema(self) -> pa.Schema:
         name, data_type = ("position", pa.int64()) if self.seed is None else ("rank", pa.uint64())
         return self.input.schema.append(pa.field(name, data_type))
-
-    @property
-    def origins(self) -> Sequence[Origin | None]:
-        return [*(Origin(0, column) for column in range(len(self.input.schema))), None]
-
-    @property
-    def shows_order(self) -> Sequence[bool]:
-        return [True]
 
     def describe(self) -> str:
         return "number the rows" if self.seed is None else f"rank the rows with seed {self.seed}"
