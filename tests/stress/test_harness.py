@@ -42,6 +42,11 @@ def test_seeded_cases(seed):
     assert (verdict.problems, verdict.counts["runs"] > 0) == ([], True)
 
 
+def test_advice_omits_what_a_row_group_holds_outside_the_budget():
+    verdict = run_seed(31271)  # A large ordered dictionary, in row groups of seven rows.
+    assert (verdict.problems, verdict.counts["refusals for memory"] > 0) == ([], True)
+
+
 def test_many_threads_keep_the_limit_with_arrows_own_allocator(tmp_path):
     rows = Tables(np.random.default_rng(0), 20_000_000, ["text", "text"]).make(keys=())
     shuffle, options = Shuffle(seed=1), {"threads": 16}

@@ -60,4 +60,4 @@ class OrderedDictionaries:
         in_tasks = self._copies * self._nbytes - granted_bytes
         joined_bytes = self._joined_copies * max(self._nbytes, self._expected_bytes)
         kept_bytes = max(self._kept_bytes - self._memory.minimum_bytes, 0)
-        return kept_bytes + max(in_tasks, 0) + joined_bytes
+        return kept_bytes + max(in_tasks, 0) + self._job.policy.counted_group_bytes(joined_bytes)
