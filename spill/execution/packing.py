@@ -31,23 +31,26 @@ class Select(Transform):
 
 
 class Pack(Transform):
-    """Replaces some columns by one last column of lazy rows."""
+    """Replaces each bundle of columns by a last column of lazy rows.
 
-    def __init__(self, source: Operator, columns: Sequence[int]) -> None:
-        self._packed, packed = list(columns), set(columns)
-        self._kept = [index for index in range(len(source.schema)) if index not in packed]
+    One step does them all, since every step of a task is given room for a batch.
+    """
+
+    def __init__(self, source: Operator, bundles: Sequence[Sequence[int]]) -> None:
+        self._packed = {column for bundle in bundles for column in bundle}
+        self._kept = [index for index in range(len(source.schema)) if index not in self._packed]
         self._narrowed = SomeColumns(source.schema, self._kept)
-        self._encoder = RowEncoder(schema_at(source.schema, columns))
-        lazy = pa.field("lazy", pa.large_binary())
-        super().__init__(pa.schema([*schema_at(source.schema, self._kept), lazy]), source)
+        self._encoders = [(own, RowEncoder(schema_at(source.schema, own))) for own in bundles]
+        lazy = [pa.field("lazy", pa.large_binary())] * len(bundles)
+        super().__init__(pa.schema([*schema_at(source.schema, self._kept), *lazy]), source)
 
     def narrow_to(self, wanted: ValueRange) -> None:
         self.inputs[0].narrow_to(wanted._replace(column=self._kept[wanted.column]))
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        rows = self._encoder.encode(batch.select(self._packed))
+        rows = [encoder.encode(batch.select(own)) for own, encoder in self._encoders]
         self.job.count("values_encoded", batch.num_rows * len(self._packed))
-        yield batch_of(self.schema, [*self._narrowed.of(batch).columns, rows], batch.num_rows)
+        yield batch_of(self.schema, [*self._narrowed.of(batch).columns, *rows], batch.num_rows)
 
 
 class LazyFields(NamedTuple):

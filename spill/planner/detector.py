@@ -135,10 +135,11 @@ class PartialPlan:
         for column, reader in zip(self.columns, readers, strict=True):
             if column in arrays and column not in needed_now:
                 by_reader[reader].append(column)
+        bundles = []
         for column in by_reader.pop(STORAGE, []):
             if mode != "never" and is_stored_lazily(column.converter):
                 column.note(f"packed before {carrier}, as it will be stored")
-                self.pack([column])
+                bundles.append([column])
             else:
                 column.note("not packed, as the output stores it so" if mode != "never" else _NEVER)
         for columns in by_reader.values():
@@ -147,7 +148,8 @@ class PartialPlan:
             for column, reason in reasons.items():
                 column.note(reason or f"packed before {carrier}")
             if packed := [column for column in columns if not reasons[column]]:
-                self.pack(packed)
+                bundles.append(packed)
+        self._pack(bundles)
 
     def arrange_output(self, stored_lazily: Collection[int]) -> None:
         """Have some columns each as lazy rows of its own, and the others as arrays."""
@@ -155,21 +157,11 @@ class PartialPlan:
         alone = {bundle.contents[0] for bundle in self._bundles() if len(bundle.contents) == 1}
         ready = alone & {*lazy}
         self.read([p for p, column in enumerate(self.columns) if column not in ready], OUTPUT)
-        for column in lazy:
-            if column in self.slots:
-                column.note("packed for the output")
-                self.pack([column])
+        for column in (unpacked := [column for column in lazy if column in self.slots]):
+            column.note("packed for the output")
+        self._pack([[column] for column in dict.fromkeys(unpacked)])
         bundles = {column: bundle for bundle in self._bundles() for column in bundle.live}
         self.arrange([bundles.get(column, column) for column in self.columns])
-
-    def pack(self, columns: list[Column]) -> Bundle:
-        self.add(Pack(self.operator, self._indices(columns)), f"pack {_names(columns)}")
-        bundle = Bundle(columns, list(columns))
-        packed = set(columns)
-        self.slots = [*(slot for slot in self.slots if slot not in packed), bundle]
-        for column in columns:
-            column.was_packed = True
-        return bundle
 
     def keep(self, columns: list[Column]) -> None:
         """Let go of all others."""
@@ -199,6 +191,17 @@ class PartialPlan:
 
     def _bundles(self) -> list[Bundle]:
         return [slot for slot in self.slots if isinstance(slot, Bundle)]
+
+    def _pack(self, bundles: Sequence[list[Column]]) -> None:
+        if not bundles:
+            return
+        pack = Pack(self.operator, list(map(self._indices, bundles)))
+        self.add(pack, f"pack {'; '.join(map(_names, bundles))}")
+        packed = {column for columns in bundles for column in columns}
+        self.slots = [slot for slot in self.slots if slot not in packed]
+        self.slots += [Bundle(columns, list(columns)) for columns in bundles]
+        for column in packed:
+            column.was_packed = True
 
     def _unpack(self, columns: list[Column]) -> None:
         """All in one step, so that their batches are bounded together."""

@@ -235,12 +235,14 @@ class Job:
                     return
                 yield made.pop()
 
-    def make_room_for_row(self, row_bytes: int, purpose: str) -> None:
+    def make_room_for_row(self, row_bytes: int, purpose: str, making_bytes: int = 0) -> None:
+        """`making_bytes` is what it takes to make the row, if that may be more than its copies."""
         self._largest_row_bytes = max(self._largest_row_bytes, row_bytes)
         if row_bytes > self.policy.slack_bytes:  # The slack cannot take a freed copy of it.
             self.heap.largest_row_bytes = max(self.heap.largest_row_bytes, row_bytes)
+        room_bytes = max(self.policy.row_room_bytes(row_bytes), making_bytes)
         try:
-            self.make_room(room_bytes := self.policy.row_room_bytes(row_bytes), purpose)
+            self.make_room(room_bytes, purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.
             error.missing_bytes += self.policy.dictionary_bytes()
             error.missing_bytes += room_bytes * self._scheduler.keeps_room_while_feeding

@@ -183,7 +183,7 @@ class TextReading:
                 yield from self.parse(records[len(records) // 2 :])
                 return
             purpose = f"line {int(records.lines[0]):,} of {str(file.origin)!r}"
-            self._context.job.make_room(needed_bytes, purpose)
+            self._context.job.make_room_for_row(records.nbytes, purpose, needed_bytes)
         with reading(file.origin):
             batch = self._batch(records, file)
         self._context.count(rows=len(records))

@@ -111,6 +111,15 @@ def test_one_user_with_half_the_rows_gets_a_list_or_is_named(manager):
         histories(manager("12MB"))
 
 
+def test_many_carried_columns_are_packed_in_the_room_of_one(manager, tmp_path):
+    values = {f"v{n}": [[n], [n + 1], None] for n in range(300)}
+    plan = spill.scan(pa.table({"key": [1, 2, 1], **values}))
+    firsts = plan.group_by("key").aggregate(**{name: ("first", name) for name in values})
+    assert collect(firsts, manager("24MB")) == plan.head(2)
+    plan.sort("key").write(tmp_path / "sorted.spill", memory=manager("24MB"))
+    assert spill.scan(tmp_path / "sorted.spill").head()["v299"].to_pylist() == [[299], None, [300]]
+
+
 def test_few_groups_need_no_disk_however_many_rows(manager):
     table, memory = workload("flat", 64), manager("24MB")
     plan = spill.scan(table).group_by("quantity").aggregate(n="count")

@@ -42,8 +42,15 @@ def test_seeded_cases(seed):
     assert (verdict.problems, verdict.counts["runs"] > 0) == ([], True)
 
 
-def test_advice_omits_what_a_row_group_holds_outside_the_budget():
-    verdict = run_seed(31271)  # A large ordered dictionary, in row groups of seven rows.
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(31271, id="a large ordered dictionary in tiny row groups"),
+        pytest.param(2614200, id="a long line of JSON on its way to Parquet"),
+    ],
+)
+def test_advice_is_enough_and_not_far_more(seed):
+    verdict = run_seed(seed)
     assert (verdict.problems, verdict.counts["refusals for memory"] > 0) == ([], True)
 
 
