@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 import spill
 from benchmarks.jobs import table_path
-from benchmarks.report import print_header, print_row, print_setting
+from benchmarks.report import peak_bytes, print_header, print_row, print_setting
 from spill.runtime.options import ProcessLimit
 from spill_kernels import load_kernels
 from spill_memory import parse_size
@@ -50,11 +50,6 @@ ENGINES = {"spill": sort_with_spill, "dask.dataframe": sort_with_dask}
 def loopback_bytes() -> int:
     lines = Path("/proc/net/dev").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
-
-
-def peak_bytes(process: int) -> int:
-    status = Path(f"/proc/{process}/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def check(source: Path, output: Path) -> None:

@@ -23,3 +23,8 @@ def print_row(*cells: object) -> None:
 def print_header(cells: Sequence[str]) -> None:
     print_row(*cells)
     print("|" + "---|" * len(cells))
+
+
+def peak_bytes(process: int) -> int:
+    status = Path(f"/proc/{process}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])

@@ -11,8 +11,8 @@ else:
     # Imported on first use, since the CLI has to choose an allocator before pyarrow loads.
 
     def __getattr__(name: str) -> Any:
-        if name == "torch":
-            return importlib.import_module("spill.torch")
+        if name in ("spark", "torch"):
+            return importlib.import_module(f"spill.{name}")
         api = importlib.import_module("spill.api")
         if name != "__all__" and name not in api.__all__:
             raise AttributeError(f"module 'spill' has no attribute {name!r}")

@@ -61,7 +61,7 @@ def write(
             staged = [file for files in driver.run(last_stage(program)) for file in files]
         for file in (file for listing in inputs for file in listing.files):
             file.check_unchanged()
-        written = destination.publish(staging, staged, empty_output)
+        written = destination.publish_chosen(staged, empty_output)
     return dataclasses.replace(
         driver.stats(),
         files=tuple(str(file.path) for file in written),

@@ -1,6 +1,5 @@
 """What a task does with its stage's rows: count them, sample them, send them, or write them."""
 
-import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from spill.batches.sizing import compact
 from spill.execution.exchange.blocks import BlockWriter, MapOutput, Routed
 from spill.execution.exchange.stages import Sample, Send, Sent, Stage
 from spill.execution.operator import Assignment
-from spill.execution.output.destination import Destination, Written
+from spill.execution.output.destination import Destination
 from spill.execution.program import Program, new_job, prepare
 from spill.planner.planning import Blueprint
 from spill.runtime.job import Job
@@ -48,7 +47,8 @@ class Work(NamedTuple):
         stage.root.bind(task)
         with new_job(stage.root, host.options) as job:
             if stage_number == len(program.stages):
-                return Finished(self._write(program, task, job), job.stats())
+                files = program.stage(job, self.destination, self.staging, task.number)
+                return Finished(files, job.stats())
             prepare(stage.root, job)
             match stage:
                 case Send():
@@ -62,14 +62,6 @@ class Work(NamedTuple):
                     return Finished(sample, job.stats())
             job.admit()
             return Finished(sum(map(len, job.run(stage.root.tasks()))), job.stats())
-
-    def _write(self, program: Program, task: Assignment, job: Job) -> list[Written]:
-        output = program.encoder_for(self.destination)
-        sink = program.start(job, output, self.destination)
-        job.admit()
-        pieces = sink.pieces(program.operator)
-        prefix = f"{task.number}-{secrets.token_hex(4)}"  # An earlier try may still be writing.
-        return self.destination.stage(self.staging, prefix, pieces, output, sink.hold_metadata)
 
 
 def last_stage(program: Program) -> Stage:

@@ -25,9 +25,9 @@ class Assignment(NamedTuple):
     """One of the runs of a stage on a cluster."""
 
     number: int
-    results: Mapping[int, Sequence[Any]]
+    results: Mapping[int, Sequence[Any]] = {}
     """For each stage that it needs, what each run of that gave."""
-    fetch: Callable[..., Any]
+    fetch: Callable[..., Any] | None = None
 
 
 class Operator:

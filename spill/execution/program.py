@@ -1,15 +1,17 @@
 """A plan as operators, and its run into files or into a stream of batches."""
 
 import itertools
+import secrets
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pyarrow as pa
 
 from spill.execution.exchange.stages import Stage
 from spill.execution.operator import Operator, Transform
 from spill.execution.output.batches import BatchEncoder, PlainBatchEncoder, of_exact_size
-from spill.execution.output.destination import Destination
+from spill.execution.output.destination import Destination, Written
 from spill.execution.output.sink import Sink
 from spill.execution.scan import Scan
 from spill.formats.writing import Encoder
@@ -73,6 +75,14 @@ class Program:
             pieces = sink.pieces(self.operator)
             files = destination.write(pieces, output, sink.hold_metadata)
             return job.stats([str(file.path) for file in files], sum(file.size for file in files))
+
+    def stage(self, job: Job, destination: Destination, staging: Path, task: int) -> list[Written]:
+        """As one of many tasks, whose files are published together."""
+        sink = self.start(job, output := self.encoder_for(destination), destination)
+        job.admit()
+        prefix = f"{task}-{secrets.token_hex(4)}"  # An earlier try may still be writing.
+        pieces = sink.pieces(self.operator)
+        return destination.stage(staging, prefix, pieces, output, sink.hold_metadata)
 
     def stream(
         self, options: RunOptions, batch_rows: int | None = None

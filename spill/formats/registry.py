@@ -56,9 +56,8 @@ def compression_for_output(path: Path) -> str | None:
     return next((name for name, each in SUFFIXES.items() if each == path.suffix.lower()), None)
 
 
-def has_data(file: InputFile) -> bool:
-    """Whether it is of a binary format."""
-    return format_of(_start_of(file)) is not None
+def format_of_file(file: InputFile) -> BinaryFormat | None:
+    return format_of(_start_of(file))
 
 
 def format_of(start: bytes) -> BinaryFormat | None:

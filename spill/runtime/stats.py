@@ -1,7 +1,7 @@
 """What a job reports while it runs, and when it has ended."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 # Rows that come back from spill files are reported once nothing else has moved for this long.
@@ -75,3 +75,17 @@ class Stats:
     values_encoded: int
     """Rows times columns that went into lazy rows."""
     values_decoded: int
+
+
+_SUMMED = (
+    *("rows", "input_rows", "input_bytes", "spilled_bytes", "exchanged_bytes"),
+    *("runs", "intermediate_merges", "values_encoded", "values_decoded"),
+)
+_LARGEST = "memory_limit_bytes", "peak_memory_bytes"
+
+
+def added_up(tasks: Sequence[Stats]) -> Stats:
+    """Of tasks that each have their own memory. Their time and output are not theirs to say."""
+    figures = {name: sum(getattr(each, name) for each in tasks) for name in _SUMMED}
+    figures |= {name: max((getattr(e, name) for e in tasks), default=0) for name in _LARGEST}
+    return Stats(seconds=0, output_bytes=0, files=(), **figures)

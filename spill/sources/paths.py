@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spill.errors import InputError, InputNotFoundError
-from spill.formats.registry import has_data
+from spill.formats.registry import format_of_file
 from spill.io.files import InputFile, reading
 from spill.io.locate import locate
 from spill.io.volume import UNFINISHED_MARK, Entry, Volume
@@ -157,7 +157,7 @@ def _remainders(pattern: tuple[str, ...], name: str) -> Iterator[tuple[str, ...]
 def _is_side_file(volume: Volume, entry: Entry) -> bool:
     if not _SIDE_FILE.fullmatch(entry.path.name):
         return False
-    return entry.kind != "file" or not has_data(InputFile(entry, volume))
+    return entry.kind != "file" or not format_of_file(InputFile(entry, volume))
 
 
 def _regular_file(volume: Volume, entry: Entry) -> InputFile:

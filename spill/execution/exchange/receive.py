@@ -56,6 +56,7 @@ class _Senders(Source):
         fetched = [column for stream in streams for column in all_streams[stream]]
         plain = PlainSchema(schema := schema_of(request.columns))
         chunk: int | None = 0
+        assert self._task.fetch is not None
         while chunk is not None:
             reply = self._task.fetch(sent.address, sent.name, self._task.number, chunk, streams)
             for parts in reply.batches(schemas):

@@ -149,6 +149,11 @@ class Destination:
             self.place.sync([file.path for file in staged])
         return staged
 
+    def publish_chosen(self, staged: Sequence[Written], output: Encoder) -> list[Written]:
+        """From a staging folder in which tasks that were given up on may still be writing."""
+        with self.staging() as own:
+            return self.publish(own, staged, output)
+
     def publish(self, staging: Path, staged: Sequence[Written], output: Encoder) -> list[Written]:
         """The staged files, in row order within each partition, become the output."""
         with contextlib.closing(_Shards(self, staging / ".empty-", output)) as empty:
