@@ -33,9 +33,9 @@ QUERIES = {
     "sort `embeddings` by their first item": lambda nested, embeddings: embeddings.repartition(
         "key"
     ).sortWithinPartitions(embeddings.embedding[0]),
-    "count each of the `tokens`": lambda nested, embeddings: nested.groupBy(
-        functions.explode("tokens").alias("token")
-    ).count(),
+    "count each of the `tokens`": lambda nested, embeddings: (
+        nested.select(functions.explode("tokens").alias("token")).groupBy("token").count()
+    ),
 }
 
 

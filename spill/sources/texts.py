@@ -17,6 +17,7 @@ from spill.batches.sizing import compact, least_row_bytes
 from spill.errors import InputError, PlanError
 from spill.formats.reading import Context
 from spill.formats.registry import format_of
+from spill.formats.text import long_json
 from spill.formats.text.csv_reader import read_columns
 from spill.formats.text.json_reader import JsonReader
 from spill.formats.text.options import CSV, TextOptions, option
@@ -35,7 +36,7 @@ from spill_rowformat.parts import batch_of, child_fields, storage_of
 
 logger = logging.getLogger("spill")
 
-_MAX_CHUNK_BYTES = 1 << 20
+_MAX_CHUNK_BYTES = long_json.ARROWS_LONGEST_LINE_BYTES - 1
 # While a value is parsed it is held as text, as a place in that, and as itself.
 _PARSED_COPIES, _PARSED_VALUE_BYTES = 5, 32
 _CHUNK_GROWTH = _PARSED_COPIES + _PARSED_VALUE_BYTES // 3
@@ -198,6 +199,9 @@ class TextReading:
         if len(text) > self._chunk_bytes + 1:
             value_count = int(np.count_nonzero(text == ord(","))) if self._json else 0
             needed_bytes = _PARSED_COPIES * len(text) + _PARSED_VALUE_BYTES * value_count
+            if self._json and len(text) > long_json.ARROWS_LONGEST_LINE_BYTES:
+                needed_bytes = long_json.PYTHON_COPIES * len(text)
+                needed_bytes += long_json.PYTHON_VALUE_BYTES * value_count
         if self._item_bytes > _PARSED_VALUE_BYTES:
             items = int(np.count_nonzero(text == ord("{")))
             items += pc.sum(pc.count_substring(records.text, "null"), min_count=0).as_py()

@@ -8,6 +8,7 @@ import pyarrow.json
 
 from spill.formats.text import json_walk as walking
 from spill.formats.text.json_paths import INTEGERS, NUMBERS, Paths
+from spill.formats.text.long_json import parse_long_lines
 from spill.formats.text.options import NOT_UTF8, advice_on_type
 from spill.formats.text.records import LineError, Records, first_failing
 from spill.formats.text.values import NOT_READ, Spelling, is_number, is_text
@@ -73,7 +74,7 @@ class JsonReader:
             while text is None:
                 parsed_as, text = self._set_modes(paths), paths.rewritten()
             schema = self._parsed_schema(self._read, parsed_as)
-            table = _parse(text, schema, "ignore", len(records)) if self._read else None
+            table = _parse_checked(text, schema, len(records)) if self._read else None
         return [self._column(table[name], name) for name in self._read]
 
     def _column(self, parsed: pa.ChunkedArray, name: str) -> pa.Array:
@@ -184,6 +185,16 @@ def _parse(text: pa.Buffer, schema: pa.Schema, other_keys: str, count: int) -> p
     if table.num_rows != count:
         raise ValueError("a line does not have one object")
     return table
+
+
+def _parse_checked(text: pa.Buffer, schema: pa.Schema, count: int) -> pa.Table:
+    """Of text in which every path is known to hold what the schema has there."""
+    try:
+        return _parse(text, schema, "ignore", count)
+    except pa.ArrowInvalid as error:
+        if "CAPACITY" not in str(error):
+            raise
+    return parse_long_lines(text, schema)
 
 
 def _parsed_type(target: pa.DataType, keys: _Keys, other: dict[_Keys, pa.DataType]) -> pa.DataType:

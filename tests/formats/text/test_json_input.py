@@ -209,3 +209,20 @@ def test_a_damaged_line_is_read_as_the_json_module_reads_it_or_is_refused(tmp_pa
             read_count += 1
             assert b"\\" in damaged.replace(b'\\"', b"") or keys == list(json.loads(damaged))
     assert 0 < read_count < 300
+
+
+def test_lines_of_more_than_a_megabyte(tmp_path):
+    short = {"text": "a", "numbers": [0.5], "big": 1, "items": [{"on": True, "n": 1}]}
+    long = {
+        "text": "é\n😀" * 300_000,
+        "numbers": [0.1, 2**60 + 1, None, float("inf")] * 20_000,
+        "big": -(2**63),
+        "items": [{"on": None, "n": 2}, {"on": False, "n": None}, None],
+    }
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, [short, long, short, long])))
+    long["numbers"] = [number and float(number) for number in long["numbers"]]
+    assert spill.scan(tmp_path / "in.jsonl").head().to_pylist() == [short, long, short, long]
+
+    (tmp_path / "in.jsonl").write_text(json.dumps(short) + "\n" + json.dumps(long | {"big": "x"}))
+    with pytest.raises(spill.InputError, match=r"line 2 has .* in 'big'"):
+        spill.scan(tmp_path / "in.jsonl", schema={"big": pa.int64()}).head()
