@@ -19,6 +19,7 @@ from spill.spark.jvm import Catalyst
 from spill.spark.rewriting import Rewrite
 from spill.spark.sinks import Output, Result
 from spill_memory import Size, parse_size
+from spill_rowformat.errors import UnsupportedTypeError
 
 
 def lazy(
@@ -94,9 +95,13 @@ class LazyQuery:
         names = self._result.schema.names
         if len({name.casefold() for name in names}) < len(names):
             raise PlanError(f"each column needs a name of its own to be written: {names}")
+        try:
+            rows = self._result.node(iter(()))
+        except UnsupportedTypeError as error:
+            raise UnsupportedTypeError(f"{error}: use to_dataframe().write instead") from None
         target = os.fspath(path)
         destination = destination_of(
-            partitioned(self._result.node(iter(())), partition_by, None),
+            partitioned(rows, partition_by, None),
             target if os.path.splitext(target)[1] else os.path.join(target, ""),
             filesystem,
             format,

@@ -144,10 +144,11 @@ def test_a_result_with_a_type_that_only_spark_has(spark, tables, tmp_path, value
         return docs.select("tokens", f.expr(value).alias("own")).repartition(2)
 
     job = spill.spark.lazy(spark, query, docs=tables["docs"])
-    job.write(tmp_path / "out")
-    plain, written = (spark.read.parquet(str(path)) for path in (tables["docs"], tmp_path / "out"))
-    assert written.schema == query(plain).schema.toNullable()
-    as_text = [each.selectExpr("tokens", "string(own)") for each in (query(plain), written)]
+    with pytest.raises(spill.UnsupportedTypeError, match=r"'own' is .* use to_dataframe"):
+        job.write(tmp_path / "out")
+    frames = query(spark.read.parquet(str(tables["docs"]))), job.to_dataframe()
+    assert frames[0].schema == frames[1].schema
+    as_text = [each.selectExpr("tokens", "string(own)") for each in frames]
     assert rows_of(as_text[0]) == rows_of(as_text[1])
 
 

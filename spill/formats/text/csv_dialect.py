@@ -97,9 +97,8 @@ def _rows(head: bytes, is_whole: bool, delimiter: str, quote: str, skipped: int)
     rows = []
     for line, record in records:
         fields = field.findall(record.decode(errors="replace").rstrip("\r\n") + delimiter)
-        cells = [
-            (inner[1:-1].replace(2 * quote, quote) + rest).strip() for _, inner, rest in fields
-        ]
+        texts = (inner[1:-1].replace(2 * quote, quote) + rest for _, inner, rest in fields)
+        cells = [text.strip()[:_STUDIED_BYTES] for text in texts]
         spaced = [bool(spaces) for spaces, _, rest in fields[1:] if spaces or rest]
         is_padded = all(spaced) if spaced else None
         rows.append(_Row(line, cells, is_padded, all(inner for _, inner, _ in fields)))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from spill.errors import InputError, PlanError
 from spill.formats.format import Format
@@ -26,7 +27,8 @@ from spill_rowformat.parts import child_fields, storage_of
 logger = logging.getLogger("spill")
 
 _SAMPLE_BYTES, _HEAD_BYTES, _CHUNK_BYTES = 8 << 20, 1 << 16, 1 << 19
-_CHUNK_ROWS, _HEAD_LINES = 1 << 14, 4
+_CHUNK_ROWS, _HEAD_LINES, _LONG_HEAD_LINES = 1 << 14, 4, 2
+_LONGEST_SPELLING_BYTES = 10_000
 _NOT_TEXT_ADVICE = "decompress it if it is compressed, and give no option for text"
 _CSV_OPTIONS = ("delimiter", "quote", "header", "decimal_mark")
 
@@ -162,7 +164,10 @@ class Survey:
         names = [name for name in names if name not in given or pa.types.is_temporal(given[name])]
         columns = split_fields(records, dialect, [places[name] for name in names])
         for name, column in zip(names, columns, strict=True):
-            self._waiting.setdefault((name, dialect.decimal_mark), []).append(column)
+            # Each try at a type would copy a long value, which can only be text.
+            is_long = pc.greater(pc.binary_length(column), _LONGEST_SPELLING_BYTES)
+            short = pc.if_else(is_long, pa.scalar("text", column.type), column)
+            self._waiting.setdefault((name, dialect.decimal_mark), []).append(short)
         self._waiting_bytes += records.nbytes + 1000 * len(names)
         if self._waiting_bytes > 4 * _CHUNK_BYTES:
             self._weigh()
@@ -209,10 +214,14 @@ def mixed_formats(first: object, other: object) -> str:
 
 def _head_of(text: Text) -> tuple[bytes, bool]:
     """Its first lines, and whether they are all."""
-    head = text.read(size := _HEAD_BYTES)
-    while (
-        len(head) == size < MAX_RECORD_BYTES and head.count(b"\n") + head.count(b"\r") < _HEAD_LINES
-    ):
-        head += text.read(size)
-        size *= 2
-    return head, len(head) < size
+    parts, feeds, returns = [], 0, 0
+    while True:
+        parts.append(part := text.read(_HEAD_BYTES))
+        feeds, returns, size = (
+            feeds + part.count(b"\n"),
+            returns + part.count(b"\r"),
+            len(parts) * _HEAD_BYTES,
+        )
+        wanted = _HEAD_LINES if size < _CHUNK_BYTES else _LONG_HEAD_LINES
+        if len(part) < _HEAD_BYTES or max(feeds, returns) >= wanted or size >= MAX_RECORD_BYTES:
+            return b"".join(parts), len(part) < _HEAD_BYTES

@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import shlex
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from spill_stress.suites.bench import Bench, by_key, check, hard_case
@@ -119,3 +121,15 @@ def long_strings(bench: Bench) -> None:
         output = bench.spill(f"sort {source} --by text", "out.parquet", limit_bytes)
         check(next(read_output(output))["text"].type == pa.string(), "the type is still string")
         bench.expect(output, table.take(order))
+
+
+@hard_case
+def long_lines(bench: Bench) -> None:
+    """CSV with lines of 8 MB under 256 MB, and JSON Lines with lines of 12 MB under 512 MB."""
+    table = bench.table(4, text=pa.array(["😀" + "x" * 8_000_000] * 4))
+    pyarrow.csv.write_csv(table, source := bench.folder / "in.csv")
+    bench.sorts(table, shlex.quote(str(source)), limit_bytes=256 * 10**6)
+    table = table.append_column("items", pa.array([[{"n": n} for n in range(300_000)]] * 4))
+    lines = (json.dumps(row) for row in table.to_pylist())
+    (source := bench.folder / "in.jsonl").write_text("\n".join(lines))
+    bench.sorts(table, shlex.quote(str(source)))
