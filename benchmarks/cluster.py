@@ -1,4 +1,4 @@
-"""The `nested` sort on one local cluster, in spill and in dask.dataframe.
+"""The `nested` sort on one local cluster, in spill and in dask.dataframe, and what a group sends.
 
 Workers are restarted before each run. Their peaks, and the bytes that cross the loopback interface,
 are read from the kernel.
@@ -47,6 +47,16 @@ def sort_with_dask(client, source: Path, output: Path, limit_bytes: int) -> None
 ENGINES = {"spill": sort_with_spill, "dask.dataframe": sort_with_dask}
 
 
+def describe_group(client, source: Path, folder: Path, limit_bytes: int) -> str:
+    plan = spill.scan(source).group_by("source").aggregate(n="count", mean=("mean", "score"))
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        stats = plan.write(f"{scratch}/out/", client=client, memory=ProcessLimit(limit_bytes))
+    return (
+        f"Grouping `flat` into {stats.rows} rows read {stats.input_bytes / 1e6:,.0f} MB, "
+        f"and exchanged {stats.exchanged_bytes / 1e3:,.0f} KB."
+    )
+
+
 def loopback_bytes() -> int:
     lines = Path("/proc/net/dev").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
@@ -92,11 +102,14 @@ def main() -> None:
                     runs[name].append((seconds, peak, sent))
                     if not round_number:
                         check(source, output)
+        flat = table_path(options.data, "flat", options.gigabytes)
+        group = describe_group(client, flat, options.data, options.memory)
     print_header(["Engine", "Time", "Largest worker's peak", "Bytes between processes"])
     for name, measured in runs.items():
         seconds, peaks, sent = zip(*measured, strict=True)
         megabytes = (f"{value / 1e6:,.0f} MB" for value in (max(peaks), statistics.median(sent)))
         print_row(name, f"{statistics.median(seconds):.1f} s", *megabytes)
+    print(f"\n{group}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a plan's methods check or work out before they hand it to the planner."""
 
+import contextlib
 import operator
 import warnings
 from collections.abc import Callable, Iterable
@@ -80,6 +81,14 @@ def _stored_bytes_if_all_are_kept(node: Node) -> int:
     return leaf.expected_bytes or 0 if is_whole else 0
 
 
+def connection(client: Any) -> contextlib.AbstractContextManager[Any]:
+    if client is None:
+        return contextlib.nullcontext()
+    from spill.distributed.clients import connected  # Dask is optional.
+
+    return connected(client)
+
+
 def blueprint_of(
     node: Node,
     lazy: str,
@@ -91,7 +100,7 @@ def blueprint_of(
 ) -> Blueprint:
     cluster = None
     if client is not None:
-        from spill.distributed.driver import worker_count  # Dask is optional.
+        from spill.distributed.clients import worker_count  # Dask is optional.
 
         cluster = Cluster(worker_count(client), is_one_file)
     stores_lazy_rows = output.encoder.stores_lazy_rows

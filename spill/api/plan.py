@@ -13,6 +13,7 @@ from spill.api.checks import (
     blueprint_of,
     check_destination,
     checked_function,
+    connection,
     listings_of,
     warn_of_dictionary_order,
 )
@@ -234,7 +235,8 @@ class Plan:
         """
         options = None if memory is None else RunOptions(memory=memory)
         output = format_named(format)
-        return blueprint_of(self._node, lazy, ordered, output, client, False, options).explain()
+        with connection(client) as client:
+            return blueprint_of(self._node, lazy, ordered, output, client, False, options).explain()
 
     def write(
         self,
@@ -270,8 +272,8 @@ class Plan:
                 file gets the rows as they come.
             memory: The most that the job may add to this process, or a manager to share. By
                 default, half of the free memory.
-            client: A `distributed.Client`, to run on its cluster. `memory`, `spill_dir`, `max_disk`
-                and `threads` are then each worker's.
+            client: A `distributed.Client` or a scheduler's address, to run on that cluster.
+                `memory`, `spill_dir`, `max_disk` and `threads` are then each worker's.
             filesystem: One of pyarrow's or fsspec's, on which `path` is.
             format: "parquet", "arrow", "arrow-stream", "orc", "spill", "csv", "tsv" or "jsonl". By
                 default, by the extension.
@@ -323,11 +325,12 @@ class Plan:
         )
         check_destination(node, destination, options)
         output, is_one_file = destination.format, not destination.is_folder
-        blueprint = blueprint_of(node, lazy, ordered, output, client, is_one_file, options)
-        if client is not None:
-            from spill.distributed import driver  # Dask is optional.
+        with connection(client) as client:
+            blueprint = blueprint_of(node, lazy, ordered, output, client, is_one_file, options)
+            if client is not None:
+                from spill.distributed import driver  # Dask is optional.
 
-            return driver.write(client, blueprint, listings_of(node), destination, options)
+                return driver.write(client, blueprint, listings_of(node), destination, options)
         program = blueprint.program()
         return program.write(destination, program.encoder_for(destination), options)
 

@@ -1,6 +1,5 @@
 """Runs a command's plan under a limit on the whole process, and reports on it."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -95,6 +94,8 @@ def run(
     from spill_memory import system
     from spill_memory.timeline import check_json_output
 
+    if scheduler is not None:
+        _prepare_for_dask()
     if columns:
         plan = plan.select(names(columns))
     if limit is not None:
@@ -105,9 +106,8 @@ def run(
             plan = Plan(partitioned(node_of(plan), keys, count))
         name = options["format"] or format_for_output(Path(output), is_folder=True).name
         process: Any = None if memory is None else ProcessLimit(memory)
-        with _connected(scheduler) as client:
-            settings = {"lazy": options["lazy"], "ordered": not unordered, "client": client}
-            click.echo(plan.explain(format=name, memory=process, **settings))
+        settings = {"lazy": options["lazy"], "ordered": not unordered, "client": scheduler}
+        click.echo(plan.explain(format=name, memory=process, **settings))
         return
     if stats == output == "-":
         raise click.UsageError("--stats and the rows cannot both go to standard output")
@@ -119,26 +119,22 @@ def run(
     target = sys.stdout.buffer if output == "-" else output
     quiet = quiet or (output == "-" and sys.stdout.isatty())  # Bars would be drawn over the rows.
     options |= {"partition_by": names(partition_by) or None, "delimiter": output_delimiter}
-    with progress_bars(quiet) as progress, _connected(scheduler) as client:
+    with progress_bars(quiet) as progress:
         options |= {"memory": ProcessLimit(memory), "ordered": not unordered, "progress": progress}
-        result = plan.write(target, client=client, **options)
+        result = plan.write(target, client=scheduler, **options)
     if stats is not None:
         _write_stats(result, stats)
     if not quiet:
         click.echo(summary(result), err=True)
 
 
-def _connected(scheduler: str | None) -> contextlib.AbstractContextManager[Any]:
-    if scheduler is None:
-        return contextlib.nullcontext()
+def _prepare_for_dask() -> None:
     try:
         import distributed
     except ImportError:
         raise click.UsageError("--scheduler needs Dask: pip install 'lazyspill[dask]'") from None
     # This process does without pandas, which Dask would report as a mismatch with its workers.
     warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
-    client: contextlib.AbstractContextManager[Any] = distributed.Client(scheduler)
-    return client
 
 
 def _write_stats(result: "Stats", path: str) -> None:

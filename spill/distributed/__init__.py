@@ -1,1 +1,1 @@
-"""Plans on a Dask cluster. Only `driver` and `worker` import Dask."""
+"""Plans on a Dask cluster. Only `clients`, `driver` and `worker` import Dask."""

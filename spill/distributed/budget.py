@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterator
 
 from spill.distributed.heap import reusing_pages
-from spill.execution.exchange.blocks import REPLY_BYTES
+from spill.execution.exchange.blocks import REPLY_BYTES, MapOutput
+from spill.execution.exchange.stages import Send
 from spill.runtime.heap import release_free_memory
 from spill.runtime.options import ProcessLimit, RunOptions
 from spill.runtime.policy import LIBRARY_BYTES
@@ -59,6 +60,11 @@ class WorkerBudget:
             threads=threads // turns,
             share=(1 - _SERVING_BYTES / budget_bytes) / turns,
         )
+
+    def new_output(self, stage: Send) -> MapOutput:
+        """It outlasts the task that fills it, and so does the memory of its index."""
+        index = self.manager.reserve("the index of blocks")
+        return MapOutput(self.account.create_file(), index, stage.receivers, len(stage.streams))
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[RunOptions]:

@@ -14,33 +14,23 @@ import cloudpickle  # A user's function may be a lambda, or live in their script
 import distributed
 import numpy as np
 
+from spill.distributed.clients import worker_count
 from spill.distributed.tasks import Work, last_stage
 from spill.distributed.worker import LostBlocksError, Presence, run_task
 from spill.errors import ClusterError
-from spill.execution.exchange.stages import Send, Stage
+from spill.execution.exchange.stages import Send, Sent, Stage
 from spill.execution.output.destination import Destination
 from spill.planner.planning import Blueprint
 from spill.runtime.options import RunOptions
-from spill.runtime.stats import PhaseClock, Stats
+from spill.runtime.stats import PhaseClock, Stats, added_up
 from spill.sources.paths import Listing
 from spill_memory import MemoryManager
 
 logger = logging.getLogger("spill.cluster")
 
 _TRIES = 4
-_WAIT_FOR_WORKERS_SECONDS = 60
-_SUMMED = (
-    *("spilled_bytes", "exchanged_bytes", "runs", "intermediate_merges"),
-    *("values_encoded", "values_decoded", "input_bytes"),
-)
-
-
-def worker_count(client: Any) -> int:
-    try:
-        client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
-    except (TimeoutError, distributed.exceptions.WorkerStartTimeoutError):
-        raise ClusterError("the cluster has no workers") from None
-    return len(client.nthreads())
+_FAILED = "error", "cancelled"
+_LOSSES = LostBlocksError, distributed.KilledWorker, distributed.CancelledError
 
 
 def write(
@@ -75,11 +65,12 @@ class _Driver:
     ) -> None:
         self._client, self._stages, self._progress = client, stages, options.progress
         self._started, self._clock = time.perf_counter(), PhaseClock()
-        self._sending: dict[Stage, list[Any]] = {}  # Futures, which keep the outputs alive.
+        self._sending: dict[Stage, dict[int, Any]] = {}  # Futures, which keep the outputs alive.
         self._first_results: dict[Stage, list[Any]] = {}
         self._futures: list[Any] = []
         self._totals: collections.Counter[str] = collections.Counter()
-        self._peak_bytes = self._limit_bytes = 0
+        self._stats: list[Stats] = []
+        self._holders: dict[Any, str] = {}  # The worker that has each future's blocks.
         self._numbers = itertools.count()
         self._presence: Presence | None = Presence(dataclasses.replace(options, progress=None))
         self._name = self._presence.name
@@ -94,56 +85,56 @@ class _Driver:
                 self._client.unregister_worker_plugin(presence.name)
 
     def stats(self) -> Stats:
-        return Stats(
-            seconds=time.perf_counter() - self._started,
-            memory_limit_bytes=self._limit_bytes,
-            peak_memory_bytes=self._peak_bytes,
-            output_bytes=0,
-            files=(),
-            **{name: self._totals[name] for name in ("rows", "input_rows", *_SUMMED)},
-        )
+        seconds = time.perf_counter() - self._started
+        rows, input_rows = self._totals["rows"], self._totals["input_rows"]
+        total = added_up(self._stats)
+        return dataclasses.replace(total, seconds=seconds, rows=rows, input_rows=input_rows)
 
     def run(self, stage: Stage) -> list[Any]:
         """Each task's value. Those of a stage that sends are not run again while they are sound."""
-        futures = self._sending.setdefault(stage, []) if isinstance(stage, Send) else []
-        futures += [None] * (stage.tasks - len(futures))
+        futures = self._sending.setdefault(stage, {}) if isinstance(stage, Send) else {}
         values: dict[int, Any] = {}
-        for _ in range(_TRIES):
-            unsound = [
-                task
-                for task, future in enumerate(futures)
-                if task not in values
-                and (future is None or future.status in ("error", "cancelled"))
-            ]
-            if unsound:
-                results = {number: self._results(self._stages[number]) for number in stage.needs}
-                pickled = self._submit(bytes, pickle.dumps(results))
-                # Left to itself, Dask puts them all where `pickled` is, and spreads them slowly.
-                homes = itertools.cycle(self._client.nthreads() or [None])
-                for task, home in zip(unsound, homes, strict=False):
-                    arguments = self._name, self._work, stage.number, task, pickled
-                    futures[task] = self._submit(run_task, *arguments, home=home)
-            loss: BaseException | None = None
-            for task, future in self._as_completed(
-                {t: f for t, f in enumerate(futures) if t not in values}
-            ):
+        fruitless_tries = 0
+        while waiting := [task for task in range(stage.tasks) if task not in values]:
+            unsound = [t for t in waiting if t not in futures or futures[t].status in _FAILED]
+            futures |= self._started_anew(stage, unsound)
+            for task, future in self._as_completed({task: futures[task] for task in waiting}):
                 try:
                     values[task], stats = future.result()
-                except (
-                    LostBlocksError,
-                    distributed.KilledWorker,
-                    distributed.CancelledError,
-                ) as error:
-                    loss = error
+                except _LOSSES as error:
+                    self._forget_blocks_of(getattr(loss := error, "address", None))
                     continue
                 if task in unsound:
                     self._record(stage, stats, len(values))
-                if stage not in self._sending:  # Or Dask would rerun it if its worker were lost.
+                if isinstance(sent := values[task], Sent):
+                    self._holders[future] = sent.address
+                else:  # Or Dask would run it again if its worker were lost.
                     future.release()
-            if loss is None:
-                return [values[task] for task in range(stage.tasks)]
-            logger.warning("running again what was lost: %s", loss)
-        raise ClusterError(f"gave up after {_TRIES} tries: {loss}")
+            if len(values) < stage.tasks:
+                fruitless_tries += values.keys().isdisjoint(waiting)
+                if fruitless_tries == _TRIES:
+                    raise ClusterError(f"gave up after {_TRIES} tries: {loss}")
+                logger.warning("running again what was lost: %s", loss)
+        return [values[task] for task in range(stage.tasks)]
+
+    def _started_anew(self, stage: Stage, tasks: Sequence[int]) -> dict[int, Any]:
+        if not tasks:
+            return {}
+        results = {number: self._results(self._stages[number]) for number in stage.needs}
+        pickled = self._submit(bytes, pickle.dumps(results))
+        # Left to itself, Dask puts them all where `pickled` is, and spreads them slowly.
+        homes = itertools.cycle(self._client.nthreads() or [None])
+        arguments = self._name, self._work, stage.number
+        return {t: self._submit(run_task, *arguments, t, pickled, home=next(homes)) for t in tasks}
+
+    def _forget_blocks_of(self, address: str | None) -> None:
+        """Dask saves the results of a worker that retires, but knows nothing of its blocks."""
+        present = self._client.nthreads().keys() - {address}
+        lost = {future for future, holder in self._holders.items() if holder not in present}
+        for futures in self._sending.values():
+            for task in [task for task, future in futures.items() if future in lost]:
+                del self._holders[future := futures.pop(task)]
+                future.release()
 
     def _submit(self, function: Any, *arguments: Any, home: str | None = None) -> Any:
         key = f"{self._name}-{next(self._numbers)}"
@@ -174,9 +165,7 @@ class _Driver:
         return results
 
     def _record(self, stage: Stage, stats: Stats, done: int) -> None:
-        self._totals.update({name: getattr(stats, name) for name in _SUMMED})
-        self._peak_bytes = max(self._peak_bytes, stats.peak_memory_bytes)
-        self._limit_bytes = max(self._limit_bytes, stats.memory_limit_bytes)
+        self._stats.append(stats)
         is_last = stage.number == len(self._stages)
         receives = any(isinstance(self._stages[number], Send) for number in stage.needs)
         if not receives and (is_last or isinstance(stage, Send)):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from spill.batches.sizing import compact
 from spill.execution.exchange.blocks import BlockWriter, MapOutput, Routed
+from spill.execution.exchange.routing import Sender
 from spill.execution.exchange.stages import Sample, Send, Sent, Stage
 from spill.execution.operator import Assignment
 from spill.execution.output.destination import Destination
@@ -21,7 +22,7 @@ class Host(NamedTuple):
 
     address: str
     options: RunOptions
-    new_output: Callable[[int], tuple[str, MapOutput]]
+    new_output: Callable[[Send], tuple[str, MapOutput]]
 
 
 class Finished(NamedTuple):
@@ -70,8 +71,10 @@ def last_stage(program: Program) -> Stage:
 
 def _send(stage: Send, task: Assignment, host: Host, job: Job) -> Sent:
     samples = task.results[stage.sample.number] if stage.sample else ()
-    route = stage.routing.router(stage.root.schema, stage.keys, stage.receivers, samples)
-    name, output = host.new_output(stage.receivers)
+    route = stage.routing.router(
+        stage.root.schema, stage.keys, Sender(task.number, stage.receivers, samples)
+    )
+    name, output = host.new_output(stage)
     writer = BlockWriter(job, stage.root.schema, stage.streams, host.options.spill_codec, output)
     job.admit()
     tasks = (

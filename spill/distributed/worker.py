@@ -20,12 +20,15 @@ from spill.distributed.budget import REPLIES_AT_ONCE, WorkerBudget
 from spill.distributed.tasks import Finished, Host, Work
 from spill.errors import ClusterError
 from spill.execution.exchange.blocks import MapOutput, Reply
+from spill.execution.exchange.stages import Send
 from spill.execution.operator import Assignment
 from spill.runtime.options import RunOptions
 
 
 class LostBlocksError(ClusterError):
     """A worker that held blocks cannot be reached. Mapping them again may help."""
+
+    address: str | None = None
 
 
 class Presence(distributed.WorkerPlugin):  # type: ignore[misc]
@@ -54,7 +57,7 @@ class Presence(distributed.WorkerPlugin):  # type: ignore[misc]
         """An output lives as long as its task's result, so a client that dies leaves none."""
         if finish in ("released", "forgotten", "error"):
             for name in self._outputs_of_key.pop(key, ()):
-                self._outputs.pop(name).file.close()
+                self._outputs.pop(name).close()
 
     def run(self, work: bytes, stage: int, task: int, results: bytes) -> Finished:
         worker = self._worker
@@ -65,17 +68,21 @@ class Presence(distributed.WorkerPlugin):  # type: ignore[misc]
                 self._budget = WorkerBudget(self._options, *limits, worker.local_directory)
         budget, key = self._budget, worker.get_current_task()
 
-        def new_output(tasks: int) -> tuple[str, MapOutput]:
+        def new_output(stage: Send) -> tuple[str, MapOutput]:
             name = secrets.token_hex(8)
-            self._outputs[name] = MapOutput(budget.account.create_file(), tasks)
+            self._outputs[name] = budget.new_output(stage)
             self._outputs_of_key[key].append(name)
             return name, self._outputs[name]
 
-        with budget.turn() as options:
-            if self._has_ended:
-                raise InterruptedError("the job has been stopped")
-            own = Assignment(task, pickle.loads(results), self._fetch)
-            value, stats = self._work.run(stage, own, Host(worker.address, options, new_output))
+        own = Assignment(task, pickle.loads(results), self._fetch)
+        try:
+            with budget.turn() as options:
+                host = Host(worker.address, options, new_output)
+                value, stats = self._work.run(stage, own, host)
+        except Exception:
+            if self._has_ended:  # The job was stopped, or else this worker is leaving it.
+                raise _lost(worker.address, "has left the job") from None
+            raise
         return Finished(value, budget.as_the_workers(stats))
 
     def _fetch(
@@ -93,14 +100,14 @@ class Presence(distributed.WorkerPlugin):  # type: ignore[misc]
                 ask(), self._worker.loop.asyncio_loop
             ).result()
         except (OSError, asyncio.CancelledError, ValueError) as error:
-            raise LostBlocksError(f"the worker {address} does not answer: {error}") from None
+            raise _lost(address, f"does not answer: {error}") from None
         if "error" in answer:
             raise pickle.loads(answer["error"])
         return Reply(answer["data"], answer["blocks"], answer["next_chunk"])
 
     def _read(self, name: str, task: int, chunk: int, streams: Sequence[int]) -> Reply:
         if (output := self._outputs.get(name)) is None or self._budget is None:
-            raise LostBlocksError(f"the worker {self._worker.address} no longer has its blocks")
+            raise _lost(self._worker.address, "no longer has its blocks")
         return output.read(task, chunk, streams, self._budget.serving)
 
     async def _serve(
@@ -111,15 +118,25 @@ class Presence(distributed.WorkerPlugin):  # type: ignore[misc]
             try:
                 reply = await asyncio.to_thread(self._read, output, task, chunk, streams)
                 answer = {**reply._asdict(), "data": to_serialize(reply.data)}
-            except (OSError, MemoryError) as error:
-                answer = {"error": pickle.dumps(error)}
+            except Exception as error:
+                is_gone = self._has_ended or output not in self._outputs
+                cause = (
+                    _lost(self._worker.address, "has let go of its blocks") if is_gone else error
+                )
+                answer = {"error": pickle.dumps(cause)}
             await comm.write(answer)
         return Status.dont_reply
 
 
 def run_task(presence: str, work: bytes, stage: int, task: int, results: bytes) -> Finished:
-    plugins = distributed.get_worker().plugins
-    if presence not in plugins:
-        raise InterruptedError("the job has been stopped")
-    finished: Finished = plugins[presence].run(work, stage, task, results)
+    worker = distributed.get_worker()
+    if presence not in worker.plugins:
+        raise _lost(worker.address, "has left the job")
+    finished: Finished = worker.plugins[presence].run(work, stage, task, results)
     return finished
+
+
+def _lost(address: str, problem: str) -> LostBlocksError:
+    error = LostBlocksError(f"the worker {address} {problem}")
+    error.address = address
+    return error

@@ -105,19 +105,9 @@ class Number(Operator):
 
     counts_rows = True
 
-    def __init__(
-        self, source: Operator, seed: int | None = None, count_stage: int | None = None
-    ) -> None:
+    def __init__(self, source: Operator, seed: int | None = None) -> None:
         super().__init__(source.schema.append(POSITION if seed is None else RANK), source)
         self._seed, self._first = seed, 0
-        self.needs = [] if count_stage is None else [count_stage]
-
-    def bind(self, assignment: Assignment) -> None:
-        super().bind(assignment)
-        if self.needs:
-            self._first = sum(assignment.results[self.needs[0]][: assignment.number])
-        else:
-            self._first = assignment.number << _ASSIGNMENT_ROW_BITS
 
     def tasks(self) -> Tasks:
         stage = numbered if self._seed is None else self._ranked
@@ -129,3 +119,18 @@ class Number(Operator):
             positions = np.arange(first, first := first + batch.num_rows)
             yield with_column(batch, RANK, ranks_of(positions, self._seed or 0))
             del batch
+
+
+class NumberOnward(Number):
+    """On a cluster, its positions come after those of earlier tasks; with a count, just after."""
+
+    def __init__(self, source: Operator, seed: int | None, count_stage: int | None) -> None:
+        super().__init__(source, seed)
+        self.needs = [] if count_stage is None else [count_stage]
+
+    def bind(self, assignment: Assignment) -> None:
+        super().bind(assignment)
+        if self.needs:
+            self._first = sum(assignment.results[self.needs[0]][: assignment.number])
+        else:
+            self._first = assignment.number << _ASSIGNMENT_ROW_BITS

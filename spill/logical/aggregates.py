@@ -26,6 +26,8 @@ class Aggregation:
     end: str | None = None
     count: int | None = None
     """A list keeps only this many, at its "first" or "last" end."""
+    phase: str = "whole"
+    """On a cluster, a "partial" one gives its state in place of `result`, for a "final" one."""
 
     @classmethod
     def parse(cls, schema: pa.Schema, name: str, spec: object) -> Self:
@@ -57,7 +59,8 @@ class Aggregation:
         argument = "" if self.column is None else schema[self.column].name
         argument += f" by {describe_keys(schema, self.order_by)}" if self.order_by else ""
         argument += f", {self.end} {self.count:,}" if self.end else ""
-        return f"{self.result.name} = {self.function}({argument})"
+        phase = "" if self.phase == "whole" else f"{self.phase} "
+        return f"{self.result.name} = {phase}{self.function}({argument})"
 
     def renumbered(self, places: Places) -> Self:
         column = None if self.column is None else places[self.column]
@@ -66,7 +69,7 @@ class Aggregation:
     @property
     def only_carries(self) -> bool:
         """Whether it moves values without reading them. Those that do depend on the rows' order."""
-        return self.function in ("first", "last", "list")
+        return self.function in ("first", "last", "list") and self.phase != "final"
 
     @property
     def picks_a_value(self) -> bool:

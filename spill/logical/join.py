@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import pyarrow as pa
@@ -24,6 +24,8 @@ class Join(Node):
     how: str
     right_names: Mapping[int, str]
     """Of the right's columns that it gives."""
+    divided_sides: Sequence[int] = field(default=(), kw_only=True)
+    """On a cluster, those of which a hot key's rows may be dealt out among the tasks."""
 
     holds_rows = may_grow = True
 
@@ -66,7 +68,7 @@ class Join(Node):
     @functools.cached_property
     def schema(self) -> pa.Schema:
         left, right = (node.schema for node in self.inputs)
-        fields = [field.with_nullable(field.nullable or self.merges_keys) for field in left]
+        fields = [each.with_nullable(each.nullable or self.merges_keys) for each in left]
         for column, (one, other), types in zip(
             self.keys[0], self._key_fields, self.key_types, strict=True
         ):
@@ -96,8 +98,14 @@ class Join(Node):
         return [self.is_order_seen, self.is_order_seen and self.how not in ("semi", "anti")]
 
     @property
+    def divisible_sides(self) -> Sequence[int]:
+        """Those whose rows give the same whichever of them meet all the other side together."""
+        return {"inner": (0, 1), "right": (1,), "full": ()}.get(self.how, (0,))
+
+    @property
     def distribution(self) -> Distribution:
-        return self.inputs[0].distribution
+        left = self.inputs[0].distribution
+        return Distribution(left.tasks) if self.divided_sides else left
 
     def describe(self) -> str:
         names = (

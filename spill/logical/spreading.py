@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from spill import metadata
 from spill.errors import PlanError
-from spill.execution.exchange.routing import ByHash, Routing
+from spill.execution.exchange.routing import Broadcast, ByHash, Routing
 from spill.formats.text.rendering import has_text
 from spill.logical.names import SortKey, listed
 from spill.logical.node import Distribution, Node, Origin, Places, moved
@@ -154,6 +154,8 @@ class Exchange(Node):
         return Distribution(self.tasks, frozenset(self.keys) if is_hashed else None)
 
     def describe(self) -> str:
+        if isinstance(self.routing, Broadcast):
+            return f"broadcast, from {self.input.distribution.tasks} tasks to {self.tasks}"
         keys = f" by {self.routing.name} of {listed(self.input.schema, self.keys)}" * bool(
             self.keys
         )
@@ -161,6 +163,22 @@ class Exchange(Node):
 
     def renumbered(self, places: Sequence[Places]) -> Self:
         return replace(self, keys=moved(self.keys, places[0]))
+
+
+@dataclass(frozen=True, eq=False)
+class InOrder(Node):
+    """Its input, which must keep its order, since its rows are not numbered."""
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        return self.input.schema
+
+    @property
+    def shows_order(self) -> Sequence[bool]:
+        return [True]
+
+    def describe(self) -> str:
+        return "keep the order"
 
 
 @dataclass(frozen=True, eq=False)

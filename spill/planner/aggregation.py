@@ -1,12 +1,15 @@
 """The operators of a grouping, and what computes each aggregate function."""
 
 import functools
+from dataclasses import dataclass
+from typing import cast
 
 import pyarrow as pa
 
 from spill.execution.distinct import Distinct
 from spill.execution.group import HashAggregate
 from spill.execution.group.choosing import Collect, Earliest, First, Last, Least
+from spill.execution.group.halves import Final, Partial
 from spill.execution.group.ordered_list import CollectInOrder
 from spill.execution.group.reduction import Accumulator
 from spill.execution.group.summing import Count, ExactSum, FloatSum, VectorSum
@@ -16,6 +19,18 @@ from spill.logical.grouping import Aggregate
 from spill.planner.detector import Bundle, Column, PartialPlan, Slot, helper_column
 from spill_rowformat.plain import Converter, converter_of
 from spill_rowformat.plain.nested import NestedConverter
+
+
+@dataclass(eq=False, kw_only=True)
+class State(Column):
+    """Of a partial aggregate. It brings the final one all that is needed to finish it."""
+
+    whole: Accumulator
+    result: Column
+
+    @property
+    def converters(self) -> list[Converter]:
+        return [self.converter, self.result.converter]
 
 
 def lower_aggregate(node: Aggregate, below: PartialPlan) -> PartialPlan:
@@ -32,7 +47,7 @@ def lower_aggregate(node: Aggregate, below: PartialPlan) -> PartialPlan:
 
     columns, slots, accumulators = list(keys), list[Slot](keys), []
     for each in node.aggregations:
-        accumulator, column = _accumulator(each, below, marks)
+        accumulator, column = _in_its_phase(each, below, marks)
         column.note("made by group")
         accumulators.append(accumulator)
         columns.append(column)
@@ -51,6 +66,20 @@ def lower_aggregate(node: Aggregate, below: PartialPlan) -> PartialPlan:
         plan.position = helper_column(POSITION)
         slots.append(plan.position)
     return plan
+
+
+def _in_its_phase(
+    each: Aggregation, below: PartialPlan, marks: dict[int, int]
+) -> tuple[Accumulator, Column]:
+    if each.phase == "final":
+        assert each.column is not None
+        state = cast(State, below.columns[each.column])
+        return Final(state.whole, below.index(state)), state.result
+    whole, result = _accumulator(each, below, marks)
+    if each.phase == "whole":
+        return whole, result
+    converter = converter_of(pa.field(result.name, (partial := Partial(whole)).result_types[0]))
+    return partial, State(f"{result.name} so far", converter, whole=whole, result=result)
 
 
 def _accumulator(

@@ -50,6 +50,11 @@ class Column:
     def plain_field(self) -> pa.Field:
         return pa.field(self.name, self.converter.plain_type)
 
+    @property
+    def converters(self) -> list[Converter]:
+        """All that have learnt something of its values."""
+        return [self.converter]
+
     def note(self, event: str) -> None:
         if event not in self.story:
             self.story.append(event)

@@ -5,11 +5,12 @@ show, rows are numbered first, and the numbers travel as hidden last columns unt
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from spill.execution.exchange.routing import ByHash, ByRange, Routing
+from spill.execution.exchange.routing import Broadcast, ByHash, ByRange, Routing
 from spill.execution.partition import hashed_types
 from spill.logical.aggregates import Aggregation
 from spill.logical.asof import AsofJoin
@@ -23,7 +24,8 @@ from spill.logical.node import Node
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
-from spill.logical.spreading import Exchange, Number, Partition, PartitionByValue
+from spill.logical.spreading import Exchange, InOrder, Number, Partition, PartitionByValue
+from spill.planner.partials import halves_of
 from spill.planner.pushdown import sliced
 from spill.sources.texts import TextSource
 from spill_rowformat.plain import PlainSchema
@@ -31,6 +33,8 @@ from spill_rowformat.plain import PlainSchema
 # Tasks spill for themselves, so their number follows the size of the cluster and not of the data.
 TASKS_PER_WORKER = 4
 LEAST_TASK_BYTES = 32_000_000
+# Every task reads all of a side that is broadcast, so it must cost little beside a task's own rows.
+MAX_BROADCAST_BYTES = 16_000_000
 
 
 class Cluster(NamedTuple):
@@ -76,6 +80,14 @@ class _Rows(NamedTuple):
         if tasks == self.node.distribution.tasks == 1:
             return self
         return self._replace(node=Exchange((self.node,), keys, routing, tasks))
+
+    def broadcast_to(self, other: "_Rows") -> "_Rows":
+        return self.exchanged((), Broadcast(), other.node.distribution.tasks)
+
+    def aggregated(self, node: Aggregate) -> "_Rows":
+        """Each group takes its place from its first row."""
+        firsts = [Aggregation("first", c, self.node.schema[c]) for c, _ in self.order]
+        return self.under(replace(node, aggregations=[*node.aggregations, *firsts]))
 
     def gathered(self) -> "_Rows":
         return self.exchanged((), Routing(), 1)
@@ -131,25 +143,29 @@ class _Distributor:
                 ranked = Number((self.in_order(node.input).node,), node.seed)
                 return self._sorted(_Rows(ranked, 1), [], node.limit)
             case Distinct():
-                return self._grouped(node, node.keys).under(node)
+                return self._distinct(node)
             case Aggregate():
-                rows = self._grouped(node, node.keys)
-                firsts = [Aggregation("first", c, rows.node.schema[c]) for c, _ in rows.order]
-                return rows.under(replace(node, aggregations=[*node.aggregations, *firsts]))
+                return self._aggregate(node)
             case GroupHead():
                 return self._group_head(node)
             case AsofJoin():
                 return self._asof(node)
             case Join():
                 return self._join(node)
-        assert isinstance(node, Partition | PartitionByValue)
-        routing = ByHash()
-        if isinstance(node, Partition):
-            types = hashed_types(PlainSchema(node.schema).plain, node.keys)
-            routing = ByHash(types, node.partitions)
-        before = self._rows(node.input)
-        rows = _sorted_in_each_task(before.exchanged(node.keys, routing, self._tasks))
-        return rows.without_hidden().under(node)
+            case PartitionByValue():
+                return self._by_value(node)
+        assert isinstance(node, Partition)
+        routing = ByHash(hashed_types(PlainSchema(node.schema).plain, node.keys), node.partitions)
+        rows = self._rows(node.input).exchanged(node.keys, routing, self._tasks)
+        return _sorted_in_each_task(rows).without_hidden().under(node)
+
+    def _by_value(self, node: PartitionByValue) -> _Rows:
+        """By ranges, so that the folder of a common value is written by several tasks in turn."""
+        rows = self._rows(node.input)
+        if rows.hidden or not node.over(rows.node).is_grouped_already:
+            keys = [*node.keys, *(key.column for key in rows.order)]
+            rows = rows.exchanged(keys, ByRange([False] * len(keys)), self._tasks)
+        return _sorted_in_each_task(rows).without_hidden().under(node)
 
     def _splits(self, scan: Scan) -> list[range]:
         """Stretches of its source that can be read apart, if there are several."""
@@ -163,23 +179,54 @@ class _Distributor:
         edges = sorted({rows.start, *(cut for cut in cuts if cut in rows), rows.stop})
         return list(itertools.starmap(range, itertools.pairwise(edges))) if len(edges) > 2 else []
 
-    def _grouped(self, node: Node, keys: Sequence[int]) -> _Rows:
-        """Its input, with equal keys in one task; and in order there, if that will show."""
-        before = self._rows(node.input)
-        rows = before.numbered() if node.is_order_seen else before
-        if not (together := before.node.distribution.keys) or not together <= set(keys):
+    def _is_scattered(self, rows: _Rows, keys: Sequence[int]) -> bool:
+        """Whether equal keys need an exchange to come together."""
+        tasks, together = rows.node.distribution
+        return max(tasks, self._tasks) > 1 and not (together and together <= set(keys))
+
+    def _grouped(self, before: _Rows, keys: Sequence[int], is_order_seen: bool) -> _Rows:
+        """With equal keys in one task; and in order there, if that will show."""
+        rows = before.numbered() if is_order_seen else before
+        if self._is_scattered(before, keys):
             rows = rows.exchanged(keys, ByHash(), self._tasks)
         rows = _sorted_in_each_task(rows) if before.hidden else rows
-        return rows if node.is_order_seen else rows.without_hidden()
+        return rows if is_order_seen else rows.without_hidden()
+
+    def _distinct(self, node: Distinct) -> _Rows:
+        rows = self._rows(node.input)
+        if self._is_scattered(rows, node.keys):
+            if node.keep == "first":
+                rows = rows.under(replace(node, order_by=[*node.order_by, *rows.order]))
+            else:  # As an ordering column, a null position would lose, and not come last.
+                rows = _sorted_in_each_task(rows).under(node)
+        return self._grouped(rows, node.keys, node.is_order_seen).under(node)
+
+    def _aggregate(self, node: Aggregate) -> _Rows:
+        rows = self._rows(node.input)
+        rows = rows if node.shows_order[0] else rows.without_hidden()
+        halves = halves_of(node, not rows.hidden) if self._is_scattered(rows, node.keys) else None
+        if halves is None:
+            return self._grouped(rows, node.keys, node.is_order_seen).aggregated(node)
+        interleaves = bool(rows.hidden) or (halves.has_more_keys and node.shows_order[0])
+        rows = _sorted_in_each_task(rows)
+        rows = rows.numbered() if node.is_order_seen or interleaves else rows
+        rows = rows.aggregated(halves.partial).exchanged(halves.final.keys, ByHash(), self._tasks)
+        rows = _sorted_in_each_task(rows) if interleaves else rows
+        return (rows if node.is_order_seen else rows.without_hidden()).aggregated(halves.final)
 
     def _join(self, node: Join) -> _Rows:
-        routing, sides = ByHash([each.compared for each in node.key_types]), []
-        for side, keys, is_seen in zip(node.inputs, node.keys, node.shows_order, strict=True):
-            rows = self._rows(side).numbered() if is_seen else self._rows(side).without_hidden()
-            sides.append(rows.exchanged(keys, routing, self._tasks))
-        left, right = sides
+        sides = [
+            self._rows(side) if is_seen else self._rows(side).without_hidden()
+            for side, is_seen in zip(node.inputs, node.shows_order, strict=True)
+        ]
+        if _small_side(node) == 1 and node.is_order_seen and not sides[0].hidden:
+            small = _sorted_in_each_task(sides[1].broadcast_to(sides[0])).without_hidden()
+            return _Rows(InOrder((node.over(sides[0].node, small.node),)))
+        pairs = zip(sides, node.shows_order, strict=True)
+        sides = [side.numbered() if is_seen else side for side, is_seen in pairs]
+        (left, right), divided = self._brought_together(node, sides, len(node.key_types))
         names = {**node.right_names, **{column: "position" for column, _ in right.order}}
-        joined = replace(node, inputs=(left.node, right.node), right_names=names)
+        joined = replace(node.over(left.node, right.node), right_names=names, divided_sides=divided)
         # The left's hidden columns are now in the middle.
         hidden, visible = [key.column for key in left.order], len(node.schema)
         others = [column for column in range(len(joined.schema)) if column not in hidden]
@@ -187,22 +234,33 @@ class _Distributor:
         return _Rows(moved, len(joined.schema) - visible)
 
     def _asof(self, node: AsofJoin) -> _Rows:
-        routing, sides = ByHash([each.compared for each in node.key_types[:-1]]), []
-        for side, (*by, _), is_seen in zip(
-            node.inputs, node.keys, (node.is_order_seen, False), strict=True
-        ):
-            rows = self._rows(side).numbered() if is_seen else self._rows(side)
-            sides.append(rows.exchanged(by, routing, self._tasks) if by else rows.gathered())
-        left, right = sides[0], _sorted_in_each_task(sides[1]).without_hidden()
-        joined = _Rows(replace(node, inputs=(left.node, right.node)), left.hidden)
-        return joined.with_hidden_last(len(left.visible))
+        left, right = map(self._rows, node.inputs)
+        sides = [left.numbered() if node.is_order_seen else left, right]
+        (left, right), divided = self._brought_together(node, sides, len(node.key_types) - 1)
+        right = _sorted_in_each_task(right).without_hidden()
+        joined = replace(node.over(left.node, right.node), divided_sides=divided)
+        return _Rows(joined, left.hidden).with_hidden_last(len(left.visible))
+
+    def _brought_together(
+        self, node: Join, sides: Sequence[_Rows], key_count: int
+    ) -> tuple[Sequence[_Rows], Sequence[int]]:
+        """So that rows meet whose first keys are equal; and the sides that may then be divided."""
+        if (small := _small_side(node)) is not None:
+            sent = sides[small].broadcast_to(large := sides[1 - small])
+            return (large, sent) if small else (sent, large), ()
+        if not key_count:
+            return [side.gathered() for side in sides], ()
+        routing = ByHash([each.compared for each in node.key_types[:key_count]])
+        pairs = zip(sides, node.keys, strict=True)
+        sides = [side.exchanged(keys[:key_count], routing, self._tasks) for side, keys in pairs]
+        return sides, node.divisible_sides if self._tasks > 1 else ()
 
     def _group_head(self, node: GroupHead) -> _Rows:
         """Each task first drops what it can. Ranges of keys then put the groups in order."""
         rows = self._rows(node.input)
         head = replace(node, order_by=[*node.order_by, *rows.order])
         if rows.node.distribution.tasks > 1:
-            routing = ByRange([False] * len(node.keys))
+            routing = ByRange([False] * len(node.keys), splits_ties=False)
             rows = rows.under(head).exchanged(node.keys, routing, self._tasks)
         return rows.under(head).without_hidden()
 
@@ -218,3 +276,12 @@ class _Distributor:
 
 def _sorted_in_each_task(rows: _Rows) -> _Rows:
     return rows._replace(node=Sort((rows.node,), rows.order)) if rows.hidden else rows
+
+
+def _small_side(node: Join) -> int | None:
+    """One that is better sent whole to every task of the other, which then stays where it is."""
+    sizes = [
+        math.inf if each.expected_bytes is None else each.expected_bytes for each in node.inputs
+    ]
+    fitting = [1 - large for large in node.divisible_sides if sizes[1 - large] <= sizes[large]]
+    return next((side for side in fitting if sizes[side] <= MAX_BROADCAST_BYTES), None)

@@ -6,8 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from spill.execution import distinct, group_head, join, partition, picking, rows, scan, sort
-from spill.execution.exchange.receive import Receive
-from spill.execution.exchange.routing import ByRange
+from spill.execution.exchange.routing import Broadcast, ByRange
 from spill.execution.exchange.stages import Count, Sample, Send, Stage
 from spill.execution.join import asof
 from spill.execution.operator import Operator
@@ -25,7 +24,7 @@ from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
 from spill.logical.scan import Scan
 from spill.logical.sharing import Counted, Share
-from spill.logical.spreading import Exchange, Number, Partition, PartitionByValue
+from spill.logical.spreading import Exchange, InOrder, Number, Partition, PartitionByValue
 from spill.planner import reshaping
 from spill.planner.aggregation import lower_aggregate
 from spill.planner.detector import (
@@ -35,9 +34,9 @@ from spill.planner.detector import (
     PartialPlan,
     Readers,
     Slot,
-    columns_in,
     helper_column,
 )
+from spill.planner.receiving import received, share_hot_keys
 from spill.planner.unused import only
 from spill.sources.request import Request
 from spill.sources.texts import TextSource
@@ -129,6 +128,8 @@ class Lowering:
                 return self._number(node, readers)
             case Counted():
                 return self._lowered(node.input, readers)
+            case InOrder():
+                return self.in_order(node.input, readers)
             case Share():
                 plan, count = self.in_order(node.input, readers[:-1]), node.input.row_count or 0
                 own = picking.shuffled_to(plan.operator, node.seed, count, node.places)
@@ -259,6 +260,7 @@ class Lowering:
 
     def _join(self, node: Join, readers: Readers) -> PartialPlan:
         left, right = (self._held(node, readers, "join", side) for side in (0, 1))
+        share_hot_keys(node, (left, right))
         operator = join.Join(
             keys=(left.read(node.keys[0], "join"), right.read(node.keys[1], "join")),
             inputs=(left.operator, right.operator),
@@ -282,6 +284,7 @@ class Lowering:
 
     def _asof(self, node: AsofJoin, readers: Readers) -> PartialPlan:
         left, right = (self._held(node, readers, "join", side) for side in (0, 1))
+        share_hot_keys(node, (left, right))
         keys = left.read(node.keys[0], "join"), right.read(node.keys[1], "join")
         types, is_forward = [each.compared for each in node.key_types], node.direction == "forward"
         operator = asof.AsofJoin(
@@ -322,9 +325,8 @@ class Lowering:
         if node.seed is not None and (tasks := node.distribution.tasks) > 1:
             counted = self._aside(node.input, []).operator
             self.stages.append(count := Count(len(self.stages), counted, tasks))
-        plan.add(
-            rows.Number(plan.operator, node.seed, count.number if count else None), node.describe()
-        )
+        numbered = rows.NumberOnward(plan.operator, node.seed, count.number if count else None)
+        plan.add(numbered, node.describe())
         plan.columns.append(column := helper_column(node.schema[-1]))
         plan.slots.append(column)
         return plan
@@ -333,22 +335,7 @@ class Lowering:
         is_first = node.input not in self._sent
         if is_first:
             self._sent[node.input] = self._send(node, readers)
-        send, sent = self._sent[node.input]
-        own = {c: c if is_first else replace(c, story=[]) for c in _all_columns(sent)}
-        columns = [own[sent.columns[column]] for column in node.columns]
-        places, slots = [], list[Slot]()
-        for place, slot in enumerate(sent.slots):
-            held = columns_in(slot)
-            if live := [own[column] for column in held if own[column] in columns]:
-                places.append(place)
-                slots.append(
-                    Bundle([own[c] for c in slot.contents], live)
-                    if isinstance(slot, Bundle)
-                    else live[0]
-                )
-        plan = PartialPlan(Receive(send, places), slots, columns)
-        plan.operator.label = node.describe()
-        return plan
+        return received(node, *self._sent[node.input], is_first)
 
     def _send(self, node: Exchange, readers: Readers) -> tuple[Send, PartialPlan]:
         plan, senders, sample = (
@@ -361,14 +348,14 @@ class Lowering:
             self.stages.append(sample := Sample(len(self.stages), keys, senders, node.routing))
         places = plan.read(node.keys, "exchange")
         lazy = [place for place, slot in enumerate(plan.slots) if isinstance(slot, Bundle)]
-        converters = [column.converter for column in plan.columns]
+        converters = [converter for column in plan.columns for converter in column.converters]
         send = Send(
             len(self.stages),
             plan.operator,
             senders,
             places,
             node.routing,
-            node.tasks,
+            1 if isinstance(node.routing, Broadcast) else node.tasks,
             lazy,
             converters,
             sample,
@@ -392,10 +379,6 @@ def _readers_below(node: Node, readers: Readers, side: int = 0) -> Readers:
     for column in node.reads[side]:
         below[column] = node
     return below
-
-
-def _all_columns(plan: PartialPlan) -> list[Column]:
-    return [c for s in plan.slots for c in (s.contents if isinstance(s, Bundle) else columns_in(s))]
 
 
 def can_read_again(node: Node) -> bool:

@@ -1,7 +1,6 @@
 """A real cluster of two worker processes, on loopback."""
 
 import itertools
-import logging
 import os
 import signal
 import subprocess
@@ -9,8 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import dask
-import distributed
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,7 +17,6 @@ import pytest
 import spill
 from spill.distributed import driver
 from spill.distributed.heap import reusing_pages
-from spill.planner import distribution
 from spill_memory import system
 from spill_stress.cases import make_case
 from spill_stress.tables import as_table, difference, read_output
@@ -43,29 +39,6 @@ OTHER = pa.table(
 
 
 @pytest.fixture(scope="module")
-def client():
-    options = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "silence_logs": logging.CRITICAL,
-    }
-    # By default, a worker that is away 15 seconds after any of its restarts is closed for good.
-    timeouts = {"comm.timeouts.connect": "2s", "deploy.lost-worker-timeout": "1h"}
-    with (
-        dask.config.set({f"distributed.{name}": value for name, value in timeouts.items()}),
-        distributed.LocalCluster(2, threads_per_worker=1, memory_limit=0, **options) as cluster,
-        distributed.Client(cluster) as client,
-    ):
-        yield client
-
-
-@pytest.fixture(autouse=True)
-def _many_tasks(monkeypatch):
-    monkeypatch.setattr(distribution, "LEAST_TASK_BYTES", 1)
-    monkeypatch.setattr(distribution, "TASKS_PER_WORKER", 2)
-
-
-@pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     tables = {"left.parquet": TABLE, "right.spill": OTHER}
@@ -81,6 +54,31 @@ PLANS = {
     "distinct": lambda a, b: a.distinct("user", keep="last", order_by="size"),
     "group": lambda a, b: a.group_by("user").aggregate(
         n="count", all=("list", "tokens"), s=("max", "size")
+    ),
+    "sums": lambda a, b: (
+        a.with_columns(whole="floor(score * 8)")
+        .group_by("size")
+        .aggregate(
+            n=("count", "user"),
+            sum=("sum", "id"),
+            mean=("mean", "whole"),
+            first=("first", "events"),
+            last=("last", "tokens"),
+            least=("min", "score"),
+            sizes=("list", "size", {"first": 3}),
+        )
+    ),
+    "distinct counts": lambda a, b: a.group_by("size").aggregate(
+        users=("count_distinct", "user"), keys=("count_distinct", "key"), first=("first", "id")
+    ),
+    "group after a join": lambda a, b: (
+        a.join(b, on="user", how="right").group_by("size").aggregate(n="count", t=("first", "tags"))
+    ),
+    "last after a join": lambda a, b: (
+        a.join(b, on="user", how="full").group_by("size").aggregate(t=("last", "id"))
+    ),
+    "last distinct after a join": lambda a, b: a.join(b, on="user", how="full").distinct(
+        "tags", keep="last"
     ),
     "nested key": lambda a, b: (
         a.group_by("sparse").aggregate(n=("count_distinct", "user")).sort("sparse")
@@ -127,6 +125,20 @@ def test_the_rows_and_their_order_are_the_local_runs(name, client, inputs, tmp_p
     assert len(stats.files) > 1 or name in ("top", "limit", "nothing")
     if "size" in found.column_names and len(found):
         assert found["size"].chunk(0).dictionary.to_pylist() == list("SML")
+
+
+JOINS = [name for name in PLANS if "join" in name or "as of" in name or name == "chain"]
+
+
+@pytest.mark.parametrize(
+    ("name", "step"), [*((name, 1) for name in JOINS), ("inner join", -1), ("right join", -1)]
+)
+@pytest.mark.sampled(9)
+@pytest.mark.usefixtures("broadcasting")
+def test_the_same_when_a_side_is_broadcast(name, step, client, inputs, tmp_path):
+    plan = PLANS[name](*inputs[::step])
+    plan.write(f"{tmp_path}/out/", format="arrow-stream", client=client, memory="200MB")
+    assert collect(spill.scan(tmp_path / "out")).equals(collect(plan))
 
 
 @pytest.mark.parametrize("seed", [1, 2, 5, 8, 13, 21])
@@ -254,6 +266,40 @@ def test_a_worker_killed_in_mid_exchange(tries, client, inputs, tmp_path, monkey
     assert not processes
     client.wait_for_workers(2, timeout=60)
     assert_workers_are_clean(client)
+
+
+def test_a_worker_that_retires_in_mid_exchange(client, inputs, tmp_path, monkeypatch):
+    """Dask moves its tasks' results to the other, but its blocks go with it."""
+    client.wait_for_workers(2, timeout=60)
+    retired, mapped = [], driver._Driver._results
+
+    def mapped_then_retired(*arguments):
+        results = mapped(*arguments)
+        if hasattr(results[0], "address") and not retired:
+            retired.extend(client.retire_workers([results[0].address]))
+        return results
+
+    monkeypatch.setattr(driver._Driver, "_results", mapped_then_retired)
+    plan = inputs[0].drop("size").sort("key")
+    try:
+        plan.write(f"{tmp_path}/out/", client=client)
+        assert (len(retired), len(client.nthreads())) == (1, 1)
+    finally:
+        client.cluster.scale(len(client.cluster.worker_spec) + 1)
+        client.wait_for_workers(2, timeout=60)
+    assert pq.read_table(tmp_path / "out").equals(collect(plan))
+
+
+def test_an_address_or_a_cluster_is_as_good_as_a_client(client, inputs, tmp_path):
+    plan = inputs[1].sort(("user", "descending"))
+    for number, way in enumerate([client.scheduler.address, client.cluster]):
+        assert "exchange by range" in plan.explain(client=way)
+        assert plan.write(output := tmp_path / f"{number}.arrow", client=way).exchanged_bytes
+        assert collect(spill.scan(output)).equals(collect(plan))
+    with pytest.raises(spill.ClusterError, match="cannot reach the scheduler 'nonsense://a'"):
+        plan.explain(client="nonsense://a")
+    with pytest.raises(TypeError, match="or an address, not 8786"):
+        plan.explain(client=8786)
 
 
 def test_dasks_heap_setting_is_put_back_when_the_last_task_ends(monkeypatch):

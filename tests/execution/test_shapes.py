@@ -197,3 +197,10 @@ def test_ctrl_c_during_start_up_is_quiet():
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (-signal.SIGINT, "")
+
+
+def test_the_bytes_of_tiny_row_groups_are_counted(tmp_path):
+    pq.write_table(pa.table({"n": range(4000)}), source := tmp_path / "in.parquet", 100)
+    groups = pq.read_metadata(source).to_dict()["row_groups"]
+    stored_bytes = sum(group["columns"][0]["total_compressed_size"] for group in groups)
+    assert spill.scan(source).write(tmp_path / "out.arrow").input_bytes == stored_bytes

@@ -1,5 +1,8 @@
 """A map task's output: raw blocks in a spill file on its worker, until a task asks for them."""
 
+import array
+import itertools
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,22 +65,46 @@ class Reply(NamedTuple):
 
 
 class MapOutput:
-    def __init__(self, file: SpillFile, tasks: int) -> None:
-        self.file = file
-        self.chunks: list[list[list[_Block]]] = [[] for _ in range(tasks)]
+    def __init__(
+        self, file: SpillFile, index_memory: Reservation, tasks: int, streams: int
+    ) -> None:
+        self.file, self._index_memory, self._streams = file, index_memory, streams
+        # For each task, the fields of its blocks, chunk after chunk.
+        self._index = [array.array("Q") for _ in range(tasks)]
         self.rows, self.body_bytes = np.zeros((2, tasks), np.int64)
         self.largest_chunk_bytes = 0
+        self._index_bytes = sum(map(sys.getsizeof, self._index))
+
+    def add(self, task: int, rows: int, blocks: Sequence[_Block]) -> None:
+        """A chunk that has just been written."""
+        index = self._index[task]
+        self._index_bytes -= sys.getsizeof(index)
+        index.extend(itertools.chain.from_iterable(blocks))
+        self._index_bytes += sys.getsizeof(index)
+        self.rows[task] += rows
+        self.body_bytes[task] += (size := sum(block.body_bytes for block in blocks))
+        self.largest_chunk_bytes = max(self.largest_chunk_bytes, size)
+
+    def count_index(self) -> None:
+        """Not in `add`, which may run to free memory, and so cannot ask for any."""
+        if (more_bytes := self._index_bytes - self._index_memory.held_bytes) > 0:
+            self._index_memory.grow(more_bytes)
 
     def read(self, task: int, first: int, streams: Sequence[int], memory: Reservation) -> Reply:
-        chunks, stop, size = self.chunks[task], first, 0
+        fields = np.frombuffer(self._index[task], np.uint64)
+        chunks, stop, size = fields.reshape(-1, self._streams, len(_Block._fields)), first, 0
         blocks: list[_Block] = []
         pieces = []
         while stop < len(chunks) and size < REPLY_BYTES // 2:
-            blocks += (own := [chunks[stop][stream] for stream in streams])
+            blocks += (own := [_Block(*chunks[stop, stream].tolist()) for stream in streams])
             stop, size = stop + 1, size + sum(block.body_bytes for block in own)
             pieces.append(self._stored(own, memory))
         data = b"".join(pieces)
         return Reply(data, [block[1:] for block in blocks], stop if stop < len(chunks) else None)
+
+    def close(self) -> None:
+        self.file.close()
+        self._index_memory.close()
 
     def _stored(self, blocks: list[_Block], memory: Reservation) -> bytes:
         """Some blocks of one chunk, through a single window."""
@@ -113,16 +140,18 @@ class BlockWriter:
         self._memory.grow(routed.nbytes)
         with self._memory.guard():
             self._held.append(routed)
-            if self._memory.held_bytes > 2 * self._chunk_bytes * len(self._output.chunks):
+            if self._memory.held_bytes > 2 * self._chunk_bytes * len(self._output.rows):
                 self._write()
+        self._output.count_index()
 
     def finish(self) -> None:
         with self._memory.guard():
             self._write()
+        self._output.count_index()
 
     def _write(self, wanted_bytes: int = 0) -> None:
         held, self._held = self._held, []
-        picks, starts = picks_by_bucket([each.buckets for each in held], len(self._output.chunks))
+        picks, starts = picks_by_bucket([each.buckets for each in held], len(self._output.rows))
         sources = [self._table.bind(each.batch) for each in held]
         for task in np.flatnonzero(np.diff(starts)).tolist():
             own = picks[starts[task] : starts[task + 1]]
@@ -145,7 +174,4 @@ class BlockWriter:
             blocks.append(_Block(offset, length, sum(map(len, body)), checksum.intdigest()))
             offset += length
         output.file.append(pieces)
-        output.chunks[task].append(blocks)
-        output.rows[task] += batch.num_rows
-        output.body_bytes[task] += (size := sum(block.body_bytes for block in blocks))
-        output.largest_chunk_bytes = max(output.largest_chunk_bytes, size)
+        output.add(task, batch.num_rows, blocks)

@@ -1,11 +1,14 @@
 """A task's rows from an exchange: those of each sending task in turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from spill.batches.sizing import concat, cut
 from spill.execution.exchange.blocks import REPLY_BYTES
+from spill.execution.exchange.routing import Broadcast
+from spill.execution.exchange.skew import Parcel, parcels_of, whole_partition
 from spill.execution.exchange.stages import Send, Sent
 from spill.execution.operator import Assignment
 from spill.execution.scan import Scan
@@ -24,32 +27,46 @@ class Receive(Scan):
         ]
         super().__init__(Source(), Request(wanted))
         self.send, self.needs = send, [send.number]
+        self._join: tuple[Sequence[Send], Collection[int]] | None = None
+
+    def share_hot_keys(self, sides: Sequence[Send], divisible: Collection[int]) -> None:
+        """As one of the sides of a join."""
+        self._join = sides, divisible
 
     def bind(self, task: Assignment) -> None:
-        self.source = _Senders(self.send, task)
+        self.source = _Senders(self.send, task, self._parcels(task))
         for sent in task.results[self.send.number]:
             for converter, order in zip(self.send.ordered_dictionaries, sent.orders, strict=True):
                 converter.learn(order)
 
+    def _parcels(self, task: Assignment) -> list[Parcel]:
+        if self._join is None:
+            is_broadcast = isinstance(self.send.routing, Broadcast)
+            return whole_partition(0 if is_broadcast else task.number, self.send.tasks)
+        sides, divisible = self._join
+        rows = [np.array([sent.rows for sent in task.results[side.number]]) for side in sides]
+        return parcels_of(task.number, rows, divisible)[sides.index(self.send)]
+
 
 class _Senders(Source):
-    def __init__(self, send: Send, task: Assignment) -> None:
+    def __init__(self, send: Send, task: Assignment, parcels: Sequence[Parcel]) -> None:
         self._send, self._task = send, task
-        self._sent: Sequence[Sent] = task.results[send.number]
-        self.row_count = sum(int(each.rows[task.number]) for each in self._sent)
+        sent: Sequence[Sent] = task.results[send.number]
+        self._parcels = [(sent[sender], partition) for sender, partition in parcels]
+        self.row_count = sum(int(each.rows[partition]) for each, partition in self._parcels)
 
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
-        for sent in self._sent:
-            if rows := int(sent.rows[self._task.number]):
+        for sent, partition in self._parcels:
+            if rows := int(sent.rows[partition]):
                 # A reply is received, decompressed, and in part moved into alignment.
                 working_bytes = 3 * (REPLY_BYTES // 2 + sent.largest_chunk_bytes)
-                batches, size = (
-                    self._batches(sent, request, context),
-                    sent.body_bytes[self._task.number],
-                )
-                yield Task(batches, working_bytes, int(size), rows, "fetching blocks")
+                batches = self._batches(sent, partition, request, context)
+                size = int(sent.body_bytes[partition])
+                yield Task(batches, working_bytes, size, rows, "fetching blocks")
 
-    def _batches(self, sent: Sent, request: Request, context: Context) -> Iterator[pa.RecordBatch]:
+    def _batches(
+        self, sent: Sent, partition: int, request: Request, context: Context
+    ) -> Iterator[pa.RecordBatch]:
         wanted, all_streams = [column.position for column in request.columns], self._send.streams
         streams = [i for i, own in enumerate(all_streams) if set(own) & set(wanted)] or [0]
         schemas = [PlainSchema(schema_at(self._send.root.schema, all_streams[i])) for i in streams]
@@ -58,7 +75,7 @@ class _Senders(Source):
         chunk: int | None = 0
         assert self._task.fetch is not None
         while chunk is not None:
-            reply = self._task.fetch(sent.address, sent.name, self._task.number, chunk, streams)
+            reply = self._task.fetch(sent.address, sent.name, partition, chunk, streams)
             for parts in reply.batches(schemas):
                 columns = [column for part in parts for column in part.columns]
                 batch = batch_of(schema, [columns[fetched.index(p)] for p in wanted], len(parts[0]))

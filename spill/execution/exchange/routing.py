@@ -29,17 +29,27 @@ class KeySample(NamedTuple):
     rows: int
 
 
+class Sender(NamedTuple):
+    number: int
+    receivers: int
+    samples: Sequence[KeySample] = ()
+    """Of each sender, for a routing that needs them."""
+
+
 @dataclass(frozen=True)
 class Routing:
     """This base sends every row to one task."""
 
     name = ""
 
-    def router(
-        self, schema: pa.Schema, keys: Sequence[int], tasks: int, samples: Sequence[KeySample]
-    ) -> Router:
+    def router(self, schema: pa.Schema, keys: Sequence[int], sender: Sender) -> Router:
         """For batches that have the key columns at these places."""
         return lambda batch: np.zeros(batch.num_rows, np.int64)
+
+
+@dataclass(frozen=True)
+class Broadcast(Routing):
+    """The rows are kept once, and every task reads them all."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +59,9 @@ class ByHash(Routing):
     partitions: int | None = None
     """If set, each task gets consecutive ones of this many partitions of the documented hash."""
 
-    def router(
-        self, schema: pa.Schema, keys: Sequence[int], tasks: int, samples: Sequence[KeySample]
-    ) -> Router:
-        hasher, count = Hasher(schema, keys, self.types), self.partitions or tasks
+    def router(self, schema: pa.Schema, keys: Sequence[int], sender: Sender) -> Router:
+        hasher, tasks = Hasher(schema, keys, self.types), sender.receivers
+        count = self.partitions or tasks
 
         def route(batch: pa.RecordBatch) -> Int64s:
             hashes = hasher.hash(batch, 0 if self.partitions else _SEED).hashes
@@ -65,12 +74,12 @@ class ByHash(Routing):
 class ByRange(Routing):
     name = "range"
     descending: Sequence[bool] = ()
+    splits_ties: bool = True
+    """Whether equal keys may go to consecutive tasks, those of earlier senders first."""
 
-    def router(
-        self, schema: pa.Schema, keys: Sequence[int], tasks: int, samples: Sequence[KeySample]
-    ) -> Router:
+    def router(self, schema: pa.Schema, keys: Sequence[int], sender: Sender) -> Router:
         encoder = KeyEncoder(schema_at(schema, keys), self.descending)
-        boundaries = _boundaries(samples, tasks)
+        boundaries = self._boundaries(sender)
         data = pa.py_buffer(b"".join(boundaries))
         offsets = running_totals(np.array(list(map(len, boundaries)), np.int64))
 
@@ -100,13 +109,21 @@ class ByRange(Routing):
                 kept = sorted(kept)[:_SAMPLES_PER_TASK]
         return KeySample([key for _, key in kept], rows)
 
-
-def _boundaries(samples: Sequence[KeySample], tasks: int) -> list[bytes]:
-    """The normalised key at which each task but the first begins."""
-    weighted = sorted((key, each.rows / len(each.keys)) for each in samples for key in each.keys)
-    totals = list(itertools.accumulate(weight for _, weight in weighted))
-    places = np.searchsorted(totals, np.arange(1, tasks) * totals[-1] / tasks) if totals else ()
-    return [weighted[place][0] for place in places]
+    def _boundaries(self, sender: Sender) -> list[bytes]:
+        """For its rows: the normalised key at which each task but the first begins."""
+        weighted = sorted(
+            (key, number, each.rows / len(each.keys))
+            for number, each in enumerate(sender.samples)
+            for key in each.keys
+        )
+        if not (totals := list(itertools.accumulate(weight for *_, weight in weighted))):
+            return []
+        places = np.searchsorted(totals, np.linspace(0, totals[-1], sender.receivers + 1)[1:-1])
+        # A zero after a key makes the least one that is above it.
+        return [
+            key + b"\0" * (self.splits_ties and sender.number < first_sender)
+            for key, first_sender, _ in (weighted[place] for place in places)
+        ]
 
 
 @kernel

@@ -65,11 +65,11 @@ class TinyGroupsCursor(StreamCursor):
             if is_flat.all() or chunks["values"][start:stop].sum() == sum(
                 _level_count(column, len(batch)) for batch in batches for column in batch.columns
             ):
-                yield from drained(batches)
                 context.count(
                     stored_bytes=chunks["stored_bytes"][start:stop].sum(),
                     rows=rows[start:stop].sum(),
                 )
+                yield from drained(batches)
             else:
                 yield from itertools.chain.from_iterable(map(self._carefully, groups))
 
