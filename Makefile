@@ -4,13 +4,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-torch lint fuzz bench
+.PHONY: demo test test-spark test-torch lint fuzz bench
 
 demo: .venv/with-
 	$(BIN)/spill demo
 
 test: .venv/with-test
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(OPTIONS)
+
+test-spark: .venv/with-test .venv/with-test-spark
+	$(BIN)/pytest -q --all -k spark $(OPTIONS)
 
 test-torch: .venv/with-test .venv/with-test-torch
 	$(BIN)/pytest -q -k torch $(OPTIONS)
@@ -33,6 +36,7 @@ bench: .venv/with-bench .venv/with-test-torch
 	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.spark
 	$(BIN)/python -m benchmarks.training
 
 .PRECIOUS: .venv/with-%

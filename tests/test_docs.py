@@ -18,7 +18,11 @@ from spill_stress.scenario import load_scenario
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 SNIPPETS = [
-    pytest.param(code, id=name + "-torch" * ("torch" in code))
+    pytest.param(
+        code,
+        id=name + "".join(f"-{extra}" for extra in ("spark", "torch") if extra in code),
+        marks=[pytest.mark.slow] * ("spark" in code),
+    )
     for name, text in sorted(PAGES.items())
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 ]
@@ -46,10 +50,12 @@ def sample_files(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("sample_files")
 @pytest.mark.parametrize("code", SNIPPETS)
-def test_python_examples_run(code):
-    if "torch" in code:
-        pytest.importorskip("torch")
-    if "__main__" in code:  # It starts processes, which import it.
+def test_python_examples_run(code, monkeypatch):
+    for module in filter(code.__contains__, ("pyspark", "torch")):
+        pytest.importorskip(module)
+    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
+    monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+    if "__main__" in code or "spark" in code:  # It starts processes.
         Path("example.py").write_text(code)
         subprocess.run([sys.executable, "example.py"], check=True)
     else:

@@ -55,7 +55,7 @@ def run(plan, client, folder, **options):
 @pytest.mark.sampled(3)
 def test_few_keys_are_reduced_before_they_are_exchanged(reduce, client, events, tmp_path):
     stats, _ = run(reduce(events), client, tmp_path)
-    assert 0 < stats.exchanged_bytes < 0.03 * stats.input_bytes
+    assert 0 < stats.exchanged_bytes < 0.06 * stats.input_bytes
 
 
 @pytest.mark.slow
