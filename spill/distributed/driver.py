@@ -98,11 +98,14 @@ class _Driver:
         while waiting := [task for task in range(stage.tasks) if task not in values]:
             unsound = [t for t in waiting if t not in futures or futures[t].status in _FAILED]
             futures |= self._started_anew(stage, unsound)
-            for task, future in self._as_completed({task: futures[task] for task in waiting}):
+            # More may have been lost while the stages before were run again.
+            running, loss = {t: futures[t] for t in waiting if t in futures}, "a worker has gone"
+            for task, future in self._as_completed(running):
                 try:
                     values[task], stats = future.result()
                 except _LOSSES as error:
-                    self._forget_blocks_of(getattr(loss := error, "address", None))
+                    self._forget_blocks_of(getattr(error, "address", None))
+                    loss = str(error)
                     continue
                 if task in unsound:
                     self._record(stage, stats, len(values))

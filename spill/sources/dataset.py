@@ -1,7 +1,7 @@
 """Files as one table, whose rows are numbered from the first file's to the last's."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -96,6 +96,11 @@ class Dataset(Source):
                     f"which other files have from a folder named {key}=…: {UNION_ADVICE}"
                 )
         return columns
+
+    @property
+    def folder_keys(self) -> Collection[str]:
+        """The columns that its files lack."""
+        return self._constants.keys()
 
     @property
     def metadata_bytes(self) -> int:

@@ -32,7 +32,8 @@ _COMPARE = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_EXACT_WIDENINGS = ["byte", "short", "integer", "long"], ["float", "double"]
+_INTEGERS = "byte", "short", "integer", "long"
+_EXACT_WIDENINGS = _INTEGERS, ("float", "double")
 
 
 class Condition(NamedTuple):
@@ -52,7 +53,7 @@ class Condition(NamedTuple):
             return column.is_null() if self.test == "IS NULL" else column.is_valid()
         if pa.types.is_floating(stored):
             (value, *others) = self.values
-            if others or math.isnan(value.as_py()):
+            if others or math.isnan(value.as_py()) or pa.types.is_float16(stored):
                 return None
             compared = _COMPARE.get(self.test, operator.eq)(column, value)
             return compared | column.is_nan() if ">" in self.test else compared  # As Spark has it.
@@ -84,6 +85,9 @@ def conditions_in(expression: Proxy) -> Iterator[Condition]:
 
 
 def _compared(column: Proxy, test: str, *constants: Proxy) -> Iterator[Condition]:
+    types = {each.dataType().json() for each in (column, *constants)}
+    if len(types) > 1 and not types <= {f'"{name}"' for name in _INTEGERS}:
+        return  # Those of BETWEEN are yet to be converted, by rules that are Spark's own.
     if column.nodeName() == "Cast":
         before, after = (each.dataType().typeName() for each in (column.child(), column))
         is_exact = (after in kin[kin.index(before) :] for kin in _EXACT_WIDENINGS if before in kin)

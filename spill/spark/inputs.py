@@ -1,6 +1,7 @@
 """An input of a query, as plain Spark has it, and whether spill's scan may stand in for that."""
 
 import contextlib
+import functools
 import os
 import urllib.parse
 from collections.abc import Collection, Iterable, Sequence
@@ -17,11 +18,12 @@ from spill.api.plan import Plan, node_of
 from spill.errors import PlanError
 from spill.formats.orc import ORC
 from spill.formats.parquet import PARQUET
-from spill.formats.registry import format_of_file
+from spill.formats.registry import format_of_file, open_file
 from spill.logical.scan import Scan
 from spill.runtime.options import RunOptions
 from spill.sources.dataset import Dataset
 from spill.spark.conditions import Condition
+from spill.spark.folders import ESCAPED_UTF8
 from spill.spark.jvm import Catalyst
 from spill.spark.scanning import scanned
 from spill.spark.types import is_read_alike, spark_field
@@ -76,10 +78,11 @@ class SharedInput(Input):
     def __init__(self, name: str, plan: Plan, frame: DataFrame, files: Dataset) -> None:
         super().__init__(name, plan, frame)
         self._files = files
+        self._keys = {key.casefold() for keys in files.listing.partitions for key in keys}
 
     def doubt(self, columns: Collection[int]) -> str | None:
         sparks = (urllib.parse.unquote(os.path.basename(uri)) for uri in self.frame.inputFiles())
-        if set(sparks) != {file.path.name for file in self._files.listing.files}:
+        if sorted(sparks) != sorted(file.path.name for file in self._files.listing.files):
             return "Spark finds other files there than spill does"
         for field in (self.schema[column] for column in columns):
             ours = self.plan.schema.get_field_index(field.name)
@@ -87,27 +90,33 @@ class SharedInput(Input):
                 return f"the files disagree about {field.name!r}"
             if not is_read_alike(self.plan.schema[ours], field):
                 return f"only Spark reads {field.name!r} as {field.dataType.simpleString()}"
+            if field.name.casefold() in self._keys and not self._is_plain_key(field.name):
+                return f"Spark takes {field.name!r} from the folders' names in its own way"
             if _has_dates(self.plan.schema[ours]) and self._may_have_old_calendar:
                 return f"Spark may shift the dates in {field.name!r}"
         return None
 
-    @property
+    def _is_plain_key(self, name: str) -> bool:
+        """To Spark, a folder beats a file's own column, and each escaped byte is a character."""
+        folders = (str(file.path.parent) for file in self._files.listing.files)
+        return name in self._files.folder_keys and not any(map(ESCAPED_UTF8.search, folders))
+
+    @functools.cached_property
     def _may_have_old_calendar(self) -> bool:
         """Spark then moves early dates to today's calendar, and perhaps times to another zone."""
-        metadata = self.plan.schema.metadata or {}
-        return (
-            format_of_file(self._files.listing.files[0]) is ORC
-            or metadata.get(_WRITER_KEY, _FIRST_MODERN_WRITER) < _FIRST_MODERN_WRITER
-            or any(key in metadata for key in _OLD_CALENDAR_KEYS)
+        files = self._files.listing.files
+        footers = (open_file(file).schema.metadata or {} for file in files)
+        return format_of_file(files[0]) is ORC or any(
+            footer.get(_WRITER_KEY, _FIRST_MODERN_WRITER) < _FIRST_MODERN_WRITER
+            or any(key in footer for key in _OLD_CALENDAR_KEYS)
+            for footer in footers
         )
 
 
 def _read_by_spark(catalyst: Catalyst, files: Dataset, paths: Sequence[Any]) -> DataFrame | None:
-    found, pairs = (
-        format_of_file(files.listing.files[0]),
-        zip(paths, files.listing.given, strict=True),
-    )
+    found = format_of_file(files.listing.files[0])
     if found is PARQUET or found is ORC:
+        pairs = zip(paths, files.listing.given, strict=True)
         whole = [os.fspath(path) if own.volume.is_remote else str(own) for path, own in pairs]
         # It may lack the store's connector, and it refuses some types, such as nanoseconds.
         with contextlib.suppress(PySparkException, Py4JJavaError):

@@ -14,6 +14,7 @@ from spill.formats.writing import FileOptions
 from spill.planner.detector import LAZY_MODES
 from spill.runtime.options import RunOptions
 from spill.runtime.stats import Stats
+from spill.spark.folders import with_keys_as_text
 from spill.spark.inputs import open_input
 from spill.spark.jvm import Catalyst
 from spill.spark.rewriting import Rewrite
@@ -116,4 +117,6 @@ class LazyQuery:
         )
         plans = (node_of(each.plan) for each in self._rewrite.inputs)
         destination.check([listing for plan in plans for listing in listings_of(plan)])
-        return Output(self._result, destination, partition_by).write(self._frame)
+        keys = destination.folder_keys
+        output = Output(self._result.with_text_in(keys), destination)
+        return output.write(with_keys_as_text(self._frame, keys))

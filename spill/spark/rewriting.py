@@ -60,7 +60,7 @@ class Rewrite:
     def _rebuilt(self, step: Step, options: RunOptions) -> jvm.Proxy | None:
         """None if it stays as it is."""
         if use := self._uses.get(step):
-            return use.plan(self._catalyst, options) if use.is_spills else None
+            return use.plan(self._catalyst, options) if use.is_read_by_spill else None
         children = [self._rebuilt(each, options) for each in step.inputs]
         if all(each is None for each in children):
             return None
@@ -93,7 +93,7 @@ class _Use:
         return [index for index, column in enumerate(self.columns) if column.is_packed]
 
     @property
-    def is_spills(self) -> bool:
+    def is_read_by_spill(self) -> bool:
         return bool(self.packed) or not self._source.can_spark_read
 
     def plan(self, catalyst: jvm.Catalyst, options: RunOptions) -> jvm.Proxy:
@@ -104,8 +104,8 @@ class _Use:
         return catalyst.in_place_of(self._step.node, frame)
 
     def lines(self) -> Iterator[str]:
-        conditions = self._source.filtered(self._conditions)[1] if self.is_spills else []
-        reader = "spill" if self.is_spills else "Spark"
+        conditions = self._source.filtered(self._conditions)[1] if self.is_read_by_spill else []
+        reader = "spill" if self.is_read_by_spill else "Spark"
         where = "".join(f", where {each}" for each in conditions)
         yield printable(f"{self._source.name}: read by {reader}{where}")
         names = self._source.schema.names

@@ -4,13 +4,13 @@ import functools
 import json
 import pickle
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql.types import BinaryType, StructField, StructType
+from pyspark.sql.types import BinaryType, StringType, StructField, StructType
 
 from spill.api.outputs import partitioned
 from spill.batches.sizing import compact, cut, held_bytes
@@ -24,6 +24,7 @@ from spill.runtime.options import RunOptions
 from spill.runtime.stats import Stats, added_up
 from spill.runtime.tasks import Task
 from spill.sources.request import Read, Request, Source
+from spill.spark.folders import in_sparks_folder
 from spill.spark.tasks import mapped, on_this_tasks_cores, this_task
 from spill.spark.types import arrow_field, conformed
 from spill_rowformat.plain import plain_schema
@@ -44,6 +45,10 @@ class Result:
     def unpacked(self, frame: DataFrame) -> DataFrame:
         return mapped(frame, self._unpack, self.schema) if self.packed else frame
 
+    def with_text_in(self, names: Collection[str]) -> "Result":
+        fields = [StructField(f.name, StringType()) if f.name in names else f for f in self.schema]
+        return replace(self, schema=StructType(fields))
+
     def node(self, batches: Iterator[pa.RecordBatch]) -> Node:
         # Spark believes this over the file, and so gets back just its own types.
         described = {_ROW_METADATA_KEY: json.dumps(self.schema.jsonValue())}
@@ -59,7 +64,6 @@ class Result:
 class Output:
     result: Result
     destination: Destination
-    partition_by: str | Sequence[str] | None
 
     def write(self, frame: DataFrame) -> Stats:
         """Spark gives the outcome of one attempt at each task, and only those files are kept."""
@@ -69,7 +73,7 @@ class Output:
             frame = frame if destination.is_folder else frame.coalesce(1)
             tasks = mapped(frame, functools.partial(self._stage, staging), _OUTCOME)
             outcomes = [pickle.loads(row.outcome) for row in tasks.collect()]
-            staged = [file for files, _ in outcomes for file in files]
+            staged = [in_sparks_folder(file) for files, _ in outcomes for file in files]
             written = destination.publish_chosen(staged, empty_output)
         return replace(
             added_up([stats for _, stats in outcomes]),
@@ -79,7 +83,7 @@ class Output:
         )
 
     def _program(self, batches: Iterator[pa.RecordBatch]) -> Program:
-        node = partitioned(self.result.node(batches), self.partition_by, None)
+        node = partitioned(self.result.node(batches), self.destination.folder_keys or None, None)
         stores_lazy_rows = self.destination.format.encoder.stores_lazy_rows
         return make_blueprint(node, stores_lazy_rows=stores_lazy_rows).program()
 

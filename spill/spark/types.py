@@ -58,11 +58,15 @@ def arrow_type(described: Any) -> pa.DataType:
     match described:
         case {"type": "udt", "sqlType": stored}:
             return arrow_type(stored)
+        case {"elementType": "void", "containsNull": False} | {"keyType": "void"}:
+            pass  # As from `array()`. Arrow has no nulls that cannot be null.
         case {"type": "array", "elementType": items}:
             return pa.list_(arrow_type(items))
         case {"type": "map", "keyType": keys, "valueType": values}:
             return pa.map_(arrow_type(keys), arrow_type(values))
-        case {"type": "struct", "fields": fields}:
+        case {"type": "struct", "fields": fields} if len({f["name"] for f in fields}) == len(
+            fields
+        ):
             return pa.struct([(each["name"], arrow_type(each["type"])) for each in fields])
         case str() if digits := re.fullmatch(r"decimal\((\d+),(\d+)\)", described):
             return pa.decimal128(*map(int, digits.groups()))

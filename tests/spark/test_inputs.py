@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import random
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -76,6 +77,8 @@ def test_sparks_own_types(spark, tmp_path):
     job = check(spark, query, tmp_path / "out", docs=tmp_path / "in")
     assert packed(job) == "features times waits"
     assert "where at = " in job.explain()
+    in_the_sessions_zone = "at between '2024-02-29 06:32:00' and '2024-02-29 06:33:00'"
+    check(spark, lambda docs: docs.filter(in_the_sessions_zone), None, docs=tmp_path / "in")
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -114,14 +117,25 @@ def decimal_folders(spark, path):
 
 
 def old_calendar(spark, path):
+    pq.write_table(pa.table({"v": [[datetime.date(2000, 1, 1)]]}), made(path) / "0.parquet")
     spark.conf.set(setting := "spark.sql.parquet.datetimeRebaseModeInWrite", "LEGACY")
-    spark.sql("select array(date'1000-01-01') as v").write.parquet(path)
+    spark.sql("select array(date'1000-01-01') as v").write.parquet(path, "append")
     spark.conf.unset(setting)
 
 
-def with_a_subfolder(spark, path):
-    for folder in path, f"{path}/more":
-        spark.sql("select array(1) as v").write.parquet(folder)
+def made(path):
+    Path(path).mkdir(parents=True, exist_ok=True)
+    return Path(path)
+
+
+def files_in(*folders, **columns):
+    def write(spark, path):
+        for folder in folders:
+            pq.write_table(
+                pa.table({"v": [[1]], **columns}), made(f"{path}/{folder}") / "0.parquet"
+            )
+
+    return write
 
 
 @pytest.mark.parametrize(
@@ -129,7 +143,9 @@ def with_a_subfolder(spark, path):
     [
         (decimal_folders, "only Spark reads 'k' as double"),
         (old_calendar, "Spark may shift the dates in 'v'"),
-        (with_a_subfolder, "Spark finds other files there than spill does"),
+        (files_in("", "old"), "Spark finds other files there than spill does"),
+        (files_in("k=1", k=[7]), "Spark takes 'k' from the folders' names in its own way"),
+        (files_in("k=%C3%A9"), "Spark takes 'k' from the folders' names in its own way"),
     ],
 )
 def test_files_that_spark_reads_its_own_way_are_left_to_it(spark, tmp_path, write, reason):
@@ -138,7 +154,17 @@ def test_files_that_spark_reads_its_own_way_are_left_to_it(spark, tmp_path, writ
     assert fates(job)[0][1]["v"] == ["eager", f"not packed, as {reason}"]
 
 
-@pytest.mark.parametrize("value", ["parse_json('[1]')", "interval 3 months", "'a' collate unicode"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "parse_json('[1]')",
+        "interval 3 months",
+        "'a' collate unicode",
+        "array()",
+        "map()",
+        "struct(id, id)",
+    ],
+)
 def test_a_result_with_a_type_that_only_spark_has(spark, tables, tmp_path, value):
     def query(docs):
         return docs.select("tokens", f.expr(value).alias("own")).repartition(2)
@@ -187,6 +213,12 @@ def test_a_time_is_never_cut_short(spark, tmp_path):
     job = spill.spark.lazy(spark, lambda rows: rows, rows=tmp_path / "in.arrow")
     with pytest.raises(Exception, match="Spark cannot hold a value of the column 'at'"):
         job.to_dataframe().collect()
+
+
+def test_half_floats_can_be_filtered(spark):
+    table = pa.table({"h": pa.array([0.5, 1.5]).cast(pa.float16())})
+    job = spill.spark.lazy(spark, lambda rows: rows.filter("h > 1"), rows=table)
+    assert rows_of(job.to_dataframe()) == ["(1.5,)"]
 
 
 def test_a_column_for_which_spark_has_no_type(spark):

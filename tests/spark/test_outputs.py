@@ -100,6 +100,21 @@ def test_partitions_formats_and_no_rows(spark, tables, tmp_path, lazy):
 
 
 @pytest.mark.slow
+def test_spark_reads_the_folders_as_it_reads_its_own(spark, tables, tmp_path):
+    def query(docs):
+        word = "element_at(array('', 'é/ü', 'a=b%', 'NULL', null), int(id % 5) + 1) as word"
+        return docs.selectExpr("tokens", word, "timestamp_seconds(id % 2) as at").repartition(2)
+
+    keys = ["word", "at"]
+    spill.spark.lazy(spark, query, docs=tables["docs"]).write(tmp_path / "ours", partition_by=keys)
+    query(spark.read.parquet(str(tables["docs"]))).write.parquet(
+        f"{tmp_path}/own", partitionBy=keys
+    )
+    ours, own = (spark.read.parquet(f"{tmp_path}/{name}") for name in ("ours", "own"))
+    assert (ours.schema, rows_of(ours)) == (own.schema, rows_of(own))
+
+
+@pytest.mark.slow
 def test_a_task_keeps_its_limit(spark, tmp_path):
     pq.write_table(table := workload("nested", 400), tmp_path / "in.parquet")
     job = spill.spark.lazy(spark, spread, memory="128MB", docs=tmp_path / "in.parquet")

@@ -249,6 +249,9 @@ def test_explain_gives_each_fate_and_its_reason(spark, tables):
         ("try_cast(score as int) = 0", ""),
         ("lang = 'EN' collate utf8_lcase", ""),
         ("key in (1, null)", ""),
+        ("id between 3 and 9", "id >= 3, where id <= 9"),
+        ("score between 0.25 and '0.75'", ""),
+        ("lang between 'd' and 'f'", "lang >= 'd', where lang <= 'f'"),
     ],
 )
 @pytest.mark.sampled(11)
