@@ -103,7 +103,8 @@ class Fetch(Operator):
 
     def _task(self, part: _Part) -> Task[pa.RecordBatch]:
         (task,) = self.job.as_tasks(drained(part.batches), lambda: sys.maxsize)
-        room_bytes = self.job.policy.held_row_room_bytes(int(max(map(np.max, part.sizes))))
+        self.job.expect_row(row_bytes := int(max(map(np.max, part.sizes))))
+        room_bytes = self.job.policy.held_row_room_bytes(row_bytes)
         working_bytes = part.nbytes + _FETCHING_BATCHES * self.job.batch_bytes + room_bytes
         task = task.through(functools.partial(self._fetched, part.sizes), working_bytes)
         purpose = f"fetching a row of {self._payload.field.name!r}"

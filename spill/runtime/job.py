@@ -235,11 +235,15 @@ class Job:
                     return
                 yield made.pop()
 
-    def make_room_for_row(self, row_bytes: int, purpose: str, making_bytes: int = 0) -> None:
-        """`making_bytes` is what it takes to make the row, if that may be more than its copies."""
+    def expect_row(self, row_bytes: int) -> None:
+        """Before it is made, so that the freed copies of a large one are not left resident."""
         self._largest_row_bytes = max(self._largest_row_bytes, row_bytes)
         if row_bytes > self.policy.slack_bytes:  # The slack cannot take a freed copy of it.
             self.heap.largest_row_bytes = max(self.heap.largest_row_bytes, row_bytes)
+
+    def make_room_for_row(self, row_bytes: int, purpose: str, making_bytes: int = 0) -> None:
+        """`making_bytes` is what it takes to make the row, if that may be more than its copies."""
+        self.expect_row(row_bytes)
         room_bytes = max(self.policy.row_room_bytes(row_bytes), making_bytes)
         try:
             self.make_room(room_bytes, purpose)

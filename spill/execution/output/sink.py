@@ -101,20 +101,22 @@ class Sink:
 
     def _encoding(self, task: Task[Labelled]) -> Task[Piece]:
         """A task that has a part holds it whole, but has let go of what it made it from."""
+        # A task that fetches its rows was given only their addresses.
+        given_bytes = task.input_bytes * (task.input_bytes >= task.nbytes)
         wanted_bytes = max(task.nbytes, self._job.batch_bytes)
-        if task.input_bytes:
+        if given_bytes:
             wanted_bytes = max(int(task.nbytes * self._expansion), wanted_bytes)
         piece_bytes = min(int(_OVERSIZE * wanted_bytes), self._most_bytes)
         nbytes = int(self._format.working_factor * piece_bytes) + self._scratch_bytes
-        if not self._steps and task.input_bytes:  # Its input is the piece.
-            nbytes -= min(piece_bytes, task.input_bytes)
-        elif self._format.is_file and not task.input_bytes:
+        if not self._steps and given_bytes:  # Its input is the piece.
+            nbytes -= min(piece_bytes, given_bytes)
+        elif self._format.is_file and not given_bytes:
             nbytes = max(nbytes + task.nbytes * bool(self._steps) - task.working_bytes, 0)
         if dictionary_bytes := self._dictionaries.task_bytes():
             is_to_blame = 2 * dictionary_bytes > task.working_bytes + nbytes
             task = replace(task, purpose=self._dictionaries.purpose) if is_to_blame else task
             nbytes += dictionary_bytes
-        if task.input_bytes and self._format.is_file:  # A large row is a piece by itself.
+        if given_bytes and self._format.is_file:  # A large row is a piece by itself.
             encoding_bytes = int((self._format.working_factor - 1) * piece_bytes)
             task = replace(task, room_bytes=task.room_bytes + encoding_bytes)
         return task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)

@@ -95,7 +95,7 @@ def two_thousand_columns(bench: Bench) -> None:
 
 @hard_case
 def large_values(bench: Bench) -> None:
-    """One group's list of 8 MB under 256 MB and of 22 under 600; twenty rows of 10 under 256."""
+    """One group's list of 8 MB under 256 MB and of 22 under 600; rows of 10 and 25 under 256."""
     for megabytes, limit_bytes in ((8, 256 * MB), (22, 600 * MB), (110, 600 * MB)):
         values = bench.rng.random(megabytes * MB // 8)
         source = bench.save(pa.table({"key": np.zeros(len(values), np.int8), "x": values}))
@@ -109,6 +109,9 @@ def large_values(bench: Bench) -> None:
         bench.spill_or_take_advice(f"sort {source} --by key", "out.parquet", 165 * MB),
         by_key(table),
     )
+    table = bench.table(12, blob=[bench.rng.bytes(25 * MB) for _ in range(12)])
+    source = bench.save(table, "in.arrows", max_chunksize=1)
+    bench.sorts(table, source, output="out.parquet", limit_bytes=256 * MB)
 
 
 @hard_case
