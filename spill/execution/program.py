@@ -29,6 +29,7 @@ def new_job(root: Operator, options: RunOptions) -> Job:
 
 def prepare(root: Operator, job: Job) -> None:
     scans = [each for each in root.walk() if isinstance(each, Scan)]
+    job.hands_rows_on = not all(each.source.is_parallel for each in scans)
     root.prepare_all(job)
     counts = [each.row_count for each in scans]
     job.expected_rows["read"] = None if None in counts else sum(filter(None, counts))

@@ -57,9 +57,11 @@ class Job:
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
         self._input_checks: set[Callable[[], None]] = set()
         self._is_admitted = False
-        self._minimum_bytes = self._largest_row_bytes = 0
+        self._minimum_bytes = self._largest_row_bytes = self._row_room_bytes = 0
+        self.hands_rows_on = False
+        """Whether some rows pass through the driver on their way from task to task."""
         self._stores: list[Reservation] = []
-        self._foreseen: list[Callable[[], int]] = []
+        self._foreseen: list[Callable[[], int]] = [self._handed_row_bytes]
 
         load_kernels()
         self._start_up_bytes = 0
@@ -180,6 +182,7 @@ class Job:
         group: list[T] = []
         sizes: list[int] = []
         rows = most_bytes = 0
+        self.hands_rows_on = True
 
         def task() -> Task[T]:
             nbytes, largest_bytes = sum(sizes), max(sizes)
@@ -245,6 +248,7 @@ class Job:
         """`making_bytes` is what it takes to make the row, if that may be more than its copies."""
         self.expect_row(row_bytes)
         room_bytes = max(self.policy.row_room_bytes(row_bytes), making_bytes)
+        self._row_room_bytes = max(self._row_room_bytes, room_bytes)
         try:
             self.make_room(room_bytes, purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.
@@ -349,6 +353,13 @@ class Job:
         logger.debug("ended after %.2f s, having spilled %s", seconds, format_size(spilled))
         if refusal:
             raise refusal from None
+
+    def _handed_row_bytes(self) -> int:
+        """A large row that passes through the driver has room in the task before, and after."""
+        if not (self.hands_rows_on and self._row_room_bytes):
+            return 0
+        row_bytes = self._largest_row_bytes
+        return self._row_room_bytes + row_bytes + self.policy.row_room_bytes(row_bytes)
 
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
         minimum_bytes, stores = self._minimum_bytes, len(self._stores)

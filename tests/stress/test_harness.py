@@ -47,6 +47,9 @@ def test_seeded_cases(seed):
     [
         pytest.param(31271, id="a large ordered dictionary in tiny row groups"),
         pytest.param(2614200, id="a long line of JSON on its way to Parquet"),
+        pytest.param(3114443, id="a large row through a function and a concat"),
+        pytest.param(3114863, id="long lines in several files"),
+        pytest.param(3116107, id="a large row from a stream, and an ordered dictionary"),
     ],
 )
 def test_advice_is_enough_and_not_far_more(seed):
