@@ -19,6 +19,7 @@ from spill.runtime.tail import Shelf
 from spill.runtime.tasks import Task, drained
 from spill_memory import Reservation
 from spill_rowformat.plain import plain_schema
+from spill_rowformat.sizes import bound_bytes
 from spill_rowformat.type_tree import TypeTree
 
 # Beside the piece itself, a task holds a batch being decoded, and the encoder's scratch.
@@ -149,7 +150,9 @@ class Sink:
                 total_bytes = max(expected_bytes * self._expansion, 1)
                 aim_bytes = total_bytes / math.ceil(total_bytes / piece_bytes)
                 is_full = group_bytes >= aim_bytes and total_bytes > piece_bytes
-                row_room_bytes = self._job.policy.row_room_bytes(size * (len(batch) == 1))
+                # Not its weight, by which any row of very many columns would be large.
+                row_bytes = bound_bytes(self._tree.bind(batch)) if len(batch) == 1 else 0
+                row_room_bytes = self._job.policy.row_room_bytes(row_bytes)
                 if group and (is_full or row_room_bytes or group_bytes + size > piece_bytes):
                     yield group
                     group, group_bytes = [], 0
