@@ -7,7 +7,7 @@ import pytest
 from spill.planner import distribution
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def client():
     options = {
         "host": "127.0.0.1",

@@ -1,4 +1,4 @@
-"""Spark reads what we make of its files. It starts slowly, so these are skipped without PySpark."""
+"""Spark reads what we make of its files."""
 
 import datetime
 
@@ -7,15 +7,15 @@ import pyarrow as pa
 import pytest
 
 import spill
+from support.spark import MARKS, pyspark
 
-pyspark_sql = pytest.importorskip("pyspark.sql")
-pytestmark = [pytest.mark.xdist_group("spark"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [*MARKS, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(scope="module")
 def spark():
     session = (
-        pyspark_sql.SparkSession.builder.master("local[1]")
+        pyspark.sql.SparkSession.builder.master("local[1]")
         .config("spark.ui.enabled", "false")
         .config("spark.driver.host", "127.0.0.1")
         .config("spark.sql.session.timeZone", "UTC")

@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def spark(tmp_path_factory):
     from support.spark import session
 
@@ -12,7 +12,7 @@ def spark(tmp_path_factory):
     made.stop()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def tables(tmp_path_factory):
     """Each column has nulls, at every depth. Some ids are on only one side."""
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("tables")
