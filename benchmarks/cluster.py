@@ -19,8 +19,8 @@ import pyarrow.parquet as pq
 import spill
 from benchmarks.jobs import table_path
 from benchmarks.report import peak_bytes, print_header, print_row, print_setting
+from spill.runtime.compiling import load_all_kernels
 from spill.runtime.options import ProcessLimit
-from spill_kernels import load_kernels
 from spill_memory import parse_size
 
 
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"))
     options = parser.parse_args()
     source = table_path(options.data, "nested", options.gigabytes)
-    load_kernels()
+    load_all_kernels()
     print_setting(["lazyspill", "pyarrow", "dask", "pandas"])
 
     # Dask gets no memory limit, since it would kill a worker that went over.

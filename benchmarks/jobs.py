@@ -22,7 +22,7 @@ from benchmarks.raw_data import RAW_DATA
 from benchmarks.raw_jobs import ExpectedOfRawJob
 from benchmarks.report import print_header, print_row, print_setting
 from benchmarks.verify import Expected, default_parquet_bytes
-from spill_kernels import load_kernels
+from spill.runtime.compiling import load_all_kernels
 from spill_memory import parse_size
 from spill_stress.measure import measure
 
@@ -164,7 +164,7 @@ def main() -> None:
     options = parser.parse_args()
 
     assert spill.scan  # This declares every kernel, so that no run has to compile.
-    load_kernels()
+    load_all_kernels()
     peers = [engine for engine in options.engines if engine in PEERS]
     print_setting(["lazyspill", "pyarrow", *peers])
     engines = list(dict.fromkeys([*options.engines, "spill-never", "spill-always"]))

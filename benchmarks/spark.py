@@ -18,7 +18,7 @@ from pyspark.sql import SparkSession, functions
 import spill
 from benchmarks.jobs import table_path
 from benchmarks.report import peak_bytes, print_header, print_row, print_setting
-from spill_kernels import load_kernels
+from spill.runtime.compiling import load_all_kernels
 
 QUERIES = {
     "repartition and sort `nested`": lambda nested, embeddings: nested.repartition(
@@ -92,7 +92,7 @@ def main() -> None:
     options = parser.parse_args()
     tables = "nested", "embeddings"
     inputs = {name: str(table_path(options.data, name, options.gigabytes)) for name in tables}
-    load_kernels()
+    load_all_kernels()
     print_setting(["lazyspill", "pyarrow", "pyspark"])
 
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")

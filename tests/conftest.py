@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import spill
-import spill_kernels as jit
+from spill.runtime.compiling import load_all_kernels
+from spill_kernels import varint_path
 
 
 def pytest_addoption(parser):
@@ -29,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(params=["pdep", "portable"])
 def each_varint_path(request):
-    with jit.varint_path(request.param):
+    with varint_path(request.param):
         yield
 
 
@@ -63,5 +64,5 @@ def manager(spill_dir):
 def _compiled_kernels():
     """So that no test pays for compiling, or measures it by accident."""
     assert spill.scan
-    jit.load_kernels()
+    load_all_kernels()
     gc.freeze()  # Collections need not visit all the libraries that the tests import.

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import fcntl
 import functools
+import logging
 import os
 import sys
 import tempfile
@@ -13,41 +14,46 @@ from types import FunctionType
 
 import llvmlite
 import xxhash
+from llvmlite import binding as llvm
 
-from spill_kernels.cpu import VarintPath, target_cpu
+from spill_kernels.cpu import Target, emits_pdep
 from spill_kernels.declare import Compiled, referenced_globals
+
+logger = logging.getLogger("spill.kernels")
 
 _CHECKSUM_BYTES = 16
 
 
-def fingerprint(function: FunctionType, path: VarintPath) -> str:
+def fingerprint(function: FunctionType, target: Target) -> str:
     """Changes with the function, with all that it calls in any file, and with the target."""
-    facts = _toolchain(), path, _describe_function(function)
+    facts = _toolchain(), target.cpu, _describe_function(function, target.uses_pdep)
     return f"{function.__name__}-{xxhash.xxh3_128_hexdigest(repr(facts).encode())}"
 
 
 @functools.cache
 def _toolchain() -> str:
-    compiler = Path(__file__).with_name("compiler.py").read_bytes()
-    return repr((sys.version, llvmlite.__version__, target_cpu(), xxhash.xxh3_64_digest(compiler)))
+    compiler = xxhash.xxh3_64_digest(Path(__file__).with_name("compiler.py").read_bytes())
+    return repr((sys.version_info[:2], llvmlite.__version__, llvm.get_process_triple(), compiler))
 
 
 @functools.cache
-def _describe_function(function: FunctionType) -> bytes:
+def _describe_function(function: FunctionType, uses_pdep: bool) -> bytes:
     code = function.__code__
     constants = [getattr(constant, "co_code", constant) for constant in code.co_consts]
     used = [value for name, value in referenced_globals(function) if name != function.__name__]
-    described = [_describe(value) for value in (*function.__annotations__.values(), *used)]
+    described = [_describe(each, uses_pdep) for each in (*function.__annotations__.values(), *used)]
     return xxhash.xxh3_128_digest(
         repr((code.co_code, constants, code.co_names, described)).encode()
     )
 
 
-def _describe(value: object) -> object:
+def _describe(value: object, uses_pdep: bool) -> object:
+    if value is emits_pdep:
+        return uses_pdep
     if isinstance(value, Compiled):
-        return type(value).__name__, _describe_function(value.function)
+        return type(value).__name__, _describe_function(value.function, uses_pdep)
     if isinstance(value, FunctionType):
-        return _describe_function(value)
+        return _describe_function(value, uses_pdep)
     if isinstance(value, enum.EnumType):
         return repr(value.__members__)
     if hasattr(value, "_fields_"):
@@ -59,9 +65,9 @@ def _describe(value: object) -> object:
 
 def read(name: str) -> bytes | None:
     """The stored code, or None if it is missing or damaged."""
-    for folder in _folders():
+    for each in _folders():
         with contextlib.suppress(OSError):
-            stored = (folder / name).read_bytes()
+            stored = (each / name).read_bytes()
             checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
             if checksum == xxhash.xxh3_128_digest(code):
                 return code
@@ -70,9 +76,9 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, code: bytes) -> None:
     """Store code in the first folder that takes it. With none, the next run compiles again."""
-    for folder in _folders():
+    for each in _folders():
         with contextlib.suppress(OSError):
-            (folder / name).write_bytes(xxhash.xxh3_128_digest(code) + code)
+            (each / name).write_bytes(xxhash.xxh3_128_digest(code) + code)
             return
 
 
@@ -80,21 +86,31 @@ def write(name: str, code: bytes) -> None:
 def compile_lock() -> Iterator[None]:
     """Let one of several cold starts compile while the others wait for its result."""
     with contextlib.ExitStack() as held:
-        for folder in _folders():
+        for each in _folders():
             with contextlib.suppress(OSError):
-                lock = held.enter_context(open(folder / "lock", "ab"))
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                lock = held.enter_context(open(each / "lock", "ab"))
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    logger.warning("Waiting for another process, which compiles the kernels.")
+                    fcntl.flock(lock, fcntl.LOCK_EX)
                 # A forked child shares the descriptor, so closing alone might not unlock.
                 held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
                 break
         yield
 
 
-def _folders() -> Iterator[Path]:
+def folder() -> Path:
+    """The one that is tried first. It is made if it can be."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     preferred = Path(os.environ.get("SPILL_CACHE_DIR") or Path(home, "spill")).absolute()
-    with contextlib.suppress(OSError):
-        preferred.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):  # Others may read it: an image is built by another user.
+        preferred.mkdir(mode=0o755, parents=True, exist_ok=True)
+    return preferred
+
+
+def _folders() -> Iterator[Path]:
+    preferred = folder()
     if preferred.is_dir():
         yield preferred
         if os.access(preferred, os.W_OK):

@@ -1,14 +1,19 @@
-"""The child process that turns kernels into self-contained object code.
+"""A child process that turns functions into LLVM's bitcode, and links that into machine code.
 
-It reads {symbol: (module, kernel)} from standard input and writes {symbol: code}, both pickled.
+Each function is compiled alone, and calls the others by name, so a compiler can be ended between
+any two and lose nothing. It reads pickled requests from standard input, and answers each.
 """
 
+import contextlib
+import enum
 import functools
-import importlib
 import inspect
+import marshal
 import pickle
+import re
 import sys
 import typing
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -17,31 +22,42 @@ import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from spill_kernels import intrinsics
 from spill_kernels.cpu import target_cpu
-from spill_kernels.declare import (
-    ARRAY_DTYPES,
-    Compiled,
-    Inline,
-    Intrinsic,
-    Record,
-    referenced_globals,
-)
+from spill_kernels.declare import ARRAY_DTYPES
+from spill_kernels.pieces import Members, Operation, Piece, Signature
 
 # No reference counts and no exceptions, so the code needs nothing of numba or Python to run.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _C_LIBRARY = ("llvm.", "memcmp", "pread", "bcmp")
+_SCALARS = {int: types.int64, bool: types.boolean, float: types.float64, None: types.void}
 
 
-def compile_kernel(symbol: str, function: FunctionType) -> bytes:
-    entry = numba.cfunc(_signature(function), **_OPTIONS)(_with_compiled_globals(function))
-    module = llvm.parse_assembly(entry.inspect_llvm())
-    for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration:
-            value.linkage = "external" if value.name == entry.native_name else "internal"
-    module.get_function(entry.native_name).name = symbol
+def lower(piece: Piece) -> bytes:
+    symbol = piece.signature.symbol
+    scope = {name: _for_numba(value) for name, value in piece.scope.items()}
+    function = FunctionType(marshal.loads(piece.bytecode), scope | {"__name__": __name__})
+    entry = numba.cfunc(_typed(piece.signature), **_OPTIONS)(function)
+    # numba keeps the body apart from the entry, for the sake of exceptions.
+    text = entry.inspect_llvm().replace("noinline", "alwaysinline")
+    text = re.sub(rf"declare .*@{re.escape(symbol)}\(.*", "", text)  # As it is, if it recurses.
+    module = llvm.parse_assembly(text.replace(entry.native_name, symbol))
+    _export_only(module, symbol)
+    if piece.is_inline:
+        module.get_function(symbol).add_function_attribute("alwaysinline")
+    return bytes(module.as_bitcode())
+
+
+def link(name: str, symbol: str, bitcodes: Sequence[bytes]) -> bytes:
+    """An object file that gives the function `name` as `symbol`, and nothing else."""
+    module, *others = map(llvm.parse_bitcode, bitcodes)
+    for other in others:
+        module.link_in(other)
+    _export_only(module, name)
+    module.get_function(name).name = symbol
 
     machine = target_cpu().target_machine()
     options = llvm.create_pipeline_tuning_options(speed_level=3)
@@ -50,67 +66,73 @@ def compile_kernel(symbol: str, function: FunctionType) -> bytes:
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
 
-    needs = [f.name for f in module.functions if f.is_declaration]
-    if foreign := [name for name in needs if not name.startswith(_C_LIBRARY)]:
-        raise TypeError(f"{function.__name__} can raise or allocate: it needs {foreign}")
+    needs = [each.name for each in module.functions if each.is_declaration]
+    if foreign := [each for each in needs if not each.startswith(_C_LIBRARY)]:
+        raise TypeError(f"{name} can raise or allocate: it needs {foreign}")
     return bytes(machine.emit_object(module))
 
 
-def _signature(function: FunctionType) -> Any:
-    annotations = {name: _numba_type(kind) for name, kind in function.__annotations__.items()}
-    return annotations.pop("return")(*annotations.values())
+def _export_only(module: llvm.ModuleRef, name: str) -> None:
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration:
+            value.linkage = "external" if value.name == name else "internal"
+
+
+def _typed(signature: Signature) -> Any:
+    return _numba_type(signature.result)(*(_numba_type(kind) for _, kind in signature.parameters))
 
 
 def _numba_type(annotation: Any) -> Any:
+    if isinstance(annotation, np.dtype):
+        return numba.from_dtype(annotation)
     if annotation in ARRAY_DTYPES:
         return types.CPointer(numba.from_dtype(ARRAY_DTYPES[annotation]))
     if typing.get_origin(annotation) is tuple:
         return types.Tuple([_numba_type(item) for item in typing.get_args(annotation)])
-    if isinstance(annotation, type) and issubclass(annotation, Record):
-        return numba.from_dtype(np.dtype(annotation))
-    return {int: types.int64, bool: types.boolean, float: types.float64, None: types.void}[
-        annotation
-    ]
+    return _SCALARS[annotation]
 
 
-def _with_compiled_globals(function: FunctionType) -> FunctionType:
-    """A copy of the function that sees numba's version of everything it calls."""
-    # Its own name stays out: that is how numba recognises recursion.
-    scope = {
-        name: _compiled(value)
-        if isinstance(value, Compiled)
-        else _RECORD_STEPS.get(id(value), value)
-        for name, value in referenced_globals(function)
-        if name != function.__name__
-    }
-    return FunctionType(function.__code__, {"__name__": function.__module__, **scope})
+@functools.lru_cache(maxsize=None, typed=True)
+def _for_numba(value: object) -> object:
+    match value:
+        case Signature():
+            return _call_to(value)
+        case Operation(name):
+            return _RECORD_STEPS.get(name) or _emitting(getattr(intrinsics, name).function)
+        case Members(values):
+            return enum.IntEnum("Members", values)
+    return value
 
 
-@functools.cache
-def _compiled(declared: Compiled) -> Any:
-    if isinstance(declared, Intrinsic):
-        return _numba_intrinsic(declared.function)
-    compile_function = numba.njit(
-        _signature(declared.function),
-        forceinline=isinstance(declared, Inline),
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-        **_OPTIONS,
-    )
-    return compile_function(_with_compiled_globals(declared.function))
+def _call_to(callee: Signature) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result, *parameters = map(context.get_value_type, (signature.return_type, *signature.args))
+        kind = ir.FunctionType(result, parameters)
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, callee.symbol), args
+        )
+
+    llvm.add_symbol(callee.symbol, 1)  # numba loads what it compiles, though nothing here runs it.
+    return _intrinsic([name for name, _ in callee.parameters], _typed(callee), generate)
 
 
-def _numba_intrinsic(emit: FunctionType) -> Any:
-    result = types.void if emit.__annotations__["return"] is None else types.int64
-
+def _emitting(emit: FunctionType) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = emit(builder, *args)
         return context.get_dummy_value() if value is None else value
 
-    def declare(typing_context: Any, *args: Any) -> Any:
-        return result(*[types.int64] * len(args)), generate
+    _, *names = inspect.signature(emit).parameters
+    result = types.void if emit.__annotations__["return"] is None else types.int64
+    return _intrinsic(names, result(*[types.int64] * len(names)), generate)
 
-    declare.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+
+def _intrinsic(names: Iterable[str], signature: Any, generate: Callable[..., Any]) -> Any:
+    def declare(*args: Any) -> Any:
+        return signature, generate
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind) for name in ("typing_context", *names)]
+    declare.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return intrinsic(declare)
 
 
@@ -129,21 +151,19 @@ def _step(typing_context: Any, record: Any, count: Any) -> Any:
     return record(record, types.int64), generate
 
 
-_RECORD_STEPS = {
-    id(intrinsics.record_at): intrinsic(_record_at),
-    id(intrinsics.step): intrinsic(_step),
-}
+_RECORD_STEPS = {"record_at": intrinsic(_record_at), "step": intrinsic(_step)}
 
 
 def main() -> None:
-    # `compile_kernel` optimises each kernel whole, so optimising its parts first is wasted time.
+    # `link` optimises each kernel whole, so optimising its pieces first is wasted time.
     numba.config.OPT = type(numba.config.OPT)(0)
-    request: dict[str, tuple[str, str]] = pickle.load(sys.stdin.buffer)
-    code = {
-        symbol: compile_kernel(symbol, getattr(importlib.import_module(module), name).function)
-        for symbol, (module, name) in request.items()
-    }
-    pickle.dump(code, sys.stdout.buffer)
+    with contextlib.suppress(EOFError):
+        while True:
+            request = pickle.load(sys.stdin.buffer)
+            pickle.dump(
+                lower(request) if isinstance(request, Piece) else link(*request), sys.stdout.buffer
+            )
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from llvmlite import binding as llvm
 
@@ -22,6 +22,9 @@ class Cpu:
     def has_pdep(self) -> bool:
         return "+bmi2" in self.features.split(",")
 
+    def can_run(self, other: "Cpu") -> bool:
+        return set(filter(None, other.features.split(","))) <= set(self.features.split(","))
+
     @property
     def has_fast_pdep(self) -> bool:
         return self.has_pdep and not self.name.startswith(_MICROCODED_PDEP)
@@ -31,6 +34,32 @@ class Cpu:
         llvm.initialize_native_asmprinter()
         target = llvm.Target.from_triple(llvm.get_process_triple())
         return target.create_target_machine(self.name, self.features, opt=3, jit=True)
+
+
+class Target(NamedTuple):
+    cpu: Cpu
+    uses_pdep: bool
+
+
+_V2 = "+cx16,+popcnt,+sahf,+sse3,+sse4.1,+sse4.2,+ssse3"
+_V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+xsave"
+_V4 = f"{_V3},+avx512bw,+avx512cd,+avx512dq,+avx512f,+avx512vl"
+# The levels of the x86-64 psABI, best first, and what any processor of an architecture runs.
+PORTABLE_CPUS = {
+    name: Cpu(name, features)
+    for name, features in [
+        ("x86-64-v4", _V4),
+        ("x86-64-v3", _V3),
+        ("x86-64-v2", _V2),
+        ("generic", ""),
+    ]
+}
+
+
+def runnable_targets(path: VarintPath) -> list[Target]:
+    """Best first."""
+    cpus = [target_cpu(), *filter(target_cpu().can_run, PORTABLE_CPUS.values())]
+    return [Target(cpu, path == "pdep" and cpu.has_pdep) for cpu in cpus]
 
 
 @functools.cache

@@ -22,7 +22,6 @@ from typing import (
 )
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 P = ParamSpec("P")
@@ -37,6 +36,8 @@ ARRAY_DTYPES: dict[object, np.dtype[Any]] = {Int64s: np.dtype("i8"), Float64s: n
 
 def address_of(array: NDArray[Any]) -> Address:
     """Of a contiguous array, in a fifth of the time that numpy takes to tell."""
+    import pyarrow as pa  # Here, as the compilers need this module, and are smaller without it.
+
     address: Address = pa.py_buffer(array).address
     return address
 
@@ -78,7 +79,7 @@ class Compiled:
 
 
 class Helper(Compiled):
-    """Compiled by numba and called as a function, so it may recurse (with no literal arguments)."""
+    """Compiled by numba and called as a function, so it may recurse."""
 
 
 class Inline(Compiled):

@@ -3,14 +3,10 @@
 import contextlib
 import ctypes
 import functools
-import logging
 import os
-import pickle
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, cast
 
@@ -18,16 +14,18 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from spill_kernels import cache
-from spill_kernels.cpu import VarintPath, default_varint_path, target_cpu
-from spill_kernels.declare import ARRAY_DTYPES, F, Record, address_of
-
-logger = logging.getLogger("spill.kernels")
+from spill_kernels.building import Room, build
+from spill_kernels.cpu import Target, VarintPath, default_varint_path, runnable_targets, target_cpu
+from spill_kernels.declare import ARRAY_DTYPES, F, Helper, Record, address_of
 
 _BRIEF_SECONDS, _BRIEF_STREAK = 50e-6, 8
 
 _kernels: list["Kernel"] = []
 _forced_path: VarintPath | None = None
+_usual_room: Callable[[], Room] = Room
 _loading = threading.Lock()
+_sought: set[tuple["Kernel", VarintPath | None]] = set()
+_symbols: set[str] = set()
 
 
 class Kernel:
@@ -51,7 +49,7 @@ class Kernel:
 
     def __call__(self, *args: Any) -> int:
         if _forced_path not in self.entries:
-            load_kernels()
+            load_kernels([self.function.__module__])
         words = [convert(arg) for convert, arg in zip(self._converters, args, strict=True)]
         started = time.perf_counter()
         result = self.entries[_forced_path][self._brief_calls >= _BRIEF_STREAK](*words)
@@ -70,25 +68,48 @@ def entry_of(function: Callable[..., object]) -> int:
     """The address of a kernel, for C code to call."""
     assert isinstance(function, Kernel)
     if _forced_path not in function.entries:
-        load_kernels()
+        load_kernels([function.function.__module__])
     return ctypes.cast(function.entries[_forced_path][0], ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
-def load_kernels() -> None:
-    """Load every kernel declared so far, first compiling those that the cache lacks."""
+def load_kernels(
+    modules: Collection[str] | None = None, room: Callable[[], Room] | None = None
+) -> None:
+    """Load the kernels that the cache has, and compile those of `modules` that it lacks.
+
+    By default that is every kernel declared so far. `room` is called just before any compiling.
+    """
     with _loading:
-        path = _forced_path or default_varint_path()
-        wanted = {
-            cache.fingerprint(each.function, path): each
-            for each in _kernels
-            if _forced_path not in each.entries
-        }
-        unlinked = {name: each for name, each in wanted.items() if not _address(name)}
-        for code in _machine_code(unlinked, path):
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-        _engine().finalize_object()
-        for name, each in wanted.items():
-            each.link(_address(name))
+        unloaded = [each for each in _kernels if _forced_path not in each.entries]
+        needed = [k for k in unloaded if modules is None or k.function.__module__ in modules]
+        if not (wanted := [k for k in unloaded if k in needed or (k, _forced_path) not in _sought]):
+            return
+        targets = runnable_targets(_forced_path or default_varint_path())
+        found = _stored(wanted, targets)
+        if missing := [each for each in needed if each not in found]:
+            found |= _provided(missing, targets, room or _usual_room)
+        _link(found)
+        _sought.update((each, _forced_path) for each in wanted)
+
+
+def store_kernels(targets: Iterable[Target]) -> int:
+    """Fill the cache with every kernel declared so far. Returns how many there are."""
+    for target in targets:
+        _provided(_kernels, [target], _usual_room)
+        if len(_stored(_kernels, [target])) < len(_kernels):
+            raise OSError(f"the kernels could not be stored in {str(cache.folder())!r}")
+    return len(_kernels)
+
+
+@contextlib.contextmanager
+def compiling_within(room: Callable[[], Room]) -> Iterator[None]:
+    """For the whole process, where a kernel is called before anything has loaded it."""
+    global _usual_room
+    previous, _usual_room = _usual_room, room
+    try:
+        yield
+    finally:
+        _usual_room = previous
 
 
 @contextlib.contextmanager
@@ -102,50 +123,45 @@ def varint_path(path: VarintPath) -> Iterator[None]:
         _forced_path = previous
 
 
-def _machine_code(kernels: dict[str, Kernel], path: VarintPath) -> list[bytes]:
-    found = {name: code for name in kernels if (code := cache.read(name))}
-    if len(found) < len(kernels):
-        with cache.compile_lock():
-            found = {name: code for name in kernels if (code := cache.read(name))}
-            missing = {name: each for name, each in kernels.items() if name not in found}
-            for name, code in _compile_in_child(missing, path).items():
-                cache.write(name, code)
-                found[name] = code
-    return list(found.values())
+def _stored(
+    kernels: Iterable[Kernel], targets: Sequence[Target]
+) -> dict[Kernel, tuple[str, bytes]]:
+    """The symbol and code of each, for the first of the targets that the cache has it for."""
+    found = {}
+    for each in kernels:
+        symbols = (cache.fingerprint(each.function, target) for target in targets)
+        if entry := next(((name, code) for name in symbols if (code := cache.read(name))), None):
+            found[each] = entry
+    return found
 
 
-def _compile_in_child(kernels: dict[str, Kernel], path: VarintPath) -> dict[str, bytes]:
-    if not kernels:
-        return {}
-    logger.warning("Compiling kernels for this machine, once. It takes about half a minute.")
-    request = {name: (k.function.__module__, k.function.__name__) for name, k in kernels.items()}
-    # The user's numba settings (no JIT, bounds checks, debugging) are meant for their own code.
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("NUMBA_") or name.startswith("NUMBA_CPU_")
-    }
-    environment |= {"SPILL_VARINT": path, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", "spill_kernels.compiler"],
-        input=pickle.dumps(request),
-        capture_output=True,
-        env=environment,
-    )
-    if child.returncode:
-        raise RuntimeError(
-            f"compiling the kernels failed:\n{child.stderr.decode(errors='replace')}"
-        )
-    return cast(dict[str, bytes], pickle.loads(child.stdout))
+def _provided(
+    kernels: Sequence[Kernel], targets: Sequence[Target], room: Callable[[], Room]
+) -> dict[Kernel, tuple[str, bytes]]:
+    with cache.compile_lock():
+        found = _stored(kernels, targets)
+        missing = {cache.fingerprint(k.function, targets[0]): k for k in kernels if k not in found}
+        if missing:
+            functions = {symbol: Helper(each.function) for symbol, each in missing.items()}
+            for symbol, code in build(functions, targets[0], room()):
+                cache.write(symbol, code)
+                found[missing[symbol]] = symbol, code
+    return found
+
+
+def _link(found: dict[Kernel, tuple[str, bytes]]) -> None:
+    for symbol, code in found.values():
+        if symbol not in _symbols:  # Most kernels are the same on both varint paths.
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _symbols.add(symbol)
+    _engine().finalize_object()
+    for each, (symbol, _) in found.items():
+        each.link(_engine().get_function_address(symbol))
 
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_cpu().target_machine())
-
-
-def _address(name: str) -> int:
-    return int(_engine().get_function_address(name))
 
 
 def _converter(annotation: object) -> Callable[[Any], int]:

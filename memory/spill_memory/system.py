@@ -8,6 +8,7 @@ import re
 import resource
 import sys
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 PROC = Path("/proc")
@@ -25,6 +26,10 @@ def resident_bytes() -> int:
     _brief_libc.read(descriptor, text, ctypes.c_size_t(255))
     _brief_libc.close(descriptor)
     return int(text.value.split()[1]) * mmap.PAGESIZE
+
+
+def resident_file_bytes() -> int:
+    return _counters(PROC / "self/status").get("RssFile", 0) * 1024
 
 
 def peak_resident_bytes() -> int:
@@ -92,12 +97,16 @@ def release_free_heap() -> None:
         libc.malloc_trim(0)
 
 
-def release_library(name: str) -> None:
-    """Let go of a library's unmodified pages. Any that it needs again come back by themselves."""
+def release_libraries(pattern: str) -> None:
+    """Let go of libraries' unmodified pages. Any that are needed again come back by themselves."""
     for mapping in re.split(r"\n(?=[0-9a-f]+-)", _text(PROC / "self/smaps")):
         header = mapping.partition("\n")[0].split(maxsplit=5)
         is_unmodified = len(re.findall(r"^(?:Anonymous|Swap): +0 kB", mapping, re.MULTILINE)) == 2
-        if is_unmodified and "w" not in header[1] and os.path.basename(header[-1]) == name:
+        if (
+            is_unmodified
+            and "w" not in header[1]
+            and fnmatch(os.path.basename(header[-1]), pattern)
+        ):
             start, stop = (int(address, 16) for address in header[0].split("-"))
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 

@@ -211,7 +211,7 @@ def copy(inputs: tuple[str, ...], **common: Any) -> None:
 @spill.command()
 @options.inputs
 @options.reading
-def count(inputs: tuple[str, ...], memory: int | None, **common: Any) -> None:
+def count(inputs: tuple[str, ...], **common: Any) -> None:
     """Print the number of rows. Where the files' footers tell it, no more is read.
 
     \b
@@ -220,7 +220,7 @@ def count(inputs: tuple[str, ...], memory: int | None, **common: Any) -> None:
     """
     from spill.runtime.options import ProcessLimit
 
-    process: Any = ProcessLimit(memory)
+    process: Any = ProcessLimit(common["memory"])
     click.echo(scan(inputs, common).count(memory=process))
 
 
@@ -229,9 +229,7 @@ def count(inputs: tuple[str, ...], memory: int | None, **common: Any) -> None:
 @click.option("-n", "count", type=click.IntRange(min=0), default=10, show_default=True, metavar="N")
 @options.columns
 @options.reading
-def head(
-    inputs: tuple[str, ...], count: int, columns: tuple[str, ...], memory: int | None, **common: Any
-) -> None:
+def head(inputs: tuple[str, ...], count: int, columns: tuple[str, ...], **common: Any) -> None:
     """Show the first rows, with long values cut short.
 
     \b
@@ -241,7 +239,7 @@ def head(
     from spill.cli.head import table_of
     from spill.runtime.options import ProcessLimit
 
-    process: Any = ProcessLimit(memory)
+    process: Any = ProcessLimit(common["memory"])
     plan = scan(inputs, common)
     plan = plan.select(options.names(columns)) if columns else plan
     for line in table_of(plan.limit(count).to_reader(memory=process)):
@@ -266,6 +264,27 @@ def inspect(file: str, blocks: bool, verify: bool, **settings: Any) -> None:
     (plan,) = scan_each([[file]], settings)
     for line in inspect(plan, file, list_blocks=blocks, verify=verify):
         click.echo(line)
+
+
+@spill.command("compile")
+@click.option(
+    "--cpu",
+    type=click.Choice(["native", "x86-64-v4", "x86-64-v3", "x86-64-v2", "generic"]),
+    default="native",
+    show_default=True,
+    help="This processor, or a level that every machine to use the cache has.",
+)
+@options.memory
+def compile_kernels(cpu: str, memory: int | None) -> None:
+    """Compile every kernel now, so that no job waits for it. SPILL_CACHE_DIR says where to.
+
+    \b
+    Example:
+      SPILL_CACHE_DIR=/opt/spill spill compile --cpu x86-64-v3
+    """
+    from spill.cli.compile import fill_cache
+
+    click.echo(fill_cache(cpu, memory))
 
 
 @spill.command()

@@ -20,6 +20,19 @@ if TYPE_CHECKING:
 _PIPE = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
 
 
+def begin(memory: int | None, quiet: bool = False) -> click.Context:
+    """Until the command ends, notices are shown, and any compiling keeps to the limit."""
+    from spill.cli.display import notices
+    from spill.runtime.compiling import room_within
+    from spill.runtime.options import ProcessLimit
+    from spill_kernels import compiling_within
+
+    context = click.get_current_context()
+    context.with_resource(notices(quiet))
+    context.with_resource(compiling_within(lambda: room_within(ProcessLimit(memory))))
+    return context
+
+
 def scan(inputs: Sequence[str], options: dict[str, Any]) -> "Plan":
     """Takes the options that concern the input out of `options`."""
     (plan,) = scan_each([inputs], options)
@@ -28,10 +41,8 @@ def scan(inputs: Sequence[str], options: dict[str, Any]) -> "Plan":
 
 def scan_each(sides: Sequence[Sequence[str]], options: dict[str, Any]) -> list["Plan"]:
     import spill
-    from spill.cli.display import notices
 
-    context = click.get_current_context()
-    context.with_resource(notices(options.get("quiet", False)))  # Until the command ends.
+    context = begin(options.get("memory"), options.get("quiet", False))
     settings = {name: options.pop(name) for name in SCAN_SETTINGS}
     settings["late_materialization"] = options.pop("late_materialization", True)
     settings |= {"format": options.pop("input_format"), "schema": types(options.pop("schema"))}

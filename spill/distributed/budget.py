@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from spill.distributed.heap import reusing_pages
 from spill.execution.exchange.blocks import REPLY_BYTES, MapOutput
 from spill.execution.exchange.stages import Send
+from spill.runtime.compiling import absent_library_bytes, load_all_kernels
 from spill.runtime.heap import release_free_memory
 from spill.runtime.options import ProcessLimit, RunOptions
 from spill.runtime.policy import LIBRARY_BYTES
 from spill.runtime.stats import Stats
-from spill_kernels import load_kernels
 from spill_memory import MemoryLimitError, MemoryManager, format_size, parse_size, system
 from spill_memory.account import Account
 from spill_memory.manager import default_limit_bytes
@@ -30,7 +30,7 @@ class WorkerBudget:
     def __init__(
         self, options: RunOptions, threads: int, dasks_limit: int | None, folder: str
     ) -> None:
-        load_kernels()
+        load_all_kernels(options.memory)
         release_free_memory()
         is_whole_process = isinstance(options.memory, ProcessLimit)
         limit = options.memory.limit if isinstance(options.memory, ProcessLimit) else options.memory
@@ -38,7 +38,8 @@ class WorkerBudget:
         if limit is None and dasks_limit:
             limit, is_whole_process = int(_SHARE_OF_DASKS_LIMIT * dasks_limit), True
         self._limit_bytes = default_limit_bytes() if limit is None else parse_size(limit)
-        self._baseline_bytes = system.resident_bytes() if is_whole_process else 0
+        resident_bytes = system.resident_bytes() + absent_library_bytes()
+        self._baseline_bytes = resident_bytes if is_whole_process else 0
         budget_bytes = self._limit_bytes - self._baseline_bytes - LIBRARY_BYTES - _DASK_BYTES
         if budget_bytes < 2 * _SERVING_BYTES:
             needed = format_size(self._limit_bytes - budget_bytes + 4 * _SERVING_BYTES)
@@ -46,7 +47,7 @@ class WorkerBudget:
 
         disk = options.spill_dir or folder, options.max_disk
         self.manager = MemoryManager(budget_bytes, spill_dir=disk[0], max_disk=disk[1])
-        self.manager._outside_bytes = system.resident_bytes() + LIBRARY_BYTES
+        self.manager._outside_bytes = resident_bytes + LIBRARY_BYTES
         self.account = Account(self.manager, "serving blocks", will_end=False)
         self.serving = self.account.request("serving blocks", _SERVING_BYTES)
         self.account.admit()

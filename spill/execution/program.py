@@ -15,13 +15,18 @@ from spill.execution.output.destination import Destination, Written
 from spill.execution.output.sink import Sink
 from spill.execution.scan import Scan
 from spill.formats.writing import Encoder
+from spill.runtime.compiling import load_kernels_of
 from spill.runtime.job import Job
 from spill.runtime.options import RunOptions
 from spill.runtime.stats import Stats
 from spill_rowformat.plain import PlainSchema
 
 
-def new_job(root: Operator, options: RunOptions) -> Job:
+def new_job(root: Operator, options: RunOptions, output: Encoder | None = None) -> Job:
+    """`output` is what will encode its rows, if anything does."""
+    sources = [each.source for each in root.walk() if isinstance(each, Scan)]
+    file_types = [each for source in sources for each in source.file_types]
+    load_kernels_of({Program, *map(type, [*root.walk(), *sources, output]), *file_types}, options)
     holders = root.most_at_once(lambda operator: operator.holds_rows)
     scans = root.most_at_once(lambda operator: isinstance(operator, Scan))
     return Job(options, holders, scans, max(len(operator.schema) for operator in root.walk()))
@@ -29,7 +34,7 @@ def new_job(root: Operator, options: RunOptions) -> Job:
 
 def prepare(root: Operator, job: Job) -> None:
     scans = [each for each in root.walk() if isinstance(each, Scan)]
-    job.hands_rows_on = not all(each.source.is_parallel for each in scans)
+    job.hands_rows_over = not all(each.source.is_parallel for each in scans)
     root.prepare_all(job)
     counts = [each.row_count for each in scans]
     job.expected_rows["read"] = None if None in counts else sum(filter(None, counts))
@@ -70,7 +75,7 @@ class Program:
         return Sink(job, self.last.schema, steps, output, file_bytes, dictionary_bytes)
 
     def write(self, destination: Destination, output: Encoder, options: RunOptions) -> Stats:
-        with new_job(self.last, options) as job:
+        with new_job(self.last, options, output) as job:
             sink = self.start(job, output, destination)
             job.admit()
             pieces = sink.pieces(self.operator)
@@ -88,8 +93,9 @@ class Program:
     def stream(
         self, options: RunOptions, batch_rows: int | None = None
     ) -> Generator[pa.RecordBatch, None, None]:
-        with new_job(self.last, options) as job:
-            sink = self.start(job, (PlainBatchEncoder if batch_rows else BatchEncoder)(self.schema))
+        output = (PlainBatchEncoder if batch_rows else BatchEncoder)(self.schema)
+        with new_job(self.last, options, output) as job:
+            sink = self.start(job, output)
             job.admit()
             batches = (piece.contents for piece in sink.pieces(self.operator))
             if batch_rows:

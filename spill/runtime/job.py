@@ -12,6 +12,7 @@ from typing import Self, TypeVar
 
 import pyarrow as pa
 
+from spill.runtime.compiling import absent_library_bytes
 from spill.runtime.heap import HeapWatch, release_free_memory
 from spill.runtime.ledger import Ledger
 from spill.runtime.options import ProcessLimit, RunOptions
@@ -20,7 +21,6 @@ from spill.runtime.runs import RunFormat
 from spill.runtime.scheduler import Scheduler
 from spill.runtime.stats import ProgressReporter, Stats
 from spill.runtime.tasks import Task, abandon, drained, result_bytes
-from spill_kernels import load_kernels
 from spill_memory import (
     MemoryLimitError,
     MemoryManager,
@@ -58,19 +58,18 @@ class Job:
         self._input_checks: set[Callable[[], None]] = set()
         self._is_admitted = False
         self._minimum_bytes = self._largest_row_bytes = self._row_room_bytes = 0
-        self.hands_rows_on = False
-        """Whether some rows pass through the driver on their way from task to task."""
+        self.hands_rows_over = False
+        """Whether large rows pass through the driver on their way to a task."""
         self._stores: list[Reservation] = []
         self._foreseen: list[Callable[[], int]] = [self._handed_row_bytes]
 
-        load_kernels()
         self._start_up_bytes = 0
         if isinstance(options.memory, ProcessLimit):
             self._start_up_bytes = system.resident_bytes() + _START_UP_SLACK_BYTES
-            system.release_library("libllvmlite.so")  # It has done its work, and takes 45 MB.
+            system.release_libraries("libllvmlite.so")  # It has done its work, and takes 45 MB.
             release_free_memory()
         self._cleanup.callback(release_free_memory)
-        self._resident_bytes = system.resident_bytes()
+        self._resident_bytes = system.resident_bytes() + absent_library_bytes()
         self._manager = manager = self._open_manager()
         outside_bytes = self._baseline_bytes + self.limit_bytes - manager.limit_bytes
         if options.timeline is not None:
@@ -182,7 +181,6 @@ class Job:
         group: list[T] = []
         sizes: list[int] = []
         rows = most_bytes = 0
-        self.hands_rows_on = True
 
         def task() -> Task[T]:
             nbytes, largest_bytes = sum(sizes), max(sizes)
@@ -249,6 +247,7 @@ class Job:
         self.expect_row(row_bytes)
         room_bytes = max(self.policy.row_room_bytes(row_bytes), making_bytes)
         self._row_room_bytes = max(self._row_room_bytes, room_bytes)
+        self.hands_rows_over |= self._scheduler.hands_rows_over
         try:
             self.make_room(room_bytes, purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.
@@ -356,7 +355,7 @@ class Job:
 
     def _handed_row_bytes(self) -> int:
         """A large row that passes through the driver has room in the task before, and after."""
-        if not (self.hands_rows_on and self._row_room_bytes):
+        if not (self.hands_rows_over and self._row_room_bytes):
             return 0
         row_bytes = self._largest_row_bytes
         return self._row_room_bytes + row_bytes + self.policy.row_room_bytes(row_bytes)

@@ -87,6 +87,11 @@ class Scheduler:
         """Whether the calling task holds its memory while a later one works on its result."""
         return self._thread_count == 1 and self._calling.stream.feeds_tasks
 
+    @property
+    def hands_rows_over(self) -> bool:
+        """Whether the caller is a task that feeds the driver, or is fed by it."""
+        return self._calling.stream.feeds_tasks or self._calling.task.input_bytes > 0
+
     def run(
         self, tasks: Iterable[Task[T]], *, is_filling: bool = False, feeds_tasks: bool = False
     ) -> Generator[T, None, None]:

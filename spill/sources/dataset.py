@@ -206,4 +206,5 @@ class Dataset(Source):
     def _open(self, file: InputFile) -> DataFile:
         if (latest := self._latest) is None or latest.file != file:
             self._latest = latest = open_file(file)
+            self.file_types |= {type(latest)}
         return latest

@@ -65,6 +65,8 @@ class Source:
     dictionary_bytes = 0
     """The most that any one file's dictionaries take, where its format tells."""
     listing: Listing | None = None
+    file_types: frozenset[type] = frozenset()
+    """The classes that read its files."""
     lazy_columns: frozenset[int] = frozenset()
     """Those that it can give as lazy rows at no cost."""
     can_filter = False

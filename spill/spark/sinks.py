@@ -89,7 +89,8 @@ class Output:
 
     def _stage(self, staging: Path, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         program = self._program(batches)
-        with new_job(program.last, on_this_tasks_cores(self.result.options)) as job:
+        options = on_this_tasks_cores(self.result.options)
+        with new_job(program.last, options, program.encoder_for(self.destination)) as job:
             files = program.stage(job, self.destination, staging, this_task().partitionId())
             outcome = pickle.dumps((files, job.stats()))
         yield pa.record_batch({"outcome": pa.array([outcome], pa.binary())})

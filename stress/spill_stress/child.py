@@ -12,7 +12,7 @@ def main(folder: Path) -> None:
     import click
 
     from spill.cli.failures import ReportingGroup
-    from spill_kernels import load_kernels
+    from spill.runtime.compiling import load_all_kernels
     from spill_memory import system
     from spill_stress.attempt import Attempt
     from spill_stress.operator import load_operator
@@ -23,7 +23,7 @@ def main(folder: Path) -> None:
     def attempt() -> None:
         if job.operator:
             load_operator(job.operator)
-            load_kernels()
+            load_all_kernels()
         else:
             system.keep_free_heap()
         baseline_bytes = system.resident_bytes()

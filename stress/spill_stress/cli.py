@@ -214,11 +214,11 @@ def _chosen(given: tuple[str, ...], known: Iterable[str], option: str) -> list[s
 
 def _summarise(tasks: Iterable[Task], workers: int | None) -> None:
     from spill.cli.display import notices
-    from spill_kernels import load_kernels
+    from spill.runtime.compiling import load_all_kernels
     from spill_memory import format_size, system
 
     with notices(quiet=False):
-        load_kernels()
+        load_all_kernels()
     counts: collections.Counter[str] = collections.Counter(failures=0)
     for task, verdict in supervise(tasks, workers or system.usable_cores()):
         counts.update(verdict.counts)

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import spill
+from spill.runtime.compiling import load_all_kernels
 from spill.runtime.heap import release_free_memory
-from spill_kernels import load_kernels
 from spill_stress.faults import FaultyFileSystem
 from spill_stress.scenario import OPERATIONS, HolderSpec, JobSpec, LimitChange, Scenario
 from spill_stress.workload import Workload
@@ -68,7 +68,7 @@ def sweep_limits(scenario: Scenario, limits: Sequence[int], folder: str | None =
 
 def _warm_up() -> None:
     """Page in the libraries' code, which is no part of any budget."""
-    load_kernels()
+    load_all_kernels()
     for operation in OPERATIONS:
         workload = Workload(JobSpec(name="", operation=operation, size=3_000_000))
         workload.problem_with(workload.plan().to_reader(memory="100MB"))

@@ -142,7 +142,11 @@ class Trial:
             return refused
         less_bytes = int(advice.limit_bytes / _ADVICE_MARGIN)
         less_bytes = min(less_bytes, advice.limit_bytes - _LEAST_ADVICE_MARGIN_BYTES)
-        if less_bytes > job.limit_bytes and not self._is_refused(limit_bytes=less_bytes):
+        # Several threads may get by on less, through the order that they happen to run in.
+        if less_bytes > job.limit_bytes and not any(
+            self._is_refused(limit_bytes=less_bytes, options=options)
+            for options in (job.options, one_thread)
+        ):
             problems.append(f"far less than was advised would do: {refused.message}")
         self.job = replace(job, limit_bytes=advice.limit_bytes)
         if (outcome := self.run(None)).error != _REFUSAL or problems:

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from spill_kernels.cpu import Cpu
+from spill_kernels.cpu import PORTABLE_CPUS, Cpu
 
 _KERNEL = """
     import logging
@@ -93,3 +93,24 @@ def test_the_path_is_chosen_by_model_and_not_by_flag():
     models = ["znver1", "znver2", "bdver4", "znver3", "icelake-server"]
     assert [Cpu(name, "+avx2,+bmi2").has_fast_pdep for name in models] == [False] * 3 + [True] * 2
     assert not Cpu("sandybridge", "+avx,-bmi2").has_fast_pdep
+
+
+def test_a_portable_cache_serves_this_processor_and_need_not_be_writable(start, tmp_path):
+    outcome(start(NUMBA_CPU_NAME="generic"))
+    stored = {path: path.read_bytes() for path in (tmp_path / "cache").iterdir()}
+    (tmp_path / "cache").chmod(0o555)
+    assert outcome(start()) == (1256, False)
+    assert {path: path.read_bytes() for path in (tmp_path / "cache").iterdir()} == stored
+
+
+def test_a_level_is_used_only_by_a_processor_that_has_all_of_it():
+    haswell = Cpu("haswell", f"{PORTABLE_CPUS['x86-64-v3'].features},+aes,-avx512f")
+    runnable = [name for name, level in PORTABLE_CPUS.items() if haswell.can_run(level)]
+    assert runnable == ["x86-64-v3", "x86-64-v2", "generic"]
+
+
+def test_a_kernel_that_does_not_compile_is_named(start, tmp_path):
+    (tmp_path / "helpers.py").write_text(textwrap.dedent(_HELPER.format("[]")))
+    _, errors = start().communicate()
+    assert "compiling the kernels failed" in errors
+    assert "ANSWER" in errors

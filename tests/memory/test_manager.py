@@ -223,7 +223,7 @@ def test_a_released_library_takes_less_memory_and_still_works():
 from llvmlite import binding
 from spill_memory import system
 before = system.resident_bytes()
-system.release_library("libllvmlite.so")
+system.release_libraries("libllvmlite.so")
 print(before - system.resident_bytes(), binding.parse_assembly("@a = global i8 1").verify())
 """
     freed, verdict = subprocess.check_output([sys.executable, "-c", script], text=True).split()

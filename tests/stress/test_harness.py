@@ -50,6 +50,8 @@ def test_seeded_cases(seed):
         pytest.param(3114443, id="a large row through a function and a concat"),
         pytest.param(3114863, id="long lines in several files"),
         pytest.param(3116107, id="a large row from a stream, and an ordered dictionary"),
+        pytest.param(3116081, id="a long line that two threads pass on in less"),
+        pytest.param(3116129, id="a large row that is read straight into a store"),
     ],
 )
 def test_advice_is_enough_and_not_far_more(seed):

@@ -21,7 +21,6 @@ from spill.formats.text.sniffing import UTF16_MARKS, text_format
 from spill.formats.text.streams import Origin, Text, open_text
 from spill.formats.text.values import Spelling
 from spill.io.files import InputFile, reading
-from spill_kernels import load_kernels
 from spill_rowformat.parts import child_fields, storage_of
 
 logger = logging.getLogger("spill")
@@ -70,7 +69,6 @@ class Survey:
         options: TextOptions,
         binary_format_of: Callable[[bytes], Format | None],
     ) -> None:
-        load_kernels()
         self._binary_format_of = binary_format_of
         self._options, self._shape = options, Shape()
         self._sample_bytes = max(_SAMPLE_BYTES // len(origins), _HEAD_BYTES)
