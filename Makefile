@@ -2,15 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiling every module of every dependency takes minutes. Those in use are cached on import.
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-spark test-torch lint fuzz bench
+.PHONY: demo test test-heavy test-spark test-torch lint fuzz bench
 
 demo: .venv/with-
 	$(BIN)/spill demo
 
-test: .venv/with-test
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(OPTIONS)
+test: .venv/with-test-quick
+	$(PYTEST) --part quick $(OPTIONS)
+
+test-heavy: .venv/with-test
+	$(PYTEST) --part heavy $(OPTIONS)
 
 test-spark: .venv/with-test .venv/with-test-spark
 	$(BIN)/pytest -q --all -k spark $(OPTIONS)

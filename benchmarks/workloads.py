@@ -131,7 +131,10 @@ def write(name: str, gigabytes: float, path: str, seed: int = 0) -> None:
                 writer.write_batch(batch)
         return
     with pq.ParquetWriter(
-        path, first.schema, compression="zstd" if name == "text" else "snappy"
+        path,
+        first.schema,
+        compression="zstd" if name == "text" else "snappy",
+        data_page_version="2.0",
     ) as writer:
         while group := list(itertools.islice(reader, BATCHES_PER_ROW_GROUP)):
             table = pa.Table.from_batches(group)

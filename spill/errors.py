@@ -1,5 +1,6 @@
 """Errors of plans, inputs and outputs. The libraries under `spill` define the rest."""
 
+import operator
 from collections.abc import Collection
 
 from spill_memory.errors import SpillFileError
@@ -46,13 +47,18 @@ class SumOverflowError(OverflowError):
     """A sum does not fit in its type."""
 
 
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
 class DamagedSpillFileError(CorruptDataError, SpillFileError):
     """Never the fault of an input, even one that was being read at the time."""
 
     def __init__(self, message: str = "a spill file is damaged") -> None:
         super().__init__(message)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise PlanError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_count(name: str, count: int | None) -> None:
+    if count is not None and operator.index(count) < 1:
+        raise PlanError(f"{name} must be at least 1, not {count}")

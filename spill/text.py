@@ -1,6 +1,7 @@
 """Names from files and users, as messages show them."""
 
 import difflib
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
 
@@ -15,6 +16,12 @@ def no_such_column(names: Sequence[str], name: str) -> str:
 def printable(text: str) -> str:
     """Control characters become escapes, so that a name cannot drive the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def abridged(text: str) -> str:
+    """Short, but unlike that of any other text, since a plan is told by its description."""
+    short = shortened(text)
+    return text if short == text else f"{short} #{zlib.crc32(ascii(text).encode()):08x}"
 
 
 def shortened(text: str, most: int = 200) -> str:

@@ -12,7 +12,7 @@ from spill.api.arrays import ByColumn, Conversion, map_arrays
 from spill.api.epochs import Steps, fingerprint
 from spill.api.plan import node_of
 from spill.api.shards import check_seeded, count_first
-from spill.errors import PlanError
+from spill.errors import PlanError, check_count
 from spill.logical.ordering import Shuffle
 from spill.planner.sharing import counted
 from spill.runtime.options import RunOptions
@@ -26,6 +26,8 @@ try:
 except ModuleNotFoundError as error:
     error.add_note("spill.torch needs PyTorch: install spill with the extra 'torch'")
     raise
+
+__all__ = ["Dataset"]
 
 _EPOCH, _IS_EPOCH_SET, _HAS_WORKERS = range(3)
 _ALIGNMENT = 64
@@ -74,8 +76,7 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         self._shard = _given("rank", rank, "world_size", world_size)
         self._worker = _given("worker", worker, "num_workers", num_workers)
         self._seed = None if shuffle_seed is None else operator.index(shuffle_seed)
-        if operator.index(batch_rows) < 1:
-            raise PlanError(f"batch_rows must be at least 1, not {batch_rows}")
+        check_count("batch_rows", batch_rows)
         self._batch_rows, self._even, self._drop_last = int(batch_rows), even, drop_last
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._memory = default_limit_bytes() // ranks_here if memory is None else parse_size(memory)

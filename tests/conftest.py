@@ -11,12 +11,29 @@ import spill
 from spill.runtime.compiling import load_all_kernels
 from spill_kernels import varint_path
 
+# These need the heavy extras, or start many processes. `--part quick` does not even import them.
+HEAVY = [
+    Path(__file__).parent / name
+    for name in (
+        *("distributed", "spark", "stress", "kernels", "io/test_file_systems.py"),
+        *("metadata/test_metadata.py", "metadata/test_spark_files.py"),
+        *("test_benchmarks.py", "test_fuzz.py", "test_torch.py"),
+    )
+]
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests, and every case")
+    parser.addoption("--part", choices=["quick", "heavy"], help="run only these tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--part") == "quick" and collection_path in HEAVY) or None
 
 
 def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("--part"):
+        items[:] = [item for item in items if _is_heavy(item) == (part == "heavy")]
     if not config.getoption("--all"):
         counters = collections.defaultdict(itertools.count)
         items[:] = [
@@ -26,6 +43,10 @@ def pytest_collection_modifyitems(config, items):
             if not (mark := item.get_closest_marker("sampled"))
             or next(counters[item.function]) % mark.args[0] == 0
         ]
+
+
+def _is_heavy(item):
+    return bool(item.get_closest_marker("heavy")) or any(map(item.path.is_relative_to, HEAVY))
 
 
 @pytest.fixture(params=["pdep", "portable"])

@@ -50,6 +50,7 @@ def sample_files(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("sample_files")
 @pytest.mark.parametrize("code", SNIPPETS)
+@pytest.mark.heavy
 def test_python_examples_run(code, monkeypatch):
     for module in filter(code.__contains__, ("pyspark", "torch")):
         pytest.importorskip(module)
@@ -72,6 +73,7 @@ def test_the_example_scenario_loads(tmp_path):
 @pytest.mark.parametrize(
     "command", re.findall(r"^spill \w+ \S+ -o .*", PAGES["README.md"], re.MULTILINE)
 )
+@pytest.mark.heavy
 def test_shell_examples_run(command):
     subprocess.run([sys.executable, "-m", *shlex.split(command)], check=True)
 

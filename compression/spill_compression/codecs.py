@@ -7,6 +7,8 @@ from typing import ClassVar
 import lz4.frame
 import zstandard
 
+_SMALL_PIECE_BYTES = 1024
+
 
 class DecompressionError(ValueError):
     """Compressed bytes are damaged."""
@@ -125,12 +127,12 @@ class Snappy(Codec):
         return memoryview(cramjam.snappy.decompress_raw(frame))
 
 
-def _coalesced(pieces: Sequence[memoryview], small_bytes: int = 1024) -> list[memoryview | bytes]:
+def _coalesced(pieces: Sequence[memoryview]) -> list[memoryview | bytes]:
     """Joins each stretch of small pieces, which would compress poorly one by one."""
     joined: list[memoryview | bytes] = []
     small: list[memoryview] = []
     for piece in pieces:
-        if len(piece) < small_bytes:
+        if len(piece) < _SMALL_PIECE_BYTES:
             small.append(piece)
         else:
             joined += [b"".join(small), piece]

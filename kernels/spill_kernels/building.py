@@ -1,25 +1,25 @@
 """Has kernels compiled, by child processes that together stay within the room they are given."""
 
+import collections
 import contextlib
 import functools
 import logging
 import mmap
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
+from multiprocessing.connection import Pipe, wait
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from spill_kernels.cpu import Target
 from spill_kernels.declare import Compiled
-from spill_kernels.pieces import Signature, piece_of, with_callees
+from spill_kernels.pieces import piece_of, with_callees
 
+K = TypeVar("K")
 logger = logging.getLogger("spill.kernels")
 
 # numba keeps something of every function, so a compiler that is this near its allowance is ended.
@@ -44,58 +44,62 @@ def build(
 ) -> Iterator[tuple[str, bytes]]:
     """The machine code of each, under the symbol that it is given by."""
     _announce()
-    pieces = with_callees(kernels.values())
-    count = min(
-        room.cores, room.nbytes // _ROOMY_COMPILER_BYTES, len(pieces) // _PIECES_PER_COMPILER
-    )
-    with contextlib.closing(
-        _Compilers(target, max(count, 1), room.nbytes, len(pieces) + len(kernels))
-    ) as compilers:
-        bitcodes = dict(zip(pieces, compilers.answers(map(piece_of, pieces)), strict=True))
-        links = (
-            (
-                Signature.of(each.function).symbol,
+    pieces = {each: piece_of(each) for each in with_callees(kernels.values())}
+    worthwhile = min(room.nbytes // _ROOMY_COMPILER_BYTES, len(pieces) // _PIECES_PER_COMPILER)
+    count = max(min(room.cores, worthwhile), 1)
+    compilers = _Compilers(target, count, room.nbytes // count, len(pieces) + len(kernels))
+    with contextlib.closing(compilers):
+        bitcodes = dict(compilers.answers(pieces))
+        links = {
+            symbol: (
+                pieces[each].signature.symbol,
                 symbol,
-                [bitcodes[p] for p in with_callees([each])],
+                [*map(bitcodes.get, with_callees([each]))],
             )
             for symbol, each in kernels.items()
-        )
-        yield from zip(kernels, compilers.answers(links), strict=True)
+        }
+        yield from compilers.answers(links)
 
 
 @functools.cache
 def _announce() -> None:
-    logger.warning("Compiling kernels for this machine, once. `spill compile` does it in advance.")
+    logger.warning("Compiling kernels, each only once. `spill compile` does them all in advance.")
 
 
 class _Compilers:
-    def __init__(self, target: Target, count: int, room_bytes: int, requests: int) -> None:
-        self._target, self._requests = target, requests
-        self._most_bytes = max(room_bytes // count, LEAST_COMPILER_BYTES) - _LARGEST_STEP_BYTES
-        self._threads = ThreadPoolExecutor(count, "spill-compiler")
-        self._of_thread: dict[int, _Compiler] = {}
+    def __init__(self, target: Target, count: int, each_bytes: int, requests: int) -> None:
+        self._target, self._count, self._requests = target, count, requests
+        self._most_bytes = max(each_bytes, LEAST_COMPILER_BYTES) - _LARGEST_STEP_BYTES
+        self._running: set[_Compiler] = set()
         self._answered, self._reported = 0, time.monotonic()
 
-    def answers(self, requests: Iterable[object]) -> Iterator[bytes]:
-        for answer in self._threads.map(self._answer, requests):
-            self._answered += 1
-            if time.monotonic() > self._reported + _PROGRESS_SECONDS:
-                logger.warning("Compiling kernels: %d%%", 100 * self._answered // self._requests)
-                self._reported = time.monotonic()
-            yield answer
+    def answers(self, requests: Mapping[K, object]) -> Iterator[tuple[K, bytes]]:
+        """As they come."""
+        waiting = collections.deque(requests)
+        busy: dict[_Compiler, K] = {}
+        while waiting or busy:
+            while waiting and len(busy) < self._count:
+                if not self._running - busy.keys():
+                    self._running.add(_Compiler(self._target))
+                compiler = (self._running - busy.keys()).pop()
+                busy[compiler] = waiting.popleft()
+                compiler.ask(requests[busy[compiler]])
+            for compiler in cast(list[_Compiler], wait(busy)):  # type: ignore[arg-type]
+                yield busy.pop(compiler), compiler.answer()
+                if compiler.resident_bytes > self._most_bytes:
+                    self._running.remove(compiler)
+                    compiler.close()
+                self._report()
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        for compiler in self._of_thread.values():
+        for compiler in self._running:
             compiler.close()
 
-    def _answer(self, request: object) -> bytes:
-        if (thread := threading.get_ident()) not in self._of_thread:
-            self._of_thread[thread] = _Compiler(self._target)
-        answer = self._of_thread[thread].answer(request)
-        if self._of_thread[thread].resident_bytes > self._most_bytes:
-            self._of_thread.pop(thread).close()
-        return answer
+    def _report(self) -> None:
+        self._answered += 1
+        if time.monotonic() > self._reported + _PROGRESS_SECONDS:
+            logger.warning("Compiling kernels: %d%%", 100 * self._answered // self._requests)
+            self._reported = time.monotonic()
 
 
 class _Compiler:
@@ -108,36 +112,43 @@ class _Compiler:
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         }
-        self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "spill_kernels.compiler"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            env=environment,
-        )
+        self._said = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "spill_kernels.compiler", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._said,
+                stderr=self._said,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                process_group=0,  # Ctrl-C is for this process to act on.
+            )
 
     @property
     def resident_bytes(self) -> int:
+        """0 where the system does not tell."""
         with contextlib.suppress(OSError):
-            return (
-                int(Path(f"/proc/{self._child.pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
-            )
+            pages = Path(f"/proc/{self._child.pid}/statm").read_text().split()[1]
+            return int(pages) * mmap.PAGESIZE
         return 0
 
-    def answer(self, request: object) -> bytes:
-        assert self._child.stdin
-        assert self._child.stdout
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def ask(self, request: object) -> None:
+        with contextlib.suppress(ConnectionError):  # `answer` tells why.
+            self._connection.send(request)
+
+    def answer(self) -> bytes:
         try:
-            pickle.dump(request, self._child.stdin)
-            self._child.stdin.flush()
-            return bytes(pickle.load(self._child.stdout))
-        except (EOFError, BrokenPipeError):
+            return self._connection.recv_bytes()
+        except (EOFError, OSError):
             status = self._child.wait()
-            self._errors.seek(0)
-            cause = self._errors.read() or f"the compiler ended with status {status}"
+            self._said.seek(0)
+            cause = self._said.read() or f"the compiler ended with status {status}"
             raise RuntimeError(f"compiling the kernels failed: {cause}") from None
 
     def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._errors, self._child:
+        with self._said, self._connection, self._child:
             self._child.kill()

@@ -6,6 +6,7 @@ import fcntl
 import functools
 import logging
 import os
+import platform
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +15,6 @@ from types import FunctionType
 
 import llvmlite
 import xxhash
-from llvmlite import binding as llvm
 
 from spill_kernels.cpu import Target, emits_pdep
 from spill_kernels.declare import Compiled, referenced_globals
@@ -22,6 +22,7 @@ from spill_kernels.declare import Compiled, referenced_globals
 logger = logging.getLogger("spill.kernels")
 
 _CHECKSUM_BYTES = 16
+_COMPILER_FILES = "compiler.py", "cpu.py", "declare.py", "pieces.py"
 
 
 def fingerprint(function: FunctionType, target: Target) -> str:
@@ -32,8 +33,9 @@ def fingerprint(function: FunctionType, target: Target) -> str:
 
 @functools.cache
 def _toolchain() -> str:
-    compiler = xxhash.xxh3_64_digest(Path(__file__).with_name("compiler.py").read_bytes())
-    return repr((sys.version_info[:2], llvmlite.__version__, llvm.get_process_triple(), compiler))
+    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in _COMPILER_FILES)
+    versions = sys.version_info[:2], llvmlite.__version__, xxhash.xxh3_64_digest(sources)
+    return repr((sys.platform, platform.machine(), versions))
 
 
 @functools.cache
@@ -75,7 +77,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, code: bytes) -> None:
-    """Store code in the first folder that takes it. With none, the next run compiles again."""
+    """If it cannot be stored, the next run compiles it again."""
     for each in _folders():
         with contextlib.suppress(OSError):
             (each / name).write_bytes(xxhash.xxh3_128_digest(code) + code)

@@ -1,7 +1,7 @@
 """A child process that turns functions into LLVM's bitcode, and links that into machine code.
 
 Each function is compiled alone, and calls the others by name, so a compiler can be ended between
-any two and lose nothing. It reads pickled requests from standard input, and answers each.
+any two and lose nothing. Its argument is the descriptor of the connection that asks it.
 """
 
 import contextlib
@@ -9,11 +9,11 @@ import enum
 import functools
 import inspect
 import marshal
-import pickle
 import re
 import sys
 import typing
 from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.connection import Connection
 from types import FunctionType
 from typing import Any
 
@@ -157,13 +157,10 @@ _RECORD_STEPS = {"record_at": intrinsic(_record_at), "step": intrinsic(_step)}
 def main() -> None:
     # `link` optimises each kernel whole, so optimising its pieces first is wasted time.
     numba.config.OPT = type(numba.config.OPT)(0)
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError), Connection(int(sys.argv[1])) as parent:
         while True:
-            request = pickle.load(sys.stdin.buffer)
-            pickle.dump(
-                lower(request) if isinstance(request, Piece) else link(*request), sys.stdout.buffer
-            )
-            sys.stdout.buffer.flush()
+            request = parent.recv()
+            parent.send_bytes(lower(request) if isinstance(request, Piece) else link(*request))
 
 
 if __name__ == "__main__":

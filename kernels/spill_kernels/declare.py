@@ -83,7 +83,7 @@ class Helper(Compiled):
 
 
 class Inline(Compiled):
-    """Compiled by numba into each of its callers."""
+    """Compiled by numba, and then put into each of its callers."""
 
 
 class Intrinsic(Compiled):

@@ -26,6 +26,8 @@ _usual_room: Callable[[], Room] = Room
 _loading = threading.Lock()
 _sought: set[tuple["Kernel", VarintPath | None]] = set()
 _symbols: set[str] = set()
+# A fork waits for this, or the child would find llvmlite's own lock held for ever.
+_in_llvm = threading.RLock()
 
 
 class Kernel:
@@ -47,12 +49,17 @@ class Kernel:
         prototypes = ctypes.CFUNCTYPE(*signature), ctypes.PYFUNCTYPE(*signature)
         self.entries[_forced_path] = [prototype(address) for prototype in prototypes]
 
-    def __call__(self, *args: Any) -> int:
+    def loaded(self) -> list[Callable[..., int]]:
+        """Its entry that lets go of the GIL, and the one that keeps it."""
         if _forced_path not in self.entries:
             load_kernels([self.function.__module__])
+        return self.entries[_forced_path]
+
+    def __call__(self, *args: Any) -> int:
+        entry = self.loaded()[self._brief_calls >= _BRIEF_STREAK]
         words = [convert(arg) for convert, arg in zip(self._converters, args, strict=True)]
         started = time.perf_counter()
-        result = self.entries[_forced_path][self._brief_calls >= _BRIEF_STREAK](*words)
+        result = entry(*words)
         is_brief = time.perf_counter() - started < _BRIEF_SECONDS
         self._brief_calls = self._brief_calls + 1 if is_brief else 0
         return result
@@ -67,9 +74,7 @@ def kernel(function: F) -> F:
 def entry_of(function: Callable[..., object]) -> int:
     """The address of a kernel, for C code to call."""
     assert isinstance(function, Kernel)
-    if _forced_path not in function.entries:
-        load_kernels([function.function.__module__])
-    return ctypes.cast(function.entries[_forced_path][0], ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    return ctypes.cast(function.loaded()[0], ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
 def load_kernels(
@@ -79,16 +84,24 @@ def load_kernels(
 
     By default that is every kernel declared so far. `room` is called just before any compiling.
     """
+
+    def is_needed(each: Kernel) -> bool:
+        return modules is None or each.function.__module__ in modules
+
+    def is_wanted(each: Kernel) -> bool:
+        is_loaded, was_sought = _forced_path in each.entries, (each, _forced_path) in _sought
+        return not is_loaded and (is_needed(each) or not was_sought)
+
+    if not any(map(is_wanted, _kernels)):  # Without waiting for a thread that compiles others.
+        return
     with _loading:
-        unloaded = [each for each in _kernels if _forced_path not in each.entries]
-        needed = [k for k in unloaded if modules is None or k.function.__module__ in modules]
-        if not (wanted := [k for k in unloaded if k in needed or (k, _forced_path) not in _sought]):
-            return
-        targets = runnable_targets(_forced_path or default_varint_path())
-        found = _stored(wanted, targets)
-        if missing := [each for each in needed if each not in found]:
+        with _in_llvm:
+            targets = runnable_targets(_forced_path or default_varint_path())
+        found = _stored(wanted := list(filter(is_wanted, _kernels)), targets)
+        if missing := [each for each in wanted if is_needed(each) and each not in found]:
             found |= _provided(missing, targets, room or _usual_room)
-        _link(found)
+        with _in_llvm:
+            _link(found)
         _sought.update((each, _forced_path) for each in wanted)
 
 
@@ -140,12 +153,12 @@ def _provided(
 ) -> dict[Kernel, tuple[str, bytes]]:
     with cache.compile_lock():
         found = _stored(kernels, targets)
-        missing = {cache.fingerprint(k.function, targets[0]): k for k in kernels if k not in found}
+        missing = {k: cache.fingerprint(k.function, targets[0]) for k in kernels if k not in found}
         if missing:
-            functions = {symbol: Helper(each.function) for symbol, each in missing.items()}
+            functions = {symbol: Helper(each.function) for each, symbol in missing.items()}
             for symbol, code in build(functions, targets[0], room()):
                 cache.write(symbol, code)
-                found[missing[symbol]] = symbol, code
+                found |= {each: (symbol, code) for each in missing if missing[each] == symbol}
     return found
 
 
@@ -177,9 +190,13 @@ def _converter(annotation: object) -> Callable[[Any], int]:
     return array_address
 
 
-def _forget_lock() -> None:
-    global _loading
-    _loading = threading.Lock()
+def _renew_locks() -> None:
+    global _loading, _in_llvm
+    _loading, _in_llvm = threading.Lock(), threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_lock)
+os.register_at_fork(
+    before=lambda: _in_llvm.acquire(),
+    after_in_parent=lambda: _in_llvm.release(),
+    after_in_child=_renew_locks,
+)

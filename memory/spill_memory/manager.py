@@ -58,7 +58,7 @@ class MemoryManager:
     ) -> None:
         limit_bytes = default_limit_bytes() if limit is None else parse_size(limit)
         quota_bytes = None if max_disk is None else parse_size(max_disk)
-        # spill's own operators use these two directly; they are not part of the public interface.
+        # spill's own operators use the private parts; they are not of the public interface.
         self._budget = Budget(limit_bytes, wait_seconds)
         self._space = SpillSpace(spill_dir, quota_bytes, max_open_files)
         self._slack, self._closed = Slack(self._budget), False

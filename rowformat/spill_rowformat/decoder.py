@@ -1,7 +1,7 @@
 """Lazy rows to Arrow columns: count, allocate once, then fill."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,51 +36,32 @@ class RowDecoder:
     """Decodes rows of one plain schema, or only some of their fields. Threads may share it."""
 
     def __init__(self, schema: pa.Schema, fields: Sequence[int] | None = None) -> None:
-        self._table = TypeTree(schema)
-        nodes = self._table.blank()
+        self._tree = TypeTree(schema)
+        nodes = self._tree.blank()
         fields = range(len(schema)) if fields is None else fields
         self.schema = schema_at(schema, fields)
-        self._output_nodes = [self._table.children[0][field] for field in fields]
+        self._output_nodes = [self._tree.children[0][field] for field in fields]
         self._wanted = np.zeros(len(nodes), np.int64)
         for index in self._output_nodes:
             self._wanted[index : index + nodes[index].span] = 1
 
     def decode(self, rows: pa.Array, *, max_bytes: int, validate: bool = False) -> pa.RecordBatch:
-        """All the rows as one batch. A null row gives a null in every field."""
+        """All the rows as one batch. A null row gives a null in every field.
 
-        def admit(size: int) -> None:
-            if size > max_bytes:
-                raise SizeLimitError(
-                    f"the rows decode to {size:,} bytes or more, over max_bytes={max_bytes:,}"
-                )
-
-        return next(self.decode_batches(rows, max_bytes, admit, validate))
-
-    def decode_batches(
-        self,
-        rows: pa.Array,
-        target_bytes: int,
-        admit: Callable[[int], None],
-        validate: bool = False,
-    ) -> Iterator[pa.RecordBatch]:
-        """One or more batches, each ending with the row that takes it past `target_bytes`.
-
-        `admit` is told the size of each before it is allocated, and raises to refuse it.
         Structure is always checked; `validate` adds the rules of `validate_values`.
         """
-        rows, start = _with_offsets(rows), 0
-        while True:
-            counted = self.count(rows, start, len(rows), target_bytes, validate)
-            admit(counted.nbytes)
-            yield counted.fill()
-            if (start := counted.stop) == len(rows):
-                return
+        counted = self.count(_with_offsets(rows), 0, len(rows), max_bytes, validate)
+        if counted.stop < len(rows) or counted.nbytes > max_bytes:
+            raise SizeLimitError(
+                f"the rows decode to {counted.nbytes:,} bytes or more, over max_bytes={max_bytes:,}"
+            )
+        return counted.fill()
 
     def count(
         self, rows: pa.Array, start: int, stop: int, target_bytes: int, validate: bool = False
     ) -> Counted:
         """Rows from `start`, up to `stop` or to the one that takes them past `target_bytes`."""
-        source, nodes = _describe(rows), self._table.blank()
+        source, nodes = _describe(rows), self._tree.blank()
         size = count_rows(nodes[0], self._wanted, source, start, stop, target_bytes)
         _raise_failure(size, source)
         stop = source.stopped_at
@@ -99,9 +80,9 @@ class RowDecoder:
         for index, (validity, *values) in reversed(buffers.items()):  # Children first.
             node = nodes[index]
             own = [validity if node.null_count and node.kind != Kind.NULL else None, *values]
-            children = [arrays.pop(child) for child in self._table.children[index]]
+            children = [arrays.pop(child) for child in self._tree.children[index]]
             arrays[index] = assemble(
-                self._table.types[index], node.length, own, children, node.null_count
+                self._tree.types[index], node.length, own, children, node.null_count
             )
             if validate and node.kind <= Kind.BINARY:
                 validate_values(arrays[index])

@@ -30,11 +30,11 @@ class RowEncoder:
     """Encodes batches of one plain schema. Any number of threads may share it."""
 
     def __init__(self, schema: pa.Schema) -> None:
-        self._table = TypeTree(schema)
+        self._tree = TypeTree(schema)
         self._latest_ratio = 1.0  # Of encoded to Arrow size: the best guess at the next batch's.
 
     def encode(self, batch: pa.RecordBatch) -> pa.LargeBinaryArray:
-        bound, count = self._table.bind(batch), batch.num_rows
+        bound, count = self._tree.bind(batch), batch.num_rows
         offsets = np.zeros(count + 1, np.int64)
         arrow_bytes = bound_bytes(bound) + 1
         data, done = allocate(int(arrow_bytes * self._latest_ratio * 1.03) + 64), 0
@@ -49,7 +49,7 @@ class RowEncoder:
 
     def measure(self, batch: pa.RecordBatch) -> Int64s:
         """The exact size of each row, found by encoding a few at a time into a small buffer."""
-        bound, count = self._table.bind(batch), batch.num_rows
+        bound, count = self._tree.bind(batch), batch.num_rows
         offsets = np.zeros(count + 1, np.int64)
         scratch, done = allocate(_SCRATCH_BYTES), 0
         while done < count:

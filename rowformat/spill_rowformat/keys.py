@@ -109,14 +109,14 @@ class KeyEncoder:
     """Builds the keys of batches that hold just the key columns, in plain types."""
 
     def __init__(self, schema: pa.Schema, descending: Sequence[bool] | None = None) -> None:
-        self._table = TypeTree(schema)
+        self._tree = TypeTree(schema)
         self._descending = np.array(descending or [False] * len(schema), np.int64)
-        fields = self._table.blank()[1:]
+        fields = self._tree.blank()[1:]
         is_fixed = all(node.kind < Kind.BINARY for node in fields)
         self._width = sum(1 + max(node.width, 1) for node in fields) if is_fixed else 0
 
     def encode(self, batch: pa.RecordBatch) -> Keys:
-        bound, count = self._table.bind(batch), batch.num_rows
+        bound, count = self._tree.bind(batch), batch.num_rows
         offsets = np.zeros(1 if self._width else count + 1, np.int64)
         if not self._width:
             _measure_keys(bound.root, offsets)

@@ -20,7 +20,7 @@ from spill_rowformat.rows import decode_plain, field_indices, schema_ordered_lik
 
 FORMAT_VERSION = 1
 _FIELD_KEY = b"spill.packed"
-_SCHEMA_KEY_PREFIX = b"spill.packed:"
+SCHEMA_KEY_PREFIX = b"spill.packed:"
 
 
 def pack(data: Any, columns: Sequence[str | int], *, into: str = "packed") -> Any:
@@ -48,7 +48,7 @@ def pack(data: Any, columns: Sequence[str | int], *, into: str = "packed") -> An
     description = _Contents(contents, chosen).to_json()
 
     field = pa.field(into, pa.large_binary(), nullable=False, metadata={_FIELD_KEY: description})
-    metadata = {**(schema.metadata or {}), _SCHEMA_KEY_PREFIX + into.encode(): description}
+    metadata = {**(schema.metadata or {}), SCHEMA_KEY_PREFIX + into.encode(): description}
     packed_schema = pa.schema([*(schema.field(index) for index in kept), field], metadata)
     orders = [converter.order for converter in contents.ordered_dictionaries]
 
@@ -97,7 +97,7 @@ def unpack(
     order = contents.output_order(len(outer), index)
     fields = [*outer, *inner]
     metadata = dict(outer.metadata or {})
-    metadata.pop(_SCHEMA_KEY_PREFIX + field.name.encode(), None)
+    metadata.pop(SCHEMA_KEY_PREFIX + field.name.encode(), None)
     unpacked_schema = pa.schema([fields[position] for position in order], metadata or None)
 
     def unpack_batch(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
@@ -167,7 +167,7 @@ class _Contents:
 
 
 def _description(schema: pa.Schema, field: pa.Field) -> bytes | None:
-    in_schema = (schema.metadata or {}).get(_SCHEMA_KEY_PREFIX + field.name.encode())
+    in_schema = (schema.metadata or {}).get(SCHEMA_KEY_PREFIX + field.name.encode())
     description: bytes | None = (field.metadata or {}).get(_FIELD_KEY, in_schema)
     return description
 

@@ -197,11 +197,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class BoundBatch:
     """A batch, and nodes that point into its buffers for as long as this object lives."""
 
-    def __init__(self, table: TypeTree, batch: pa.RecordBatch) -> None:
-        if not batch.schema.equals(table.schema) and batch.schema.types != table.schema.types:
-            raise TypeError(f"expected a batch of {table.schema.types}, not {batch.schema.types}")
-        self.table, self.batch = table, batch
-        self.nodes = table.blank()
+    def __init__(self, tree: TypeTree, batch: pa.RecordBatch) -> None:
+        if not batch.schema.equals(tree.schema) and batch.schema.types != tree.schema.types:
+            raise TypeError(f"expected a batch of {tree.schema.types}, not {batch.schema.types}")
+        self.tree, self.batch = tree, batch
+        self.nodes = tree.blank()
         self.root, self.address = self.nodes[0], ctypes.addressof(self.nodes)
         # Exporting walks the arrays in C++, many times faster than asking for each buffer here.
         _, self._exported = batch.__arrow_c_array__()

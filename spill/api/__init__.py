@@ -1,4 +1,4 @@
-"""All that `spill` exports, and so all that it promises to keep."""
+"""What `spill` itself exports, and promises to keep."""
 
 from spill.api.arrays import Ragged, to_numpy
 from spill.api.buffer import SpillBuffer

@@ -93,7 +93,8 @@ def _by_column(names: list[str], option: str, given: ByColumn) -> list[Any]:
     for name, value in values.items():
         if name not in names:
             raise PlanError(f"in {option}, {no_such_column(names, name)}")
-        if value is not None and np.asarray(value).dtype.kind not in _KINDS[option]:
+        is_unfit = value is not None and np.asarray(value).dtype.kind not in _KINDS[option]
+        if is_unfit or (option == "pad_to" and (value or 0) < 0):
             raise PlanError(f"{option} cannot be {value!r}")
     return list(map(values.get, names))
 

@@ -1,7 +1,6 @@
 """What a plan's methods check or work out before they hand it to the planner."""
 
 import contextlib
-import operator
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,12 +8,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from spill.errors import OutputError, PlanError
+from spill.errors import OutputError, PlanError, check_count
 from spill.execution.functions import Function
 from spill.execution.output.destination import Destination
 from spill.formats.format import Format
 from spill.logical.node import Node
+from spill.logical.ordering import Shuffle, Sort
+from spill.logical.rows import Project
 from spill.logical.scan import Scan
+from spill.logical.spreading import Partition, PartitionByValue
 from spill.planner.distribution import Cluster
 from spill.planner.planning import Blueprint, make_blueprint
 from spill.runtime.options import RunOptions
@@ -55,8 +57,7 @@ def checked_function(
     for field in schema:
         converter_of(field)
     for name, count in counts.items():
-        if count is not None and operator.index(count) < 1:
-            raise PlanError(f"{name} must be at least 1, not {count}")
+        check_count(name, count)
     nbytes = parse_size(memory)
     return Function(call=call, schema=schema, keeps_rows=keeps_rows, memory_bytes=nbytes, **counts)
 
@@ -75,9 +76,11 @@ def check_destination(root: Node, destination: Destination, options: RunOptions)
 
 def _stored_bytes_if_all_are_kept(node: Node) -> int:
     """Of the files that a plan only puts in another order. For any other plan, 0."""
-    sizes = {(each.row_count, len(each.schema)) for each in node.walk()}
-    *_, leaf = node.walk()
-    is_whole = len(sizes) == 1 and isinstance(leaf, Scan) and leaf.source.listing
+    *steps, leaf = node.walk()
+    if not isinstance(leaf, Scan) or not leaf.source.listing:
+        return 0
+    kinds = Project | Sort | Shuffle | Partition | PartitionByValue
+    is_whole = all(isinstance(s, kinds) and len(s.schema) == len(leaf.schema) for s in steps)
     return leaf.expected_bytes or 0 if is_whole else 0
 
 

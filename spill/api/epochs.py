@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from spill.api.checks import listings_of
-from spill.api.shards import batches_of, stretch_of
+from spill.api.shards import stream_of, stretch_of
 from spill.errors import InputError
 from spill.logical.node import Node
 from spill.logical.rows import Slice
@@ -45,7 +45,7 @@ class Steps:
         if not steps:
             return
         rows = range(self._start(steps.start), self._start(steps.stop))
-        with closing(batches_of(Slice((node,), rows), options, self.batch_rows)) as batches:
+        with closing(stream_of(Slice((node,), rows), options, self.batch_rows)) as batches:
             rest: pa.RecordBatch | None = None
             for step in steps:
                 size = self._start(step + 1) - self._start(step)

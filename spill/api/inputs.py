@@ -1,9 +1,11 @@
 """Where plans start."""
 
+import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from spill.api.plan import Plan, node_of
+from spill.errors import PlanError
 from spill.formats.text.options import TextOptions, Types, types_by_name
 from spill.logical.concat import Concat
 from spill.logical.scan import Scan
@@ -16,7 +18,7 @@ def scan(
     filesystem: Any = None,
     union_by_name: bool = False,
     late_materialization: bool = True,
-    format: Literal["csv", "jsonl"] | None = None,
+    format: Literal["csv", "tsv", "jsonl"] | None = None,
     schema: Types | None = None,
     infer_all: bool = False,
     encoding: str | None = None,
@@ -48,21 +50,23 @@ def scan(
         day_first: Whether 01/02/2024 is in February.
         delimiter, quote, header, decimal_mark: Of CSV, where its first rows do not show them.
     """
-    if isinstance(source, Plan):
-        return source
     text = TextOptions(
-        format=format,
+        format="csv" if format == "tsv" else format,
         schema=types_by_name(schema),
         infer_all=infer_all,
         encoding=encoding,
         skip_lines=skip_lines,
         keep_empty_rows=keep_empty_rows,
         day_first=day_first,
-        delimiter=delimiter,
+        delimiter=delimiter or ("\t" if format == "tsv" else delimiter),
         quote=quote,
         header=header,
         decimal_mark=decimal_mark,
     )
+    if isinstance(source, Plan):
+        if text.given:
+            raise PlanError(f"{text.given[0]}= is for text files, not for a plan")
+        return source
     return Plan(Scan.of(open_source(source, filesystem, union_by_name, text), late_materialization))
 
 
@@ -72,6 +76,6 @@ def concat(sources: Iterable[Any], *, union_by_name: bool = False) -> Plan:
     Columns are matched and widened as those of files are. With `union_by_name`, one that an input
     lacks is null there.
     """
-    if isinstance(sources, str | Plan):
+    if isinstance(sources, str | os.PathLike) or hasattr(sources, "__arrow_c_stream__"):
         raise TypeError("concat takes a list of plans or inputs")
     return Plan(Concat.of([node_of(each) for each in sources], union_by_name))

@@ -1,14 +1,13 @@
 """From the arguments of `write` to a destination."""
 
 import io
-import operator
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from spill.errors import OutputError, PlanError
+from spill.errors import OutputError, check_count
 from spill.execution.output.destination import Destination
 from spill.formats.format import BinaryFormat
 from spill.formats.registry import compression_for_output, format_for_output, format_named
@@ -40,11 +39,10 @@ def destination_of(
     sync: bool,
 ) -> Destination:
     """`node` has been `partitioned`."""
-    if options.group_rows is not None and operator.index(options.group_rows) < 1:
-        raise PlanError(f"row_group_size must be at least 1, not {options.group_rows}")
+    check_count("row_group_size", options.group_rows)
     max_file_bytes = None if max_file_size is None else max(parse_size(max_file_size), 1)
     is_split = max_file_bytes is not None or isinstance(node, Partition | PartitionByValue)
-    if isinstance(target, io.IOBase):
+    if hasattr(target, "write"):
         return _to_pipe(target, format, options, is_split)
     volume, given, _ = locate(target, filesystem)
     name = os.fspath(target).partition("?")[0] if volume.is_remote else os.fspath(target)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from spill.errors import PlanError, check_choice
+from spill.errors import PlanError, check_choice, check_count
 from spill.logical.node import Node
 from spill.logical.ordering import Shuffle
 from spill.logical.rows import Slice
@@ -30,8 +30,7 @@ class Shard:
     drop_last: bool
 
     def __post_init__(self) -> None:
-        if self.batch_rows is not None and operator.index(self.batch_rows) < 1:
-            raise PlanError(f"batch_rows must be at least 1, not {self.batch_rows}")
+        check_count("batch_rows", self.batch_rows)
         if not 0 <= operator.index(self.rank) < operator.index(self.world):
             shard = self.rank, self.world
             raise PlanError(f"a shard is (rank, world) with 0 <= rank < world, not {shard}")
@@ -44,7 +43,7 @@ class Shard:
         """Mistakes are refused now, but nothing runs until the first is read."""
 
         def run(node: Node) -> Batches:
-            return batches_of(node, options, self.batch_rows, lazy, ordered)
+            return stream_of(node, options, self.batch_rows, lazy, ordered)
 
         def once_counted() -> Batches:
             count = count_first(node, options)
@@ -83,7 +82,7 @@ def stretch_of(count: int, rank: int, world: int) -> range:
     return range(count * rank // world, count * (rank + 1) // world)
 
 
-def batches_of(
+def stream_of(
     node: Node,
     options: RunOptions,
     batch_rows: int | None = None,
@@ -99,7 +98,7 @@ def count_rows(node: Node, options: RunOptions) -> int:
     if node.row_count is not None:
         return node.row_count
     quietly = replace(options, progress=None, timeline=None)
-    return sum(map(len, batches_of(only(without_reordering(node), []), quietly, ordered=False)))
+    return sum(map(len, stream_of(only(without_reordering(node), []), quietly, ordered=False)))
 
 
 def count_first(node: Node, options: RunOptions) -> int:

@@ -144,14 +144,21 @@ def _close_buffer(copy: Copy, size: int) -> None:
 
 @helper
 def _copy_bits(
-    like: TypeNode, index: int, copy: Copy, picks: Address, lengths: Address, count: int, of: int
+    like: TypeNode,
+    index: int,
+    copy: Copy,
+    picks: Address,
+    lengths: Address,
+    count: int,
+    of_values: bool,
 ) -> int:
-    """Of the values, or if `of` is 0, of the validity. Returns how many."""
+    """Of the values, or else of the validity. Returns how many."""
     out, roots, word, filled, total = copy.end, copy.roots, 0, 0, 0
     for position in range(count):
         pick = load64(picks + 8 * position)
         node = _node(like, index, roots, pick)
-        bitmap, start = node.values if of else node.validity, node.bit_offset + (pick & ROW_MASK)
+        bitmap = node.values if of_values else node.validity
+        start = node.bit_offset + (pick & ROW_MASK)
         stop = start + _length(lengths, position)
         total += stop - start
         while start < stop:
@@ -213,7 +220,7 @@ def _copy_strings(like: TypeNode, index: int, copy: Copy, picks: Address, count:
 @helper
 def _copy_values(
     like: TypeNode, index: int, copy: Copy, picks: Address, lengths: Address, count: int
-) -> int:
+) -> None:
     width, out, roots = step(like, index).width, copy.end, copy.roots
     are_singles = not lengths and count > copy.source_count
     if are_singles and width == 8:  # A constant width makes each copy one move.
@@ -228,7 +235,6 @@ def _copy_values(
             start, end = node.values + (pick & ROW_MASK) * width, node.values + node.length * width
             copy_padded(out, start, size, end)
             out += size
-    return 0
 
 
 @helper
@@ -259,7 +265,7 @@ def _copy_offsets(
 
 
 @helper
-def _copy_bytes(like: TypeNode, index: int, copy: Copy, items: Address, count: int) -> int:
+def _copy_bytes(like: TypeNode, index: int, copy: Copy, items: Address, count: int) -> None:
     out, roots = copy.end, copy.roots
     for position in range(count):
         ahead = _ahead(items, position, count)
@@ -268,7 +274,6 @@ def _copy_bytes(like: TypeNode, index: int, copy: Copy, items: Address, count: i
         node = _node(like, index, roots, pick)
         copy_padded(out, node.data + (pick & ROW_MASK), size, node.data + node.data_length)
         out += size
-    return 0
 
 
 @inline
@@ -289,13 +294,13 @@ def _copy_array(
     count: int,
     total: int,
     scratch: Address,
-) -> int:
+) -> None:
     node, null_count = step(like, index), total
     kind, bitmap_bytes = node.kind, (total + 7) >> 3
     if kind != Kind.NULL:
         null_count = 0
         if _may_have_nulls(like, index, copy):
-            _copy_bits(like, index, copy, picks, lengths, count, null_count)
+            _copy_bits(like, index, copy, picks, lengths, count, False)
             null_count = total - count_set_bits(copy.end, 0, total)
         _close_buffer(copy, bitmap_bytes if null_count else 0)
     store64(copy.next_array, total)
@@ -303,7 +308,7 @@ def _copy_array(
     copy.next_array += 16
 
     if kind == Kind.BOOL:
-        _copy_bits(like, index, copy, picks, lengths, count, kind)
+        _copy_bits(like, index, copy, picks, lengths, count, True)
         _close_buffer(copy, bitmap_bytes)
     elif Kind.BOOL < kind < Kind.BINARY:
         _copy_values(like, index, copy, picks, lengths, count)
@@ -328,7 +333,6 @@ def _copy_array(
     for _ in range(node.children):
         _copy_array(like, child, copy, picks, lengths, count, total, scratch + 16 * count)
         child += step(like, child).span
-    return 0
 
 
 @kernel

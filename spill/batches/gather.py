@@ -88,17 +88,17 @@ def take(sources: Sequence[BoundBatch], picks: Int64s) -> pa.RecordBatch:
     return Picked(Sources.of(sources), picks).batch()
 
 
-def keep_rows(table: TypeTree, batch: pa.RecordBatch, rows: Int64s) -> pa.RecordBatch:
+def keep_rows(tree: TypeTree, batch: pa.RecordBatch, rows: Int64s) -> pa.RecordBatch:
     """Some rows of a batch, given in ascending order. If that is all of them, nothing is copied."""
-    return batch if len(rows) == batch.num_rows else take([table.bind(batch)], rows)
+    return batch if len(rows) == batch.num_rows else take([tree.bind(batch)], rows)
 
 
-def joined(table: TypeTree, batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-    return format_of(table).batch(slab_of(table, *batches).buffer)
+def joined(tree: TypeTree, batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    return format_of(tree).batch(slab_of(tree, *batches).buffer)
 
 
-def slab_of(table: TypeTree, *batches: pa.RecordBatch) -> Slabs:
-    sources, lengths = Sources.of(list(map(table.bind, batches))), np.array(list(map(len, batches)))
+def slab_of(tree: TypeTree, *batches: pa.RecordBatch) -> Slabs:
+    sources, lengths = Sources.of(list(map(tree.bind, batches))), np.array(list(map(len, batches)))
     whole = Picked(sources, np.arange(len(batches)) << ROW_BITS, lengths)
     return whole.slabs(np.array([0, len(batches)]))
 

@@ -39,7 +39,7 @@ class Sources(NamedTuple):
     @classmethod
     def of(cls, batches: Sequence[BoundBatch]) -> "Sources":
         roots = np.array([batch.address for batch in batches], np.int64)
-        return cls(batches[0].table, roots, list(batches))
+        return cls(batches[0].tree, roots, list(batches))
 
 
 class Slabs(NamedTuple):

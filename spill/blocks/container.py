@@ -11,7 +11,6 @@
 
 import array
 import struct
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -73,12 +72,10 @@ class ContainerWriter:
         self._schemas = [PlainSchema(schema) for schema in schemas]
         self._range_bytes = range_bytes
 
-    def encode(
-        self, batches: Sequence[pa.RecordBatch], compressors: Sequence[Compressor]
-    ) -> Segment:
+    def encode(self, batches: Sequence[pa.RecordBatch], compressor: Compressor) -> Segment:
         """One batch for each stream, all of the same rows. Any thread may call this."""
         segment = Segment([], [], 0)
-        for batch, schema, compressor in zip(batches, self._schemas, compressors, strict=True):
+        for batch, schema in zip(batches, self._schemas, strict=True):
             body = write_body(batch, schema)
             body_bytes, (codec, frame) = sum(map(len, body)), compressor.compress(body)
             if sum(map(len, frame)) >= body_bytes:  # The index tells them apart by their sizes.
@@ -107,22 +104,16 @@ class OpenContainer:
         self._sink, self._header, self._sections = sink, header, sections
         self._index = array.array("Q")
 
-    def append(self, segment: Segment) -> float:
-        """Returns the seconds that storage took. A failure leaves the index as it was."""
-        started = time.perf_counter()
+    def append(self, segment: Segment) -> None:
+        """A failure leaves the index as it was."""
         self._write(segment.pieces)
         start = self._sink.size - segment.nbytes
         for entry in segment.entries:
             self._index.extend(entry._replace(offset=start + entry.offset))
-        return time.perf_counter() - started
 
-    def finish(self, attachments: Mapping[str, bytes] | None = None) -> None:
+    def finish(self, attachments: Mapping[str, bytes]) -> None:
         footer = bytearray()
-        for name, contents in {
-            **self._sections,
-            "index": self._index,
-            **(attachments or {}),
-        }.items():
+        for name, contents in {**self._sections, "index": self._index, **attachments}.items():
             data = bytes(contents)
             footer += _SECTION.pack(len(name), len(data)) + name.encode("ascii") + data
         checksum = xxhash.xxh3_64_intdigest(self._header + footer)
@@ -133,13 +124,13 @@ class OpenContainer:
 
 
 class ContainerReader:
-    """Trusts nothing that it reads. `window(offset, size)` maps part of the file."""
+    """Trusts nothing that it reads. `read(offset, size)` gives part of the file."""
 
-    def __init__(self, window: Callable[[int, int], memoryview], size: int, name: str) -> None:
-        self._window, self._name = window, name
+    def __init__(self, read: Callable[[int, int], memoryview], size: int, name: str) -> None:
+        self._read, self._name = read, name
         if size < _HEADER.size + _TRAILER.size:
             raise self.damaged("it is too short")
-        header = bytes(window(0, _HEADER.size))
+        header = bytes(read(0, _HEADER.size))
         magic, self.version, range_bytes = _HEADER.unpack(header)
         self.range_bytes: int = range_bytes
         if magic == MAGIC and self.version > FORMAT_VERSION:
@@ -148,12 +139,12 @@ class ContainerReader:
                 f"version {FORMAT_VERSION}: upgrade spill"
             )
         footer_bytes, checksum, end_magic = _TRAILER.unpack(
-            window(size - _TRAILER.size, _TRAILER.size)
+            read(size - _TRAILER.size, _TRAILER.size)
         )
         self._data_end = size - _TRAILER.size - footer_bytes
         if (magic, end_magic) != (MAGIC, MAGIC) or self._data_end < _HEADER.size:
             raise self.damaged("its start or its end is missing")
-        footer = bytes(window(self._data_end, footer_bytes))
+        footer = bytes(read(self._data_end, footer_bytes))
         if xxhash.xxh3_64_intdigest(header + footer) != checksum:
             raise self.damaged("its footer fails its checksum")
         if not self.range_bytes or self.range_bytes % GRAIN_BYTES:
@@ -177,17 +168,6 @@ class ContainerReader:
 
     def entries(self, segment: int) -> list[BlockEntry]:
         return [BlockEntry(*entry) for entry in self._index[segment].tolist()]
-
-    def read(self, segment: int, *, validate: bool) -> list[pa.RecordBatch]:
-        """A batch for each stream. They point into a window, which lives while any of them does."""
-        entries = self.entries(segment)
-        start = min(entry.offset for entry in entries)
-        end = max(entry.offset + self.stored_bytes(entry) for entry in entries)
-        window = self._window(start, end - start)
-        return [
-            self.check_block(window[entry.offset - start :], entry, schema, validate)
-            for entry, schema in zip(entries, self.schemas, strict=True)
-        ]
 
     def stored_bytes(self, entry: BlockEntry) -> int:
         """Of a block with its checksums."""

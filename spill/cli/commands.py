@@ -1,4 +1,4 @@
-"""The commands. Each builds a plan and hands it to `run`."""
+"""The commands. One that writes builds a plan, and hands it to `run`."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from spill.cli.run import prepared, run, scan, scan_each
 @click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(library.__version__, prog_name="spill")
 def spill() -> None:
-    """Process Parquet, Arrow, CSV and JSON Lines larger than memory, under a limit that holds."""
+    """Process Parquet, Arrow, ORC, CSV and JSON Lines larger than memory, within a limit."""
 
 
 @spill.command()
@@ -279,7 +279,8 @@ def compile_kernels(cpu: str, memory: int | None) -> None:
     """Compile every kernel now, so that no job waits for it. SPILL_CACHE_DIR says where to.
 
     \b
-    Example:
+    Examples:
+      spill compile --memory 256MB
       SPILL_CACHE_DIR=/opt/spill spill compile --cpu x86-64-v3
     """
     from spill.cli.compile import fill_cache

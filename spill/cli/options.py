@@ -79,7 +79,7 @@ def tolerance(text: str) -> float | datetime.timedelta:
     return datetime.timedelta(**{_UNITS[found[3]]: number}) if found[3] else number
 
 
-class _Mark(click.ParamType[str]):
+class _Mark(click.ParamType):  # type: ignore[type-arg]
     """One character. A tab is hard to type, so it has names."""
 
     name = "char"
@@ -88,7 +88,7 @@ class _Mark(click.ParamType[str]):
         return "\t" if value in ("tab", "\\t") else str(value)
 
 
-class SizeType(click.ParamType[int]):
+class SizeType(click.ParamType):  # type: ignore[type-arg]
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
@@ -130,7 +130,7 @@ _INPUT = [
     ),
     click.option(
         "--input-format",
-        type=click.Choice(["csv", "jsonl"]),
+        type=click.Choice(["csv", "tsv", "jsonl"]),
         help="Of text.  [default: by its name or content]",
     ),
     repeatable("--schema", metavar="NAME=TYPE", help="The type of a column of CSV or JSON Lines."),
@@ -163,7 +163,7 @@ _STEPS = [
         help="Then keep each row with this chance.",
     ),
     repeatable("--sample-by", metavar="NAMES", help="Keep or drop equal keys together."),
-    click.option("--sample-seed", type=int, default=0, metavar="N", show_default=True),
+    click.option("--sample-seed", type=int, metavar="N", help="[default: 0]"),
 ]
 columns = repeatable("--columns", metavar="NAMES", help="Keep only these columns of the result.")
 

@@ -68,7 +68,7 @@ def prepared(plan: "Plan", options: dict[str, Any]) -> "Plan":
     """Takes the steps that come before a command's own out of `options`."""
     for column in options.pop("explode"):
         plan = plan.explode(column)
-    for column in options.pop("with", ()):
+    for column in options.pop("with"):
         name, equals, formula = column.partition("=")
         if not (name.strip() and equals) or name[-1] in "<>!":
             raise click.BadParameter(f"{column!r} is not NAME=SQL", param_hint="--with")
@@ -76,9 +76,9 @@ def prepared(plan: "Plan", options: dict[str, Any]) -> "Plan":
     for condition in options.pop("where"):
         plan = plan.filter(condition)
     fraction, by, seed = (options.pop(name) for name in ("sample", "sample_by", "sample_seed"))
-    if fraction is None and by:
-        raise click.UsageError("--sample-by needs --sample")
-    return plan if fraction is None else plan.sample(fraction, seed=seed, by=names(by) or None)
+    if fraction is None and (by or seed is not None):
+        raise click.UsageError(f"--sample-{'by' if by else 'seed'} needs --sample")
+    return plan if fraction is None else plan.sample(fraction, seed=seed or 0, by=names(by) or None)
 
 
 def run(

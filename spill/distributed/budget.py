@@ -10,18 +10,17 @@ from spill.execution.exchange.blocks import REPLY_BYTES, MapOutput
 from spill.execution.exchange.stages import Send
 from spill.runtime.compiling import absent_library_bytes, load_all_kernels
 from spill.runtime.heap import release_free_memory
-from spill.runtime.options import ProcessLimit, RunOptions
+from spill.runtime.options import ProcessLimit, RunOptions, limit_bytes_of
 from spill.runtime.policy import LIBRARY_BYTES
 from spill.runtime.stats import Stats
-from spill_memory import MemoryLimitError, MemoryManager, format_size, parse_size, system
+from spill_memory import MemoryLimitError, MemoryManager, format_size, system
 from spill_memory.account import Account
-from spill_memory.manager import default_limit_bytes
 
 REPLIES_AT_ONCE = 2
 # A reply is mapped, joined, and copied by Dask on its way out.
 _SERVING_BYTES = 4 * REPLIES_AT_ONCE * REPLY_BYTES
 _DASK_BYTES = 16_000_000
-_LEAST_TASK_BYTES = 150_000_000
+_LEAST_TASK_MEMORY_BYTES = 150_000_000
 # Beyond this share of a worker's own memory limit, Dask starts to spill, and then pauses it.
 _SHARE_OF_DASKS_LIMIT = 0.7
 
@@ -30,16 +29,14 @@ class WorkerBudget:
     def __init__(
         self, options: RunOptions, threads: int, dasks_limit: int | None, folder: str
     ) -> None:
-        load_all_kernels(options.memory)
+        memory = options.memory
+        if dasks_limit and memory in (None, ProcessLimit(None)):
+            memory = ProcessLimit(int(_SHARE_OF_DASKS_LIMIT * dasks_limit))
+        load_all_kernels(memory)
         release_free_memory()
-        is_whole_process = isinstance(options.memory, ProcessLimit)
-        limit = options.memory.limit if isinstance(options.memory, ProcessLimit) else options.memory
-        assert not isinstance(limit, MemoryManager)
-        if limit is None and dasks_limit:
-            limit, is_whole_process = int(_SHARE_OF_DASKS_LIMIT * dasks_limit), True
-        self._limit_bytes = default_limit_bytes() if limit is None else parse_size(limit)
+        self._limit_bytes = limit_bytes_of(memory)
         resident_bytes = system.resident_bytes() + absent_library_bytes()
-        self._baseline_bytes = resident_bytes if is_whole_process else 0
+        self._baseline_bytes = resident_bytes if isinstance(memory, ProcessLimit) else 0
         budget_bytes = self._limit_bytes - self._baseline_bytes - LIBRARY_BYTES - _DASK_BYTES
         if budget_bytes < 2 * _SERVING_BYTES:
             needed = format_size(self._limit_bytes - budget_bytes + 4 * _SERVING_BYTES)
@@ -53,7 +50,7 @@ class WorkerBudget:
         self.account.admit()
         # With little memory, one task on all the threads does better than several that each crawl.
         threads = options.threads or threads
-        turns = min(max(budget_bytes // _LEAST_TASK_BYTES, 1), threads)
+        turns = min(max(budget_bytes // _LEAST_TASK_MEMORY_BYTES, 1), threads)
         self._turns = threading.Semaphore(turns)
         self._task_options = RunOptions(
             memory=self.manager,

@@ -70,19 +70,19 @@ class _Driver:
         self._futures: list[Any] = []
         self._totals: collections.Counter[str] = collections.Counter()
         self._stats: list[Stats] = []
+        self._counted: set[tuple[Stage, int]] = set()
         self._holders: dict[Any, str] = {}  # The worker that has each future's blocks.
         self._numbers = itertools.count()
-        self._presence: Presence | None = Presence(dataclasses.replace(options, progress=None))
-        self._name = self._presence.name
-        client.register_plugin(self._presence)
+        client.register_plugin(presence := Presence(dataclasses.replace(options, progress=None)))
+        self._name = presence.name
         self._work = self._submit(bytes, work)
 
     def close(self) -> None:
-        presence, self._presence = self._presence, None
-        if presence is not None:
-            with contextlib.suppress(Exception):  # The cluster itself may be what failed.
-                self._client.cancel(self._futures)
-                self._client.unregister_worker_plugin(presence.name)
+        """The cluster itself may be what failed."""
+        with contextlib.suppress(Exception):
+            self._client.cancel(self._futures)
+        with contextlib.suppress(Exception):
+            self._client.unregister_worker_plugin(self._name)
 
     def stats(self) -> Stats:
         seconds = time.perf_counter() - self._started
@@ -108,7 +108,7 @@ class _Driver:
                     loss = str(error)
                     continue
                 if task in unsound:
-                    self._record(stage, stats, len(values))
+                    self._record(stage, task, stats, len(values))
                 if isinstance(sent := values[task], Sent):
                     self._holders[future] = sent.address
                 else:  # Or Dask would run it again if its worker were lost.
@@ -167,11 +167,11 @@ class _Driver:
             raise ClusterError("a lost task gave other rows when it was run again")
         return results
 
-    def _record(self, stage: Stage, stats: Stats, done: int) -> None:
+    def _record(self, stage: Stage, task: int, stats: Stats, done: int) -> None:
         self._stats.append(stats)
         is_last = stage.number == len(self._stages)
-        receives = any(isinstance(self._stages[number], Send) for number in stage.needs)
-        if not receives and (is_last or isinstance(stage, Send)):
+        if (is_last or isinstance(stage, Send)) and (stage, task) not in self._counted:
+            self._counted.add((stage, task))
             self._report("read", "input_rows", stats.input_rows, None)
         if is_last:
             self._report("write", "rows", stats.rows, (done, stage.tasks))

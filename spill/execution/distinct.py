@@ -50,13 +50,13 @@ class _Spooling(Operator):
         """Rows that lose within their own batch, by `local`, are dropped at once."""
         super().__init__(schema_at(source.schema, columns).append(POSITION), source)
         self._columns, self._local, self._trial = list(columns), local, Trial()
-        self.table = TypeTree(source.schema)
+        self.tree = TypeTree(source.schema)
         self._lanes: list[list[tuple[int, int]]] = []  # The number and rows of each task's batches.
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
         memory = job.reserve_store("distinct rows", lambda _: self.spool.spill())
-        run_format = job.run_format(self.table.schema)
+        run_format = job.run_format(self.tree.schema)
         self.spool = Spool(run_format, memory, functools.partial(job.obtain, memory))
 
     def tasks(self) -> Tasks:
@@ -89,7 +89,7 @@ class _Spooling(Operator):
         contenders = self._local.initial(next(numbered(0, [batch.select(self._columns)])))
         winners = next(self._local.reduce([self._local.hasher.hash(contenders, 0)], 2**62))
         self._trial.record(batch.num_rows, winners.num_rows)
-        return keep_rows(self.table, batch, np.sort(winners.columns[-1].to_numpy()))
+        return keep_rows(self.tree, batch, np.sort(winners.columns[-1].to_numpy()))
 
 
 class Distinct(AtPositions):

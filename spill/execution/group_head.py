@@ -11,7 +11,7 @@ from spill.batches.gather import keep_rows
 from spill.execution.key_runs import RunFinder
 from spill.execution.operator import Operator, Tasks
 from spill.execution.sort import Sort
-from spill.execution.sort.merging import SortedChunk, Stretches
+from spill.execution.sort.merging import SortedChunk, SortedStretches
 from spill.execution.sort.store import SortStore
 from spill.runtime.job import Job
 from spill_rowformat.type_tree import TypeTree
@@ -46,7 +46,7 @@ class _HeadStore(SortStore):
 
     def _condensed(self, chunks: list[SortedChunk]) -> Iterable[SortedChunk] | None:
         """The first batch tells whether it is worth going on."""
-        batches = Stretches.of(chunks).batches(self.job.batch_bytes)
+        batches = SortedStretches.of(chunks).batches(self.job.batch_bytes)
         sample = next(batches)
         if sum(map(len, self.thinned([sample]))) > _WORTHWHILE_RATIO * len(sample):
             return None

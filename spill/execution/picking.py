@@ -34,7 +34,7 @@ class AtPositions(Operator):
         """If it `marks`, every row is kept, with a last column that is true for those."""
         in_order = Sort(Select(positions, [len(positions.schema) - 1]), [(0, False)], name=name)
         super().__init__(schema.append(_MARK) if marks else schema, in_order, *filter(None, [rows]))
-        self._table, self._marks = TypeTree(schema), marks
+        self._tree, self._marks = TypeTree(schema), marks
 
     def tasks(self) -> Tasks:
         wanted = (
@@ -68,7 +68,7 @@ class AtPositions(Operator):
             if self._marks:
                 yield with_column(batch, _MARK, marks)
             elif marks.any():
-                yield keep_rows(self._table, batch, np.flatnonzero(marks))
+                yield keep_rows(self._tree, batch, np.flatnonzero(marks))
             del batch
 
 
@@ -88,11 +88,11 @@ class _WithinRanks(Transform):
 
     def __init__(self, ranked: Operator, ranks: RankRange) -> None:
         super().__init__(ranked.schema, ranked)
-        self._ranks, self._table = ranks, TypeTree(self.schema)
+        self._ranks, self._tree = ranks, TypeTree(self.schema)
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         if len(rows := self._ranks.find(batch.columns[-1].to_numpy())):
-            yield keep_rows(self._table, batch, rows)
+            yield keep_rows(self._tree, batch, rows)
 
 
 class _Recounted(Operator):

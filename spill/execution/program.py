@@ -22,9 +22,13 @@ from spill.runtime.stats import Stats
 from spill_rowformat.plain import PlainSchema
 
 
+def _scans_of(root: Operator) -> list[Scan]:
+    return [each for each in root.walk() if isinstance(each, Scan)]
+
+
 def new_job(root: Operator, options: RunOptions, output: Encoder | None = None) -> Job:
     """`output` is what will encode its rows, if anything does."""
-    sources = [each.source for each in root.walk() if isinstance(each, Scan)]
+    sources = [each.source for each in _scans_of(root)]
     file_types = [each for source in sources for each in source.file_types]
     load_kernels_of({Program, *map(type, [*root.walk(), *sources, output]), *file_types}, options)
     holders = root.most_at_once(lambda operator: operator.holds_rows)
@@ -33,7 +37,7 @@ def new_job(root: Operator, options: RunOptions, output: Encoder | None = None) 
 
 
 def prepare(root: Operator, job: Job) -> None:
-    scans = [each for each in root.walk() if isinstance(each, Scan)]
+    scans = _scans_of(root)
     job.hands_rows_over = not all(each.source.is_parallel for each in scans)
     root.prepare_all(job)
     counts = [each.row_count for each in scans]
@@ -66,8 +70,7 @@ class Program:
         for step in itertools.takewhile(lambda each: each is not self.operator, self.last.walk()):
             assert isinstance(step, Transform)
             steps.insert(0, step)
-        scans = [each for each in self.last.walk() if isinstance(each, Scan)]
-        dictionary_bytes = sum(scan.ordered_dictionary_bytes for scan in scans)
+        dictionary_bytes = sum(scan.ordered_dictionary_bytes for scan in _scans_of(self.last))
         if destination is None:
             return Sink(job, self.last.schema, steps, output, None, dictionary_bytes)
         job.reserve("upload", destination.place.buffer_bytes)

@@ -27,12 +27,12 @@ class Filter(Transform):
     def __init__(self, source: Operator, predicate: Predicate, columns: Sequence[int]) -> None:
         super().__init__(source.schema, source)
         self._predicate, self._columns = predicate, list(columns)
-        self._table = TypeTree(self.schema)
+        self._tree = TypeTree(self.schema)
 
     def apply(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         rows = self._predicate.matches(batch.select(self._columns))
         if len(rows):
-            yield keep_rows(self._table, batch, rows)
+            yield keep_rows(self._tree, batch, rows)
 
 
 class Slice(Operator):
@@ -40,7 +40,7 @@ class Slice(Operator):
 
     def __init__(self, source: Operator, rows: range) -> None:
         super().__init__(source.schema, source)
-        self._rows, self._table = rows, TypeTree(self.schema)
+        self._rows, self._tree = rows, TypeTree(self.schema)
 
     def tasks(self) -> Tasks:
         if self._rows:
@@ -64,7 +64,7 @@ class Slice(Operator):
             if own and own.step == 1:
                 yield compact(batch[own.start : own.stop])
             elif own:
-                yield keep_rows(self._table, batch, np.arange(own.start, own.stop, own.step))
+                yield keep_rows(self._tree, batch, np.arange(own.start, own.stop, own.step))
             del batch
 
 

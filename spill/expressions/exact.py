@@ -29,8 +29,8 @@ def scale_of(data_type: pa.DataType) -> int:
 
 
 def calculate(function: str, left: Values, right: Values) -> Values:
-    """pyarrow's add, subtract, multiply or remainder, in whichever type holds the result."""
-    checked = getattr(pc, f"{function}_checked")
+    """Add, subtract, multiply, divide or take a remainder, in a type that holds the result."""
+    checked = _remainder if function == "remainder" else getattr(pc, f"{function}_checked")
     if pa.types.is_integer(left.type) and pa.types.is_integer(right.type):
         common = pa.uint64() if pa.uint64() in (left.type, right.type) else pa.int64()
         with contextlib.suppress(pa.ArrowInvalid):
@@ -53,6 +53,24 @@ def quotient(left: Values, right: Values) -> Values:
     return calculate("divide", multiple, conformed(right, pa.decimal256(39))).cast(
         pa.decimal256(MAX_DIGITS)
     )
+
+
+def _remainder(left: Values, right: Values) -> Values:
+    """With the sign of the left. pyarrow has its own only from version 27."""
+    if pa.types.is_integer(left.type):
+        return pc.subtract(left, pc.multiply(pc.divide_checked(left, right), right))
+    if not isinstance(left, pa.Array) and not isinstance(right, pa.Array):
+        return _remainder(pa.repeat(left, 1), right)[0]
+    rows = len(left if isinstance(left, pa.Array) else right)
+    common = pa.decimal256(76, max(left.type.scale, right.type.scale))
+    # No step outgrows the left, but pyarrow would refuse by the precisions, so they are hidden.
+    whole = pa.decimal256(3)
+    left, right = (
+        (each if isinstance(each, pa.Array) else pa.repeat(each, rows)).cast(common).view(whole)
+        for each in (left, right)
+    )
+    quotients = pc.divide_checked(left, right).cast(whole, safe=False)
+    return pc.subtract(left, pc.multiply(quotients, right).view(whole)).view(common)
 
 
 def _whole_digits(values: Values) -> int:

@@ -11,7 +11,7 @@ from spill.expressions.movable import Movable, Written
 from spill.expressions.sql.binding import bind_value
 from spill.expressions.sql.types import BLOB, HUGEINT, TEXT
 from spill.expressions.tree import Expression
-from spill.text import shortened
+from spill.text import abridged
 from spill_rowformat.plain import plain_schema
 
 # SQL computes in wider types than it gives.
@@ -35,7 +35,7 @@ class Formula(Movable):
         self._places = {position: position for position in self._tree.columns}
 
     def __str__(self) -> str:
-        return f"{self.field.name} = {shortened(self._text)}"
+        return f"{self.field.name} = {abridged(self._text)}"
 
     def evaluate(self, batch: pa.RecordBatch) -> pa.Array:
         """On a batch of just its columns."""

@@ -13,7 +13,7 @@ from spill.expressions.movable import Movable, Written
 from spill.expressions.pruning import Bounds, Flags, may_hold
 from spill.expressions.sql.binding import bind_conjuncts
 from spill.expressions.tree import Expression, junction
-from spill.text import shortened
+from spill.text import abridged
 from spill_kernels import Int64s
 from spill_rowformat.plain import plain_schema
 
@@ -32,15 +32,14 @@ class Predicate(Movable):
         return self._expression().can_fail
 
     def __str__(self) -> str:
-        return shortened(" AND ".join(self._all_terms[term][0] for term in self._chosen))
+        return abridged(" AND ".join(self._all_terms[term][0] for term in self._chosen))
 
     def split(self, is_wanted: Callable[[Self], bool]) -> tuple[Self | None, Self | None]:
         """The terms that are wanted, and the others."""
         verdicts = {term: is_wanted(self._with_terms([term])) for term in self._chosen}
         wanted, others = ([t for t in verdicts if verdicts[t] == side] for side in (True, False))
-        return self._with_terms(wanted) if wanted else None, self._with_terms(
-            others
-        ) if others else None
+        first, second = (self._with_terms(terms) if terms else None for terms in (wanted, others))
+        return first, second
 
     def matches(self, batch: pa.RecordBatch) -> Int64s:
         """The rows for which it is true, in a batch of just its columns."""

@@ -15,7 +15,7 @@ from spill.runtime.job import Job
 from spill_kernels import Int64s
 from spill_rowformat.plain import Converter, PlainSchema
 
-# From this many files, groups or batches on, what each costs to set about matters.
+# From this many files, groups or batches on, what each costs to set up matters.
 MANY_PIECES = 16
 # A value that is left in its file. One that has no address there travels as a lazy row.
 ADDRESSED = pa.struct({"address": pa.int64(), "size": pa.int64(), "row": pa.large_binary()})

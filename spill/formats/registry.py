@@ -13,7 +13,7 @@ from spill.formats.parquet import PARQUET
 from spill.formats.reading import DataFile
 from spill.formats.spill import SPILL
 from spill.formats.text import TEXT_FORMATS
-from spill.formats.text.sniffing import NOT_TEXT, UTF16_MARKS, text_format
+from spill.formats.text.sniffing import NOT_TEXT, SNIFFED_BYTES, UTF16_MARKS, text_format
 from spill.formats.text.streams import SUFFIXES, codec_of, unread_codec
 from spill.io.files import InputFile, reading
 from spill_rowformat.parts import child_fields, storage_of
@@ -21,7 +21,6 @@ from spill_rowformat.parts import child_fields, storage_of
 BINARY_FORMATS = (PARQUET, IPC_FILE, IPC_STREAM, SPILL, ORC)
 FORMATS = {each.name: each for each in (*BINARY_FORMATS, *TEXT_FORMATS)}
 
-_SNIFFED_BYTES = 512
 _FEATHER_1_MAGIC = b"FEA1"
 
 
@@ -62,12 +61,14 @@ def format_of_file(file: InputFile) -> BinaryFormat | None:
 
 def format_of(start: bytes) -> BinaryFormat | None:
     found = next((each for each in BINARY_FORMATS if start.startswith(each.magic)), None)
-    return None if found is ORC and not NOT_TEXT.search(start) else found  # As in "ORCID,name".
+    # A header may start as a magic number does: "ORCID,name", or "PAR1,PAR2".
+    is_header = found is ORC or b"\n" in start[:SNIFFED_BYTES]
+    return None if is_header and not NOT_TEXT.search(start[:SNIFFED_BYTES]) else found
 
 
 def _start_of(file: InputFile) -> bytes:
     with reading(file), file.open() as opened:
-        return opened.read(0, min(file.size, _SNIFFED_BYTES))
+        return opened.read(0, min(file.size, SNIFFED_BYTES))
 
 
 def open_file(file: InputFile) -> DataFile:

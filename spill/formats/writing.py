@@ -167,7 +167,7 @@ class Encoder:
         self, pieces: Iterator[Piece], most_bytes: float, hold: Callable[[int], None]
     ) -> Iterator[Piece]:
         """With `group_rows`, it joins the pieces of each group. `hold` is told what that takes."""
-        return pieces
+        raise NotImplementedError
 
     def open(self, file: OutputFile) -> FileWriter:
         raise NotImplementedError

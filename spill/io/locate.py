@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spill.io.stores import ArrowStore, FsspecStore, Store
+from spill.io.stores import ArrowStore, FsspecStore, Store, protocols_of
 from spill.io.volume import LOCAL, Entry, Volume
 
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
@@ -43,7 +43,7 @@ def locate(given: str | os.PathLike[str], filesystem: Any = None) -> Location:
     if not hasattr(filesystem, "_strip_protocol"):
         raise TypeError(f"a filesystem is one of pyarrow's or fsspec's, not {filesystem!r}")
     text = filesystem._strip_protocol(text)
-    is_local = "file" in filesystem.protocol
+    is_local = "file" in protocols_of(filesystem)
     return locate(text) if is_local else Location(FsspecStore(filesystem), Path(text), text)
 
 

@@ -241,12 +241,17 @@ class ArrowStore(Store):
         )
 
 
+def protocols_of(filesystem: Any) -> tuple[str, ...]:
+    """One of fsspec's has a name, or several."""
+    return (names,) if isinstance(names := filesystem.protocol, str) else tuple(names)
+
+
 class FsspecStore(Store):
     """Uses only the calls for one file, since the others take `[` and `*` for patterns."""
 
     @property
     def max_file_bytes(self) -> int | None:
-        return _MAX_PARTS * _FSSPEC_PART_BYTES if "s3" in self.filesystem.protocol else None
+        return _MAX_PARTS * _FSSPEC_PART_BYTES if "s3" in protocols_of(self.filesystem) else None
 
     @property
     def _fresh(self) -> Any:

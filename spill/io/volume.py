@@ -59,7 +59,7 @@ class Volume:
         raise NotImplementedError
 
     def entries_at(self, path: Path) -> list[Entry]:
-        """None, unless there is a folder."""
+        """Empty, unless there is a folder."""
         raise NotImplementedError
 
     def entries_in_partitions(self, path: Path) -> list[Entry]:

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 
 from spill.errors import PlanError, check_choice
 from spill.execution.join.asof import Tolerance
+from spill.expressions.exact import unit_nanoseconds
 from spill.logical.join import Join
 from spill.logical.node import Node
 from spill_rowformat.errors import UnsupportedTypeError
 
 Distance = float | decimal.Decimal | datetime.timedelta
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "day": 86_400 * 10**9}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class AsofJoin(Join):
         suffix: str | None,
     ) -> Self:
         check_choice("direction", direction, ("backward", "forward"))
+        distance = distance.item() if isinstance(distance, np.number) else distance
         node = cls.of(left, right, keys, "left", suffix)
         node = replace(node, direction=direction, distance=distance)
         node._check_time()
@@ -74,8 +76,7 @@ class AsofJoin(Join):
         nanoseconds = distance // datetime.timedelta(microseconds=1) * 1000
         if pa.types.is_decimal(compared):  # Unlike units are compared as seconds.
             return decimal.Decimal(nanoseconds).scaleb(-9)
-        unit = getattr(compared, "unit", "day" if pa.types.is_date32(compared) else "ms")
-        return nanoseconds // _NANOSECONDS[unit]
+        return nanoseconds // unit_nanoseconds(compared)
 
     @property
     def shows_order(self) -> Sequence[bool]:

@@ -42,7 +42,9 @@ class Explode(Node):
         return Distribution(self.input.distribution.tasks)
 
     def describe(self) -> str:
-        return f"explode {self.schema.names[self.column]}"
+        return (
+            f"explode {self.schema.names[self.column]}" + ", keeping empty rows" * self.keeps_empty
+        )
 
     def renumbered(self, places: Sequence[Places]) -> Self:
         return replace(self, column=places[0][self.column])

@@ -8,7 +8,7 @@ from typing import Self
 import pyarrow as pa
 
 from spill import metadata
-from spill.errors import PlanError
+from spill.errors import PlanError, check_choice
 from spill.logical.aggregates import Aggregation
 from spill.logical.names import SortKey, describe_keys, listed
 from spill.logical.node import Distribution, Node, Origin, Places, moved, moved_keys
@@ -27,8 +27,7 @@ class Distinct(Node):
     def __post_init__(self) -> None:
         if not self.keys:
             raise PlanError("distinct needs at least one column")
-        if self.keep not in ("first", "last"):
-            raise PlanError(f"keep must be first or last, not {self.keep!r}")
+        check_choice("keep", self.keep, ("first", "last"))
 
     @functools.cached_property
     def schema(self) -> pa.Schema:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from spill import metadata
 from spill.batches.widening import MismatchError, Widening, in_seconds
-from spill.errors import PlanError
+from spill.errors import PlanError, check_choice
 from spill.execution.join import JOIN_TYPES, KeyTypes
 from spill.logical.node import Distribution, Node, Origin, Places, moved
 from spill_rowformat.errors import UnsupportedTypeError
@@ -38,8 +38,7 @@ class Join(Node):
         how: str,
         suffix: str | None,
     ) -> Self:
-        if how not in JOIN_TYPES:
-            raise PlanError(f"how must be one of {', '.join(JOIN_TYPES)}, not {how!r}")
+        check_choice("how", how, JOIN_TYPES)
         if not keys[0] or len(keys[0]) != len(keys[1]):
             raise PlanError("join needs at least one key, and as many on each side")
         for one, other in zip(*keys, strict=True):

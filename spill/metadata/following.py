@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from spill.metadata.conventions import CONVENTIONS, Columns, Convention, Document
 from spill.metadata.fields import with_agreed_annotations, with_unique_ids
+from spill_rowformat.packed import SCHEMA_KEY_PREFIX
 
-_PACKED_PREFIX = b"spill.packed:"
 # Whole schemas in other languages, which their readers would take over the file's own.
 _FOREIGN_SCHEMAS = b"parquet.avro.schema", b"avro.schema", b"iceberg.schema"
 # Anyone may write anything under a key. What does not have its usual shape cannot be kept true.
@@ -50,13 +50,13 @@ def described(fields: Sequence[pa.Field], *origins: Origin, are_files: bool = Fa
     for origin in origins[: 1 if are_files else None]:
         kept |= {k: v for k, v in (origin.schema.metadata or {}).items() if k not in kept}
     for key in list(kept):
-        if key.startswith(_PACKED_PREFIX) or (key in _FOREIGN_SCHEMAS and not is_unchanged):
+        if key.startswith(SCHEMA_KEY_PREFIX) or (key in _FOREIGN_SCHEMAS and not is_unchanged):
             del kept[key]
     for origin in reversed(origins):
         if own := origin.schema.metadata:
             for old, new, _ in origin.new_names(fields):
-                if contents := own.get(_PACKED_PREFIX + old.encode()):
-                    kept[_PACKED_PREFIX + new.encode()] = contents
+                if contents := own.get(SCHEMA_KEY_PREFIX + old.encode()):
+                    kept[SCHEMA_KEY_PREFIX + new.encode()] = contents
     for convention in CONVENTIONS:
         if any(convention.key in (origin.schema.metadata or {}) for origin in origins):
             _update(kept, convention.key, functools.partial(_followed, convention, fields, origins))

@@ -11,7 +11,7 @@ from spill.logical.computing import Compute, Extension, MapBatches, MapColumns
 from spill.logical.concat import Concat
 from spill.logical.exploding import Explode
 from spill.planner.detector import Bundle, Column, PartialPlan, Slot
-from spill.sources.shard import share_orders
+from spill.sources.member import share_orders
 from spill_rowformat.parts import schema_at
 from spill_rowformat.plain import PlainSchema, converter_of
 

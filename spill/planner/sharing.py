@@ -7,7 +7,6 @@ find it.
 from dataclasses import replace
 
 from spill.batches.ranks import RankRange
-from spill.logical.asof import AsofJoin
 from spill.logical.computing import Compute, Extension
 from spill.logical.concat import Concat
 from spill.logical.exploding import Explode
@@ -23,7 +22,7 @@ from spill.planner.unused import only, without_reordering
 
 # Above this, picking rows out of the input costs more than the few others do.
 _MOST_SHARE = 0.9
-_CHEAP_TO_REPEAT = Project, Filter, Compute, Concat, Explode, Number, Slice, Join, AsofJoin
+_CHEAP_TO_REPEAT = Project, Filter, Compute, Concat, Explode, Number, Slice, Join
 
 
 def share_shuffles(node: Node) -> Node:

@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from types import ModuleType
 
 from spill.runtime.heap import release_free_memory
-from spill.runtime.options import ProcessLimit, RunOptions
+from spill.runtime.options import Memory, ProcessLimit, RunOptions, limit_bytes_of
 from spill_kernels import Room, load_kernels
 from spill_kernels.building import LEAST_COMPILER_BYTES
-from spill_memory import MemoryLimitError, MemoryManager, format_size, parse_size, system
-from spill_memory.manager import default_limit_bytes
+from spill_memory import MemoryLimitError, format_size, system
 
 logger = logging.getLogger("spill.kernels")
 
@@ -29,25 +28,26 @@ def load_kernels_of(users: Iterable[type], options: RunOptions) -> None:
     load_kernels(modules, lambda: room_within(options.memory, options.threads))
 
 
-def load_all_kernels(memory: object = None) -> None:
+def load_all_kernels(memory: Memory = None) -> None:
     """Of the modules that have been imported, for a process that may run any job."""
     load_kernels(None, lambda: room_within(memory))
 
 
-def room_within(memory: object, threads: int | None = None) -> Room:
+def room_within(memory: Memory, threads: int | None = None) -> Room:
     """A limit on the whole process covers its compilers too."""
-    cores = min(threads or sys.maxsize, system.usable_cores())
-    limit = memory.limit if isinstance(memory, ProcessLimit) else memory
-    limit = limit.limit_bytes if isinstance(limit, MemoryManager) else limit
-    assert isinstance(limit, int | str | None)
-    limit_bytes = default_limit_bytes() if limit is None else parse_size(limit)
+    room_bytes, cores = limit_bytes_of(memory), min(threads or sys.maxsize, system.usable_cores())
     if isinstance(memory, ProcessLimit):
-        return Room(_left_of(limit_bytes), cores)
-    if limit_bytes < LEAST_COMPILER_BYTES:
-        logger.warning(
-            "The compiler takes %s, in a process of its own.", format_size(LEAST_COMPILER_BYTES)
-        )
-    return Room(limit_bytes, cores)
+        room_bytes = _left_of(room_bytes)
+    elif room_bytes < LEAST_COMPILER_BYTES:
+        least = format_size(LEAST_COMPILER_BYTES)
+        logger.warning("The compiler takes %s, in a process of its own.", least)
+    return Room(room_bytes, cores)
+
+
+def release_loader() -> None:
+    """Once the kernels are loaded, llvmlite has done its work, and takes 45 MB."""
+    system.release_libraries("libllvmlite.so")
+    release_free_memory()
 
 
 def absent_library_bytes() -> int:
@@ -57,18 +57,15 @@ def absent_library_bytes() -> int:
 
 def _left_of(limit_bytes: int) -> int:
     global _library_bytes
-    release_free_memory()
-    system.release_libraries("libllvmlite.so")
+    release_loader()
     _library_bytes = max(_library_bytes, system.resident_file_bytes())
     system.release_libraries("*.so*")
     own_bytes = system.resident_bytes() + _WAITING_BYTES
     if limit_bytes < own_bytes + LEAST_COMPILER_BYTES:
-        enough = format_size(
-            -(-(own_bytes + LEAST_COMPILER_BYTES + _WAITING_BYTES) // 10**7) * 10**7
-        )
+        tens_of_megabytes = -(-(own_bytes + LEAST_COMPILER_BYTES + _WAITING_BYTES) // 10**7)
         raise MemoryLimitError(
-            f"the memory limit of {format_size(limit_bytes)} is too small to compile the kernels "
-            f"in, which is done once for a machine. Run `spill compile` first, or give {enough}"
+            f"the memory limit of {format_size(limit_bytes)} is too small to compile this job's "
+            f"kernels in. Run `spill compile` first, or give {10 * tens_of_megabytes}MB once"
         )
     return limit_bytes - own_bytes
 

@@ -16,7 +16,7 @@ from spill_memory import system
 _LEAST_LEAP_BYTES = 16_000_000
 # Releasing less than this is not worth walking the heap, and faulting the pages in again.
 _LEAST_GROWTH_BYTES = 500_000
-# One call of pyarrow sets about every column.
+# One call of pyarrow starts on every column.
 _COLUMN_LEAP_BYTES = 6000
 # Asking the system holds the GIL, and calls come in bursts. A thread fills about 1 MB in this time.
 _PAUSE_SECONDS = 0.001

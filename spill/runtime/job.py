@@ -12,10 +12,10 @@ from typing import Self, TypeVar
 
 import pyarrow as pa
 
-from spill.runtime.compiling import absent_library_bytes
+from spill.runtime.compiling import absent_library_bytes, release_loader
 from spill.runtime.heap import HeapWatch, release_free_memory
 from spill.runtime.ledger import Ledger
-from spill.runtime.options import ProcessLimit, RunOptions
+from spill.runtime.options import ProcessLimit, RunOptions, limit_bytes_of
 from spill.runtime.policy import LIBRARY_BYTES, Policy, job_share, with_margin
 from spill.runtime.runs import RunFormat
 from spill.runtime.scheduler import Scheduler
@@ -27,11 +27,9 @@ from spill_memory import (
     Reservation,
     SpillFile,
     format_size,
-    parse_size,
     system,
 )
 from spill_memory.account import Account
-from spill_memory.manager import default_limit_bytes
 from spill_memory.reservation import Reclaim
 from spill_memory.space import SparseFile
 
@@ -66,11 +64,10 @@ class Job:
         self._start_up_bytes = 0
         if isinstance(options.memory, ProcessLimit):
             self._start_up_bytes = system.resident_bytes() + _START_UP_SLACK_BYTES
-            system.release_libraries("libllvmlite.so")  # It has done its work, and takes 45 MB.
-            release_free_memory()
+            release_loader()
         self._cleanup.callback(release_free_memory)
         self._resident_bytes = system.resident_bytes() + absent_library_bytes()
-        self._manager = manager = self._open_manager()
+        manager = self._open_manager()
         outside_bytes = self._baseline_bytes + self.limit_bytes - manager.limit_bytes
         if options.timeline is not None:
             self._cleanup.enter_context(manager._record(options.timeline, outside_bytes))
@@ -117,8 +114,8 @@ class Job:
         outside_bytes = LIBRARY_BYTES
         if isinstance(memory, ProcessLimit):
             outside_bytes += self._baseline_bytes
-            memory, self._baseline_bytes = memory.limit, 0
-        self.limit_bytes = default_limit_bytes() if memory is None else parse_size(memory)
+            self._baseline_bytes = 0
+        self.limit_bytes = limit_bytes_of(memory)
         self._outside_bytes, self._budget_bytes = outside_bytes, self.limit_bytes - outside_bytes
         if self.limit_bytes < self._start_up_bytes:  # The process has been over it already.
             self._budget_bytes = min(self._budget_bytes, self.limit_bytes - self._start_up_bytes)

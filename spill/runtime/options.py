@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from spill.errors import check_choice
+from spill.errors import check_choice, check_count
 from spill.runtime.policy import LIBRARY_BYTES
 from spill.runtime.stats import Progress
 from spill_compression import CODECS
@@ -21,9 +22,19 @@ class ProcessLimit:
     limit: Size | None
 
 
+Memory: TypeAlias = Size | MemoryManager | ProcessLimit | None
+
+
+def limit_bytes_of(memory: Memory) -> int:
+    if isinstance(memory, MemoryManager):
+        return memory.limit_bytes
+    limit = memory.limit if isinstance(memory, ProcessLimit) else memory
+    return default_limit_bytes() if limit is None else parse_size(limit)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    memory: Size | MemoryManager | ProcessLimit | None = None
+    memory: Memory = None
     spill_dir: str | os.PathLike[str] | None = None
     max_disk: Size | None = None
     spill_codec: str = "auto"
@@ -38,19 +49,14 @@ class RunOptions:
         """For planning, before there is a job."""
         if isinstance(self.memory, MemoryManager):
             return self.memory._budget.obtainable_bytes
-        is_whole_process = isinstance(self.memory, ProcessLimit)
-        limit = self.memory.limit if isinstance(self.memory, ProcessLimit) else self.memory
-        limit_bytes = default_limit_bytes() if limit is None else parse_size(limit)
-        return max(limit_bytes - LIBRARY_BYTES - is_whole_process * system.resident_bytes(), 0)
+        resident_bytes = system.resident_bytes() if isinstance(self.memory, ProcessLimit) else 0
+        return max(limit_bytes_of(self.memory) - LIBRARY_BYTES - resident_bytes, 0)
 
     def __post_init__(self) -> None:
         check_choice("spill_codec", self.spill_codec, SPILL_CODECS)
-        if self.threads is not None and self.threads < 1:
-            raise ValueError(f"threads must be at least 1, not {self.threads}")
-        if isinstance(self.memory, MemoryManager) and (self.spill_dir, self.max_disk) != (
-            None,
-            None,
-        ):
+        check_count("threads", self.threads)
+        has_disk_options = self.spill_dir is not None or self.max_disk is not None
+        if isinstance(self.memory, MemoryManager) and has_disk_options:
             raise ValueError(
                 "give spill_dir and max_disk to the MemoryManager, which owns the disk"
             )

@@ -24,7 +24,7 @@ _LEAST_JOB_SHARE = 1 / 3
 BATCH_BYTES_RANGE = 16_000, 4_000_000
 # A budget is cut into this many batches, and this many more for each operator that holds rows.
 _BATCHES, _BATCHES_PER_HOLDER = 64, 32
-# Each column of a batch costs as much to set about as this many bytes, so wide batches may grow.
+# Each column of a batch costs as much to set up as this many bytes, so wide batches may grow.
 _BATCH_COLUMN_BYTES, _WIDE_BATCH_GROWTH = 2000, 1.8
 # Of those, what one task of each step needs to run at all. It is granted before the job starts.
 _LEAST_TASK_BATCHES, _LEAST_TASK_BATCHES_PER_HOLDER = 12, 6

@@ -15,7 +15,7 @@ _IN_MEMORY = -1
 
 
 class Spool:
-    """Threads may add and read at once. `spill` is the reclaim callback of `memory`."""
+    """Threads may add and read at once. The reclaim callback of `memory` calls `spill`."""
 
     def __init__(
         self, run_format: RunFormat, memory: Reservation, obtain: Callable[[int], bool]
@@ -42,7 +42,7 @@ class Spool:
             self.rows += batch.num_rows
             return len(self) - 1
 
-    def spill(self, wanted_bytes: int = 0) -> None:
+    def spill(self) -> None:
         """Under the guard. A failure loses no batch."""
         for number in list(self._held):
             self._places[number] = self._on_disk().append(self._held[number])

@@ -69,7 +69,7 @@ class Stats:
     output_bytes: int
     files: tuple[str, ...]
     runs: int
-    """Sorted runs and partitions written to disk."""
+    """Spill files that were made: mostly sorted runs and buckets."""
     intermediate_merges: int
     """Merges of runs into longer runs, needed when there are too many to read at once."""
     values_encoded: int

@@ -7,6 +7,7 @@ task that finds no room writes some neighbouring chunks as a run, while the othe
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
@@ -133,11 +134,8 @@ class Store(Generic[C, R]):
         """On the driver, once every lane is closed."""
         while self.has_spilled and self._held_bytes:
             share_bytes = -(-self._held_bytes // self.job.threads)
-            tasks = (
-                doing(lambda nbytes=share_bytes: self._spill(nbytes))  # type: ignore[misc]
-                for _ in range(self.job.threads)
-            )
-            self.job.drain(task.through(iter, self.job.policy.spilling_bytes) for task in tasks)
+            spill, threads = functools.partial(self._spill, share_bytes), range(self.job.threads)
+            self.job.drain(doing(spill, self.job.policy.spilling_bytes) for _ in threads)
         with self.memory.guard():
             self.is_finished = True
             if self.has_spilled:

@@ -18,11 +18,11 @@ from spill.runtime.tasks import Task
 from spill.sources.addresses import has_addressable_type
 from spill.sources.hopes import Hopes
 from spill.sources.late import GroupRead
+from spill.sources.member import DatasetFile
 from spill.sources.partitions import partition_columns
 from spill.sources.paths import Listing
 from spill.sources.payload import Payload
 from spill.sources.request import Read, Request, Source
-from spill.sources.shard import Shard
 from spill.sources.unify import UNION_ADVICE, Part, Unifier
 from spill_memory import system
 from spill_rowformat.plain.converter import running_totals
@@ -127,9 +127,9 @@ class Dataset(Source):
         ):
             return 0
         with reading(self._files[index]):
-            shard = self._shard(index)
-            rows = shard.group_rows(group)
-            row_bytes = rows and shard.addressed_bytes(group, column) // rows
+            member = self._member(index)
+            rows = member.group_rows(group)
+            row_bytes = rows and member.addressed_bytes(group, column) // rows
         nbytes = row_bytes * (self.row_count or 0)
         is_cheap = row_bytes > _WORTH_A_SEEK_BYTES or 2 * nbytes < system.available_bytes()
         return nbytes if row_bytes >= _WORTH_A_CALL_BYTES and is_cheap else 0
@@ -163,7 +163,7 @@ class Dataset(Source):
         size, index, group = self._heaviest
         if size <= context.batch_bytes or not request.is_whole:
             return None
-        read = GroupRead(self._shard(index), range(group, group + 1), request, context)
+        read = GroupRead(self._member(index), range(group, group + 1), request, context)
         return Task((), read.working_bytes, purpose=read.purpose)
 
     def reads(self, request: Request, context: Context) -> Iterator[Read]:
@@ -173,16 +173,16 @@ class Dataset(Source):
             if next(request.rows.within(file_start, file_stop), None) is None:
                 continue
             context.job.depend_on(self._files[index].check_unchanged)
-            yield from self._reads_of(self._shard(index), file_start, request, context)
+            yield from self._reads_of(self._member(index), file_start, request, context)
 
     def _reads_of(
-        self, shard: Shard, first_row: int, request: Request, context: Context
+        self, member: DatasetFile, first_row: int, request: Request, context: Context
     ) -> Iterator[Read]:
-        starts, hopes = first_row + shard.group_starts, Hopes(shard, request)
+        starts, hopes = first_row + member.group_starts, Hopes(member, request)
         groups = range(0)
         while groups.stop < len(starts) - 1:
             first, is_hopeful = groups.stop, hopes.by_now()
-            count = shard.joinable_groups(first, context) if request.rows is EVERY_ROW else 1
+            count = member.joinable_groups(first, context) if request.rows is EVERY_ROW else 1
             alike = is_hopeful[first : first + count]
             groups = range(first, first + int(np.argmin([*(alike == alike[0]), False])))
             start, stop = int(starts[first]), int(starts[groups.stop])
@@ -195,13 +195,13 @@ class Dataset(Source):
             if rows:
                 rows = math.ceil(rows * request.ranks.fraction) if request.ranks else rows
                 own = replace(context, skips_rows=rows < stop - start)
-                read = GroupRead(shard, groups, request, own)
+                read = GroupRead(member, groups, request, own)
                 sizes = read.working_bytes, read.decoded_bytes * rows // (stop - start), rows
                 yield Task(read.batches(stretches, start), *sizes, read.purpose, read.room_bytes)
 
-    def _shard(self, index: int) -> Shard:
+    def _member(self, index: int) -> DatasetFile:
         constants = [values[index] for values in self._constants.values()]
-        return Shard(self._open(self._files[index]), index, self.schema, constants)
+        return DatasetFile(self._open(self._files[index]), index, self.schema, constants)
 
     def _open(self, file: InputFile) -> DataFile:
         if (latest := self._latest) is None or latest.file != file:

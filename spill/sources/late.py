@@ -38,7 +38,7 @@ class GroupRead(Reading):
                 file.cursor(groups, own, its_context)
                 for own, (_, its_context) in zip(columns, phases, strict=True)
             ]
-        self._probe_table = plain_schema(schema_of(columns[0])).tree
+        self._probe_tree = plain_schema(schema_of(columns[0])).tree
         read = [column.position for own in columns for column in own]
         self._places = {position: place for place, position in enumerate(read)}
 
@@ -91,7 +91,7 @@ class GroupRead(Reading):
             for predicate in self._request.conditions:
                 positions = predicate.columns
                 places = predicate.matches(batch.select([self._places[p] for p in positions]))
-                rows, batch = picked(rows, places), keep_rows(self._probe_table, batch, places)
+                rows, batch = picked(rows, places), keep_rows(self._probe_tree, batch, places)
             if len(rows):
                 yield rows, batch
             del batch

@@ -36,7 +36,7 @@ def open_source(data: Any, filesystem: Any, union_by_name: bool, text: TextOptio
         return _open_files(find_files(paths, filesystem), union_by_name, text)
     if filesystem is not None:
         raise TypeError(f"a filesystem goes with paths, not with {type(data).__name__}")
-    if isinstance(data, io.IOBase):
+    if isinstance(data, io.IOBase) or hasattr(data, "readinto"):
         return open_pipe(data, text)
     if text.given:
         raise PlanError(f"{text.given[0]}= is for text files, not for {type(data).__name__}")

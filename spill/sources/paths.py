@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from spill.errors import InputError, InputNotFoundError
 from spill.formats.registry import format_of_file
+from spill.formats.text.sniffing import TEXT_NAME
 from spill.io.files import InputFile, reading
 from spill.io.locate import locate
 from spill.io.volume import UNFINISHED_MARK, Entry, Volume
@@ -155,7 +156,7 @@ def _remainders(pattern: tuple[str, ...], name: str) -> Iterator[tuple[str, ...]
 
 
 def _is_side_file(volume: Volume, entry: Entry) -> bool:
-    if not _SIDE_FILE.fullmatch(entry.path.name):
+    if not _SIDE_FILE.fullmatch(name := entry.path.name) or TEXT_NAME.search(name):
         return False
     return entry.kind != "file" or not format_of_file(InputFile(entry, volume))
 

@@ -9,14 +9,13 @@ from typing import IO, Any
 from spill.errors import InputError
 from spill.formats.registry import format_of
 from spill.formats.text.options import TextOptions
+from spill.formats.text.sniffing import SNIFFED_BYTES
 from spill.formats.text.streams import Pipe
 from spill.io.files import reading
 from spill.sources.dataset import Dataset
 from spill.sources.paths import find_files
 from spill.sources.request import Source
 from spill.sources.texts import TextSource
-
-_SNIFFED_BYTES = 512
 
 
 def open_pipe(file: Any, text: TextOptions) -> Source:
@@ -26,7 +25,7 @@ def open_pipe(file: Any, text: TextOptions) -> Source:
     given = getattr(file, "name", None)
     pipe = Pipe(file, name := given if isinstance(given, str) else "<stream>")
     with reading(name):
-        start = io.BufferedReader(pipe.open(is_sample=True), _SNIFFED_BYTES).read(_SNIFFED_BYTES)
+        start = io.BufferedReader(pipe.open(is_sample=True), SNIFFED_BYTES).read(SNIFFED_BYTES)
     if not start and not text.schema:
         raise InputError(f"{name!r} is empty")
     is_text = bool(text.given) or format_of(start) is None

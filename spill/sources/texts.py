@@ -56,7 +56,7 @@ class TextSource(Source):
         self.is_csv = survey.format == CSV
         partitions = given.partitions if isinstance(given, Listing) else []
         self.constants = {
-            key: values.cast(options.schema.get(key, values.type))
+            key: _folder_values(key, values, options.schema.get(key, values.type))
             for key, values in partition_columns(partitions).items()
             if key not in survey.types  # A file's own column beats a folder's key.
         }
@@ -244,3 +244,10 @@ def _widest_item(fields: Sequence[pa.Field]) -> int:
         own = 0 if pa.types.is_struct(data_type) else _count_leaves(children)
         widest = max(widest, own, _widest_item(children))
     return widest
+
+
+def _folder_values(key: str, values: pa.Array, data_type: pa.DataType) -> pa.Array:
+    try:
+        return values.cast(data_type)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise InputError(f"the folders named {key}=… do not hold {data_type}: {error}") from None

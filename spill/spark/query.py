@@ -36,7 +36,7 @@ def lazy(
 
     Args:
         lazy: "auto" packs the nested columns that Spark would shuffle or sort without reading;
-            "always", all that it only carries; "never", none.
+            "always", all the nested columns that it only carries; "never", none.
         memory: The most that each task may add to its Python worker.
         inputs: By the names of the query's parameters: paths, plans or Arrow tables. A DataFrame
             is passed on as it is.

@@ -65,6 +65,7 @@ def test_a_buffer_refuses_other_columns_and_frees_itself_when_dropped(manager):
     gc.collect()
 
 
+@pytest.mark.heavy
 def test_plans_and_buffers_on_many_threads(manager):
     memory = manager("24MB")
 
@@ -110,6 +111,7 @@ def test_a_join_that_is_emitting_gives_its_memory_to_a_newcomer(manager):
     assert pa.Table.from_batches([head, *reader]).equals(TABLE.take(ids["id"]))
 
 
+@pytest.mark.heavy
 def test_jobs_whose_readers_are_dropped_leave_nothing(manager):
     def resources():
         return threading.active_count(), len(os.listdir("/proc/self/fd"))

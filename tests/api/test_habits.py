@@ -3,14 +3,20 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
+import fsspec
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
 import spill
+from spill.api.epochs import fingerprint
+from spill.api.plan import node_of
 from spill.cli import commands
+from spill.io.locate import locate
 from spill.runtime.job import Job
 from spill.runtime.options import RunOptions
 from spill.runtime.tasks import Task
@@ -82,3 +88,34 @@ def test_without_linuxs_special_calls(monkeypatch, tmp_path, manager):
     assert collect(spill.scan(tmp_path / "out"), memory=None).equals(
         table.filter(some).sort_by("key")
     )
+
+
+def test_any_binary_file_object_is_an_input_or_an_output():
+    with tempfile.NamedTemporaryFile() as file:
+        spill.scan(table := pa.table({"x": [1, 2]})).write(file, format="parquet")
+        file.seek(0)
+        assert spill.scan(file).head(2).equals(table)
+
+
+def test_options_that_would_do_nothing_are_refused():
+    table = pa.table({"x": [[1], [2]]})
+    with pytest.raises(spill.PlanError, match="delimiter= is for text"):
+        spill.scan(spill.scan(table), delimiter=";")
+    with pytest.raises(TypeError, match="a list of plans"):
+        spill.concat(table)
+    with pytest.raises(spill.PlanError, match="pad_to cannot be -1"):
+        spill.to_numpy(table.to_batches()[0], pad=0, pad_to=-1)
+
+
+def test_a_cache_of_another_file_system_is_not_the_local_disk(tmp_path):
+    options = {"target_protocol": "memory", "cache_storage": str(tmp_path)}
+    assert locate("/a.csv", fsspec.filesystem("filecache", **options)).volume.is_remote
+
+
+def test_a_saved_state_knows_its_plan_in_this_release_and_the_next():
+    rows, long = spill.scan(pa.table({"x": [[1]], "n": [1]})), "n > 0 AND " * 30
+    plans = [rows.filter(f"{long} n < {bound}") for bound in (5, 6)]
+    plans += [rows.explode("x", keep_empty=keeps) for keeps in (False, True)]
+    found = [fingerprint(node_of(plan)) for plan in plans]
+    assert len(set(found)) == 4
+    assert found[2] == "a5b54f5abadaa1d0"

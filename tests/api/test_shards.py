@@ -63,6 +63,7 @@ def test_a_range_of_ranks_has_exactly_its_places(count):
 
 
 @pytest.mark.parametrize("name", ["scan", "filter"])
+@pytest.mark.heavy
 def test_a_shard_spills_only_its_share(name, tmp_path, manager):
     def spilled_bytes(**options):
         with plan.to_reader(memory=(memory := manager("8MB")), lazy="always", **options) as reader:

@@ -30,6 +30,7 @@ PLANS = {
 @each_format
 @pytest.mark.parametrize("name", PLANS)
 @pytest.mark.sampled(5)
+@pytest.mark.heavy
 def test_shards_batches_and_resumption(name, suffix, tmp_path, manager):
     plan = PLANS[name](spill.scan(write_file(tmp_path / f"t{suffix}", TABLE.combine_chunks(), 500)))
     whole, memory = collect(plan).to_pylist(), manager("12MB")
@@ -92,6 +93,7 @@ def test_closing_a_reader_frees_everything_at_once(manager, tmp_path):
         reader.read_all()
 
 
+@pytest.mark.heavy
 def test_the_reader_serves_pyarrows_compiled_code_too(tmp_path):
     plan = spill.scan(TABLE).sort("key")
     expected = collect(plan).to_pylist()

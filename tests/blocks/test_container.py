@@ -23,16 +23,22 @@ def written(codec="none"):
     writer, file = ContainerWriter([EAGER.schema, LAZY.schema], range_bytes=256), Memory()
     container = writer.start(file)
     for rows in (slice(0, 15), slice(15, 20)):
-        container.append(writer.encode([EAGER[rows], LAZY[rows]], [Compressor(codec)] * 2))
+        container.append(writer.encode([EAGER[rows], LAZY[rows]], Compressor(codec)))
     container.finish({"note": b"attached"})
     return bytes(file)
+
+
+def segment_of(reader, data, number):
+    pairs = zip(reader.entries(number), reader.schemas, strict=True)
+    stored = [(memoryview(data)[e.offset :][: reader.stored_bytes(e)], e, s) for e, s in pairs]
+    return [reader.check_block(*each, validate=True) for each in stored]
 
 
 def read_all(data):
     reader = ContainerReader(
         lambda at, size: memoryview(data)[at : at + size], len(data), "the file"
     )
-    segments = [reader.read(number, validate=True) for number in range(len(reader.segment_rows))]
+    segments = [segment_of(reader, data, number) for number in range(len(reader.segment_rows))]
     tables = [pa.Table.from_batches(stream) for stream in zip(*segments, strict=True)]
     return tables, reader.sections["note"]
 

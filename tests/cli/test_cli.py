@@ -100,12 +100,14 @@ def test_help_imports_nothing_heavy():
         ("SMALL -o out.arrow --by lang --compression gzip", "compression must be one of"),
     ],
 )
+@pytest.mark.heavy
 def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, small, tmp_path):
     result = cli("sort", *arguments.replace("SMALL", str(small)).split(), cwd=tmp_path)
     assert (result.returncode, result.stderr.count("\n"), os.listdir(tmp_path)) == (1, 1, [])
     assert message in result.stderr
 
 
+@pytest.mark.heavy
 def test_the_limit_that_an_error_suggests_works_and_holds(large, tmp_path):
     command = ["sort", large, "-o", tmp_path / "out.parquet", "--by", "key", "--memory"]
     suggested = int(re.search(r"A limit of (\d+)MB would do", cli(*command, "20MB").stderr)[1])
@@ -135,7 +137,7 @@ def test_two_scans_of_many_large_pages_fit_the_suggested_limit(tmp_path):
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 @pytest.mark.sampled(5)
 def test_the_limit_holds_as_seen_from_outside(name, tmp_path):
-    pq.write_table(table := workload(name, 300), tmp_path / "in.parquet")
+    pq.write_table(table := workload(name, 300), tmp_path / "in.parquet", data_page_version="2.0")
     output, stats = tmp_path / "out.parquet", tmp_path / "stats.json"
     run = measure(
         [
@@ -167,6 +169,7 @@ def test_the_limit_holds_on_many_threads(large, tmp_path):
 
 
 @pytest.mark.parametrize("columns", ["a", "a,b"])
+@pytest.mark.heavy
 def test_one_huge_arrow_batch_is_never_resident(columns, tmp_path):
     table = pa.table({name: np.zeros(20_000_000) for name in "ab"})
     source = write_file(tmp_path / "in.arrow", table)
@@ -175,6 +178,7 @@ def test_one_huge_arrow_batch_is_never_resident(columns, tmp_path):
     assert (run.exit_code, run.peak_bytes <= 250e6) == (0, True), run
 
 
+@pytest.mark.heavy
 def test_a_job_in_python_adds_no_more_than_its_limit(large, tmp_path):
     script = (
         "import sys, spill; from spill_kernels import load_kernels\n"
@@ -187,6 +191,7 @@ def test_a_job_in_python_adds_no_more_than_its_limit(large, tmp_path):
     assert busy.peak_bytes - idle.peak_bytes <= 128_000_000
 
 
+@pytest.mark.heavy
 def test_a_spill_quota_and_a_full_disk(large, tmp_path):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
@@ -201,6 +206,7 @@ def test_a_spill_quota_and_a_full_disk(large, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.heavy
 def test_a_signal_in_mid_spill_leaves_nothing(number, large, tmp_path, spill_dir):
     def is_spilling(process):
         with contextlib.suppress(OSError):
@@ -236,6 +242,7 @@ def test_a_signal_in_mid_spill_leaves_nothing(number, large, tmp_path, spill_dir
     assert list(tmp_path.rglob("*")) == [spill_dir]
 
 
+@pytest.mark.heavy
 def test_the_demo(tmp_path):
     result = cli("demo", "--size", "150MB", "--dir", tmp_path)
     assert "Verified" in result.stdout

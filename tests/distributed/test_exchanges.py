@@ -69,7 +69,9 @@ def test_only_a_final_sum_can_overflow(client, events, tmp_path):
 def test_the_large_side_stays_where_it_is(client, events, users, tmp_path):
     plan = events.join(users, on="user", how="left")
     assert plan.explain(client=client).count("exchange by") == 0
-    assert 0 < run(plan, client, tmp_path)[0].exchanged_bytes < 2000
+    stats = run(plan, client, tmp_path)[0]
+    assert 0 < stats.exchanged_bytes < 2000
+    assert stats.input_rows == events.count() + users.count()
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ def test_folder_names(values, folders, tmp_path):
     assert spill.scan(tmp_path / "out").count() == len(table)
 
 
+@pytest.mark.heavy
 def test_many_values_take_few_descriptors_and_rows_keep_their_order(tmp_path, manager):
     rng, count = np.random.default_rng(0), 60_000
     lists = pa.ListArray.from_arrays(

@@ -122,6 +122,7 @@ def test_what_a_killed_job_left_is_removed_by_the_next(folder):
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+@pytest.mark.heavy
 def test_a_footer_waits_on_disk(suffix, tmp_path, manager):
     table = pa.table(
         {

@@ -118,6 +118,7 @@ def test_every_size_around_the_limit(tenths, manager):
     assert collect(spill.scan(table).sort("key"), manager("2MB")).equals(table.sort_by("key"))
 
 
+@pytest.mark.heavy
 def test_hundreds_of_runs(manager, tmp_path):
     keys = np.random.default_rng(0).integers(0, 5000, 400_000)
     table, memory = pa.table({"key": keys, "id": np.arange(len(keys))}), manager("2MB")

@@ -179,7 +179,9 @@ def test_a_refusal_names_the_part(condition, message):
 
 
 def test_a_failure_on_a_row_blames_the_filter_and_not_the_file(tmp_path):
-    with pytest.raises(spill.ExpressionError, match=r"8 // n > 0 fails on a row: divide by zero"):
+    with pytest.raises(
+        spill.ExpressionError, match=r"8 // n > 0 fails on a row: [dD]ivide by zero"
+    ):
         ids(write_file(tmp_path / "t.parquet", ROWS), "8 // n > 0")
 
 
@@ -192,6 +194,7 @@ def test_the_reader_takes_sql(tmp_path):
 
 @pytest.mark.parametrize("first_seed", range(0, 6000, 250))
 @pytest.mark.sampled(24)
+@pytest.mark.heavy
 def test_random_conditions_with_statistics_and_without(first_seed, tmp_path, record_property):
     table = random_conditions.table(random.Random(first_seed), 12, 4)
     pq.write_table(table, path := tmp_path / "t.parquet", row_group_size=4)
@@ -214,3 +217,35 @@ def test_random_conditions_with_statistics_and_without(first_seed, tmp_path, rec
     record_property("outcomes", dict(outcomes))
     assert outcomes["equal"] > 210
     assert outcomes["PlanError"] + outcomes["ExpressionError"] < 5
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "regexp_matches(s, 'A', 'ic')",
+        "regexp_matches(s, 'A', 'ci')",
+        "n % 7",
+        "n % -1",
+        "d % 0.007",
+        "1000.5 % d",
+        "n::HUGEINT * n % 1000000007",
+        *(f"{name}(s)" for name in ("lcase", "ucase", "char_length", "len")),
+        "instr(s, 'c') + array_length(str_split(s, 'b')) + len(split(s, 'c'))",
+        "list_element(list_value(n, 2), 2) + array_extract([1], 1)",
+        "array_contains([n], 5) AND list_has([n], 5)",
+        "datepart('day', datetrunc('month', t)) + datediff('day', t, DATE '2027-01-01')",
+    ],
+)
+def test_values_are_duckdbs(formula):
+    decimals = pa.array([Decimal("-12.345"), Decimal("9" * 30 + ".001")], pa.decimal128(33, 3))
+    days = [datetime.date(2026, 3, 4)] * 2
+    table = pa.table({"s": ["abc", "Ab"], "n": [5, -(2**62) - 1], "d": decimals, "t": days})
+    found = collect(spill.scan(table).with_columns(x=formula))["x"].to_pylist()
+    assert found == [x for (x,) in duckdb_with(table).sql(f"SELECT {formula} FROM t").fetchall()]
+
+
+def test_a_group_that_cannot_be_put_in_is_refused():
+    with pytest.raises(spill.PlanError, match="from 0 to 7"):
+        spill.scan(pa.table({"s": ["a"]})).with_columns(
+            x=rf"regexp_replace(s, '{'(a)' * 8}', '\8')"
+        )

@@ -15,7 +15,7 @@ from pyarrow import fs, orc
 
 import spill
 from spill.io import files, stores
-from support.files import write_file
+from support.files import PAGES, write_file
 from support.plans import collect, workload
 from support.s3 import Server, is_copy
 
@@ -234,7 +234,7 @@ def test_only_the_wanted_pages_are_fetched_and_neighbours_together(
     elif writer == "orc":
         orc.write_table(table, path, stripe_size=1, batch_size=200)
     else:
-        pq.write_table(table, path, data_page_size=200_000, write_batch_size=64)
+        pq.write_table(table, path, data_page_size=200_000, write_batch_size=64, **PAGES)
     key, fetched, read = upload(s3, path, f"{bucket}/t"), [], files._RemoteFile._read_some
     monkeypatch.setattr(
         files._RemoteFile, "_read_some", lambda f, at, n: fetched.append(n) or read(f, at, n)

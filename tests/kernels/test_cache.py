@@ -37,13 +37,13 @@ def start(tmp_path):
     (tmp_path / "question.py").write_text(textwrap.dedent(_KERNEL))
     (tmp_path / "helpers.py").write_text(textwrap.dedent(_HELPER.format(1000)))
 
-    def start(**settings):
+    def start(code="import question; print(question.ask(128))", **settings):
         environment = {
             "SPILL_CACHE_DIR": str(tmp_path / "cache"),
             "TMPDIR": str(tmp_path),
             **settings,
         }
-        command = [sys.executable, "-B", "-c", "import question; print(question.ask(128))"]
+        command = [sys.executable, "-B", "-c", code]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, cwd=tmp_path, env=os.environ | environment, **pipes)
 
@@ -114,3 +114,12 @@ def test_a_kernel_that_does_not_compile_is_named(start, tmp_path):
     _, errors = start().communicate()
     assert "compiling the kernels failed" in errors
     assert "ANSWER" in errors
+
+
+def test_a_thread_that_outlives_the_main_one_compiles_whatever_its_children_print(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; '-m' in sys.orig_argv and print('hello')"
+    )
+    late = "threading.main_thread().join() or print(question.ask(128))"
+    code = f"import question, threading; threading.Thread(target=lambda: {late}).start()"
+    assert outcome(start(code, PYTHONPATH=str(tmp_path))) == (1256, True)

@@ -102,5 +102,6 @@ def test_a_job_calls_only_kernels_that_it_loaded_before_it_began(case, tmp_path,
     monkeypatch.setattr(compiling, "load_kernels", lambda modules, room: loaded.update(modules))
     monkeypatch.setattr(Kernel, "__call__", recording)
     monkeypatch.setattr(Trial, "_judge_files", lambda *args: [])  # That runs jobs of its own.
-    assert trial.run(None).error or job.operator or called
+    has_spilled = trial.run(None).spilled_bytes > 0
+    assert called or not has_spilled
     assert called <= loaded

@@ -186,3 +186,12 @@ def test_depth_is_limited():
     assert round_trip(column([value], data_type)).column(0).to_pylist() == [value]
     with pytest.raises(spill.UnsupportedTypeError, match=r"'value'.*60 levels"):
         spill.encode_rows(column([[value]], pa.list_(data_type)))
+
+
+def test_max_bytes_gives_every_row_or_none():
+    batch = pa.record_batch({"x": range(100)})
+    rows = spill.encode_rows(batch)
+    for max_bytes in range(800):
+        with pytest.raises(spill.SizeLimitError):
+            spill.decode_rows(rows, batch.schema, max_bytes=max_bytes)
+    assert spill.decode_rows(rows, batch.schema, max_bytes=830).equals(batch)

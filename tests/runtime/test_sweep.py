@@ -24,6 +24,7 @@ def numbers():
     ids=["sort", "join", "group"],
 )
 @pytest.mark.sampled(2)
+@pytest.mark.heavy
 def test_disk_is_freed_behind_the_last_reading(step, threads, spill_dir):
     keys, late_bytes = [], None
     with spill.MemoryManager("8MB", spill_dir=spill_dir) as memory:

@@ -195,6 +195,7 @@ def test_what_cannot_be_read_rightly_is_refused(tmp_path):
         spill.scan(tmp_path / "pipe")
 
 
+@pytest.mark.heavy
 def test_hugging_face_folders_in_and_streams_out(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     import datasets

@@ -20,6 +20,7 @@ from spill_stress.seeded import run_seed
 from spill_stress.steps import Shuffle
 from spill_stress.suites import HARD_CASES, run_hard_case
 from spill_stress.trial import Trial
+from support.public_files import PYARROW
 
 EXAMPLE = f"{Path(__file__).parents[2]}/examples/top_k_under_stress.py:TOP_THREE"
 CHILD_SEED = next(seed for seed in range(99) if size_of_case(seed, "any") == "child")
@@ -28,6 +29,9 @@ CHILD_SEED = next(seed for seed in range(99) if size_of_case(seed, "any") == "ch
 def stress(*arguments):
     command = [sys.executable, "-m", "spill_stress", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True)
+
+
+pytestmark = pytest.mark.skipif(PYARROW < 26, reason="it cannot read null vectors from Parquet")
 
 
 def trial_of(name, folder, **changes):

@@ -9,13 +9,17 @@ from spill.formats.writing import FileOptions
 from spill.io.staging import StagedFile
 from spill_rowformat.plain import PlainSchema
 
+# The default from pyarrow 27. Only these pages are stored as they are where they do not shrink.
+PAGES = {"data_page_version": "2.0"}
 each_format = pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".spill"])
 
 
 def write_file(path, table, rows=None, compression=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".parquet":
-        pq.write_table(table, path, row_group_size=rows, compression=compression or "snappy")
+        pq.write_table(
+            table, path, row_group_size=rows, compression=compression or "snappy", **PAGES
+        )
     elif path.suffix == ".spill":
         _write_spill(path, table, rows, compression)
     else:

@@ -167,7 +167,7 @@ def _whole_array(rng, t, count, nulls):
         indices = [None if has_nulls and not valid else rng.randrange(5) for valid in is_valid]
         entries = random_array(rng, t.value_type, 5, None if nulls else 0)
         return pa.DictionaryArray.from_arrays(pa.array(indices, t.index_type), entries)
-    if T.is_nested(t):
+    if T.is_nested(t) or T.is_run_end_encoded(t):
         return _nested_array(rng, t, count, build)
     bits = rng.choice([3, 12, t.bit_width])
     return build([_packed(_with_runs(rng, count, lambda: _number(rng, t, bits)), t.bit_width // 8)])

@@ -124,7 +124,7 @@ class BlockWriter:
         codec: str,
         output: MapOutput,
     ) -> None:
-        self._job, self._table, self._output = job, TypeTree(schema), output
+        self._job, self._tree, self._output = job, TypeTree(schema), output
         self._streams = [
             (own, PlainSchema(schema_at(schema, own)), Compressor(codec)) for own in streams
         ]
@@ -152,7 +152,7 @@ class BlockWriter:
     def _write(self, wanted_bytes: int = 0) -> None:
         held, self._held = self._held, []
         picks, starts = picks_by_bucket([each.buckets for each in held], len(self._output.rows))
-        sources = [self._table.bind(each.batch) for each in held]
+        sources = [self._tree.bind(each.batch) for each in held]
         for task in np.flatnonzero(np.diff(starts)).tolist():
             own = picks[starts[task] : starts[task + 1]]
             for batch in self._job.checked(

@@ -20,6 +20,8 @@ from spill_rowformat.plain import Converter, PlainSchema
 
 
 class Receive(Scan):
+    is_repeated = True
+
     def __init__(self, send: Send, columns: Sequence[int]) -> None:
         schema = send.root.schema
         wanted = [

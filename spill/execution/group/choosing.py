@@ -24,7 +24,7 @@ _NO_PICK = -1
 class _Choice(Accumulator):
     def reduce(self, groups: Groups) -> Reduced:
         self._choose(groups, picks := np.full(groups.count, _NO_PICK))
-        picked = groups.picked(self.table, picks)
+        picked = groups.picked(self.tree, picks)
         return lambda start, stop: picked.batch(start, stop).columns, picked.sizes
 
     def _choose(self, groups: Groups, picks: Int64s) -> None:
@@ -50,7 +50,7 @@ class Least(_Choice):
         self, inputs: Sequence[int], types: Sequence[pa.DataType], descending: Sequence[bool]
     ) -> None:
         super().__init__(inputs, types)
-        self._encoder = KeyEncoder(self.table.schema, descending)
+        self._encoder = KeyEncoder(self.tree.schema, descending)
 
     def _choose(self, groups: Groups, picks: Int64s) -> None:
         keys = [self._encoder.encode(batch) for batch in groups.states]
@@ -91,7 +91,7 @@ class Collect(Accumulator):
         return [lists_of(np.arange(len(items) + 1), items)]
 
     def reduce(self, groups: Groups) -> Reduced:
-        return joined_lists(self.table, groups)
+        return joined_lists(self.tree, groups)
 
     def finish(self, states: list[pa.Array]) -> list[pa.Array]:
         (lists,) = states
@@ -101,7 +101,7 @@ class Collect(Accumulator):
         if not self._is_lazy:
             buffers = [None, pa.py_buffer(offsets.astype(np.int32))]
             return [assemble(self.result_types[0], len(lists), buffers, [lists.values])]
-        items = self.table.bind(pa.record_batch(states, schema=self.table.schema))
+        items = self.tree.bind(pa.record_batch(states, schema=self.tree.schema))
         data, ends = allocate(lists.nbytes + 8 * len(lists)), np.zeros(len(lists) + 1, np.int64)
         _join_lazy_items(items.nodes[1], items.nodes[2], data.address, ends)
         return [
@@ -109,10 +109,10 @@ class Collect(Accumulator):
         ]
 
 
-def joined_lists(table: TypeTree, groups: Groups) -> Reduced:
+def joined_lists(tree: TypeTree, groups: Groups) -> Reduced:
     """Each group's lists, end to end."""
     picks, starts = picks_by_bucket(groups.numbers, groups.count)
-    picked = groups.picked(table, picks)
+    picked = groups.picked(tree, picks)
 
     def build(start: int, stop: int) -> list[pa.Array]:
         (parts,) = picked.batch(starts[start], starts[stop]).columns

@@ -9,7 +9,7 @@ from spill_rowformat.parts import assemble
 
 class _Half(Accumulator):
     def __init__(self, whole: Accumulator, inputs: list[int]) -> None:
-        super().__init__(inputs, whole.table.schema.types)
+        super().__init__(inputs, whole.tree.schema.types)
         self.whole, self.shrinks, self.copies = whole, whole.shrinks, whole.copies
 
     def reduce(self, groups: Groups) -> Reduced:
@@ -22,7 +22,7 @@ class _Half(Accumulator):
 class Partial(_Half):
     def __init__(self, whole: Accumulator) -> None:
         super().__init__(whole, whole.inputs)
-        parts = {str(place): each for place, each in enumerate(whole.table.schema.types)}
+        parts = {str(place): each for place, each in enumerate(whole.tree.schema.types)}
         self.result_types = [pa.struct(parts)]
 
     def initial(self, inputs: pa.RecordBatch) -> list[pa.Array]:

@@ -29,7 +29,7 @@ class CollectInOrder(Accumulator):
     ) -> None:
         """`whole` would keep all the items, as they come."""
         order_types = [schema.field(column).type for column, _ in order]
-        types = [whole.table.schema.field(0).type.value_type, *order_types]
+        types = [whole.tree.schema.field(0).type.value_type, *order_types]
         self._entry = pa.struct({str(place): each for place, each in enumerate(types)})
         super().__init__([*whole.inputs, *(c for c, _ in order)], [pa.large_list(self._entry)])
         self.result_types, self.shrinks = whole.result_types, count is not None
@@ -45,7 +45,7 @@ class CollectInOrder(Accumulator):
         return [lists_of(np.arange(len(entries) + 1), entries)]
 
     def reduce(self, groups: Groups) -> Reduced:
-        build, sizes = joined_lists(self.table, groups)
+        build, sizes = joined_lists(self.tree, groups)
         return lambda start, stop: [self._in_order(*build(start, stop))], 2 * sizes
 
     def _in_order(self, lists: pa.Array) -> pa.Array:

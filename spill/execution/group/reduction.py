@@ -33,11 +33,11 @@ class Groups:
     ) -> None:
         self.states, self.numbers, self.count, self.describe = states, numbers, count, describe
 
-    def bind(self, table: TypeTree) -> list[BoundBatch]:
-        return [table.bind(batch) for batch in self.states]
+    def bind(self, tree: TypeTree) -> list[BoundBatch]:
+        return [tree.bind(batch) for batch in self.states]
 
-    def picked(self, table: TypeTree, picks: Int64s) -> Picked:
-        return Picked(Sources.of(self.bind(table)), picks)
+    def picked(self, tree: TypeTree, picks: Int64s) -> Picked:
+        return Picked(Sources.of(self.bind(tree)), picks)
 
 
 class Accumulator:
@@ -50,7 +50,7 @@ class Accumulator:
 
     def __init__(self, inputs: Sequence[int], state_types: Sequence[pa.DataType]) -> None:
         self.inputs = list(inputs)
-        self.table = TypeTree(pa.schema([("state", each) for each in state_types]))
+        self.tree = TypeTree(pa.schema([("state", each) for each in state_types]))
         self.result_types = list(state_types)
 
     def initial(self, inputs: pa.RecordBatch) -> list[pa.Array]:
@@ -75,13 +75,13 @@ class Reducer:
         self, aggregates: Sequence[Accumulator], describe_key: Callable[[pa.RecordBatch], str]
     ) -> None:
         self._aggregates, self._describe_key = aggregates, describe_key
-        self.schema = pa.schema([field for each in aggregates for field in each.table.schema])
+        self.schema = pa.schema([field for each in aggregates for field in each.tree.schema])
         self.result_schema = pa.schema(
             [("result", t) for each in aggregates for t in each.result_types]
         )
         self._spans, start = [], 0
         for aggregate in aggregates:
-            self._spans.append(range(start, start := start + len(aggregate.table.schema)))
+            self._spans.append(range(start, start := start + len(aggregate.tree.schema)))
         self.hasher = Hasher(self.schema, self._spans[0])
         self.shrinks = all(each.shrinks for each in aggregates)
         self.copies = max(each.copies for each in aggregates)
@@ -114,9 +114,9 @@ class Reducer:
     def reduce(self, batches: list[Hashed], target_bytes: int) -> Iterator[pa.RecordBatch]:
         if not batches:
             return iter(())
-        table = KeyTable(batches)
+        tree = KeyTable(batches)
         return self._reduced(
-            [each.batch for each in batches], table.numbers, len(table), target_bytes
+            [each.batch for each in batches], tree.numbers, len(tree), target_bytes
         )
 
     def of_one_key(self, states: Iterable[pa.RecordBatch]) -> pa.RecordBatch:

@@ -64,28 +64,28 @@ class ExactSum(Accumulator):
         self._words = (field.type.byte_width + 4 + 7) // 8
         super().__init__([column], [pa.binary(8 * self._words)])
         self._name, self.result_types = field.name, [result_type]
-        self._input_table = TypeTree(pa.schema([field]))
+        self._input_tree = TypeTree(pa.schema([field]))
 
     def initial(self, inputs: pa.RecordBatch) -> list[pa.Array]:
         if pa.types.is_boolean(inputs.column(0).type):
-            inputs = inputs.rename_columns([self._name]).cast(self._input_table.schema)
+            inputs = inputs.rename_columns([self._name]).cast(self._input_tree.schema)
         bound, words = (
-            self._input_table.bind(inputs),
+            self._input_tree.bind(inputs),
             np.empty((len(inputs), self._words), np.int64),
         )
         _widen(bound.nodes[1], self._words, words)
         buffers = [validity_of(inputs.column(0)), pa.py_buffer(words)]
-        return [assemble(self.table.types[1], len(inputs), buffers)]
+        return [assemble(self.tree.types[1], len(inputs), buffers)]
 
     def reduce(self, groups: Groups) -> Reduced:
         # Each total has one more word, which says whether the group has had a value.
         totals = np.zeros((groups.count, self._words + 1), np.int64)
-        for source, numbers in zip(groups.bind(self.table), groups.numbers, strict=True):
+        for source, numbers in zip(groups.bind(self.tree), groups.numbers, strict=True):
             _add_words(source.nodes[1], numbers, self._words, totals)
 
         def build(start: int, stop: int) -> list[pa.Array]:
             part = totals[start:stop]
-            return [_array(self.table.types[1], part[:, :-1].copy(), part[:, -1] != 0)]
+            return [_array(self.tree.types[1], part[:, :-1].copy(), part[:, -1] != 0)]
 
         return build, 8 * self._words
 
@@ -154,7 +154,7 @@ class VectorSum(Accumulator):
         ]
 
     def reduce(self, groups: Groups) -> Reduced:
-        sources, lengths = groups.bind(self.table), np.full(groups.count, _NO_VECTOR)
+        sources, lengths = groups.bind(self.tree), np.full(groups.count, _NO_VECTOR)
         for source, numbers in zip(sources, groups.numbers, strict=True):
             if (ragged := _agree_on_lengths(source.nodes[1], numbers, lengths)) >= 0:
                 raise AggregateError(
@@ -192,7 +192,7 @@ class VectorSum(Accumulator):
 
     def _vectors(self, offsets: Int64s, items: pa.Array, validity: pa.Buffer | None) -> pa.Array:
         return assemble(
-            self.table.types[1], len(offsets) - 1, [validity, pa.py_buffer(offsets)], [items]
+            self.tree.types[1], len(offsets) - 1, [validity, pa.py_buffer(offsets)], [items]
         )
 
 

@@ -61,8 +61,8 @@ class Side:
             [*schema, *[POSITION] * self.has_position, *[_MATCHED] * self.has_flag]
         )
         self.hasher = Hasher(schema, keys, key_types)
-        self.table = TypeTree(self.schema)
-        self.null_row = self.table.bind(
+        self.tree = TypeTree(self.schema)
+        self.null_row = self.tree.bind(
             batch_of(self.schema, [pa.nulls(1, t) for t in self.schema.types], 1)
         )
 
@@ -77,7 +77,7 @@ class Side:
                 rows = partners.candidates(hashed.hashes) if partners else np.arange(len(batch))
                 rows = rows if nulls is None else rows[~nulls[rows]]
                 if len(rows) < _WORTH_A_COPY * len(batch) or nulls is not None:
-                    hashed = self.hasher.hash(take([self.table.bind(batch)], rows), 0)
+                    hashed = self.hasher.hash(take([self.tree.bind(batch)], rows), 0)
         return [hashed] if hashed.keys.count else []
 
     def null_keys(self, batch: pa.RecordBatch) -> NDArray[np.bool_] | None:
@@ -118,7 +118,7 @@ class Output:
         self, side: Side, batch: pa.RecordBatch, rows: Int64s, nbytes: int
     ) -> Iterator[pa.RecordBatch]:
         nobody = Sources.of([(self._right if side.is_left else self._left).null_row])
-        own = Sources.of([side.table.bind(batch)])
+        own = Sources.of([side.tree.bind(batch)])
         return self.batches(side, (own, rows), (nobody, np.zeros_like(rows)), nbytes)
 
     def _batch(self, left: pa.RecordBatch, right: pa.RecordBatch) -> pa.RecordBatch:

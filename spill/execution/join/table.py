@@ -66,7 +66,7 @@ class JoinTable:
     def of(cls, side: Side, batches: list[Hashed]) -> "JoinTable":
         """Built on this thread. Their flags will be written to."""
         starts = np.array([(0, each.keys.count) for each in batches])
-        table = cls(side, [side.table.bind(each.batch) for each in batches], starts)
+        table = cls(side, [side.tree.bind(each.batch) for each in batches], starts)
         table.hashed[:] = batches
         table.take_keys()
         table.index(range(1))
@@ -100,7 +100,7 @@ class JoinTable:
         if not output.has_pairs:
             heads.fill(0)
 
-        own, cursor = Sources.of([other.table.bind(batch.batch)]), _Cursor(-1, 0)
+        own, cursor = Sources.of([other.tree.bind(batch.batch)]), _Cursor(-1, 0)
         room, no_pick = batch_bytes // _PAIR_BYTES + 1, len(self.hashed) << ROW_BITS
         del batch
         while True:

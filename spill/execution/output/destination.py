@@ -250,7 +250,7 @@ class _Shards:
     """A new file for each partition, and whenever one is full."""
 
     def __init__(self, destination: Destination, stem: Path, output: Encoder) -> None:
-        self._destination, self._stem, self._format = destination, stem, output
+        self._destination, self._stem, self._encoder = destination, stem, output
         self._written: list[Written] = []
         self._file: _OpenFile | None = None
         self._partition: Label = -1
@@ -266,7 +266,7 @@ class _Shards:
     def start_file(self, partition: Label) -> _OpenFile:
         self.finish()
         staged = self._destination.place.new_file(self._next_path(), self._destination.path)
-        self._file, self._partition = _OpenFile(staged, self._format), partition
+        self._file, self._partition = _OpenFile(staged, self._encoder), partition
         return self._file
 
     def finish(self) -> list[Written]:

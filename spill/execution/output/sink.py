@@ -44,7 +44,7 @@ class Sink:
     ) -> None:
         """`steps` turn the plan's batches into those of `schema`, whose ordered dictionaries
         are expected to take `dictionary_bytes`."""
-        self._job, self._steps, self._format = job, steps, output
+        self._job, self._steps, self._encoder = job, steps, output
         self._tree = TypeTree(schema)
         column_bytes = output.column_bytes * len(self._tree.types)
         self._most_bytes = max(output.batches_per_piece * job.batch_bytes, column_bytes)
@@ -68,15 +68,15 @@ class Sink:
     def pieces(self, source: Operator) -> Iterator[Piece]:
         """No piece mixes two partitions."""
         self._arriving = TypeTree(source.schema)
-        job, group_rows = self._job, self._format.group_rows
+        job, group_rows = self._job, self._encoder.group_rows
         tasks: Iterator[Task[Labelled]]
-        if (source.fills_parts and not group_rows) or not self._format.is_file:
+        if (source.fills_parts and not group_rows) or not self._encoder.is_file:
             tasks = (task.then(functools.partial(labelled, source)) for task in source.tasks())
         else:
             tasks = regrouped(job, source, group_rows, self._arriving_bytes)
         pieces: Iterator[Piece] = job.run(map(self._encoding, tasks))
         if group_rows:
-            pieces = self._format.in_groups(pieces, self._most_group_bytes, self._hold_group)
+            pieces = self._encoder.in_groups(pieces, self._most_group_bytes, self._hold_group)
         for piece in pieces:
             self._dictionaries.reserve()
             self._job.count("write", piece.rows)
@@ -108,17 +108,17 @@ class Sink:
         if given_bytes:
             wanted_bytes = max(int(task.nbytes * self._expansion), wanted_bytes)
         piece_bytes = min(int(_OVERSIZE * wanted_bytes), self._most_bytes)
-        nbytes = int(self._format.working_factor * piece_bytes) + self._scratch_bytes
+        nbytes = int(self._encoder.working_factor * piece_bytes) + self._scratch_bytes
         if not self._steps and given_bytes:  # Its input is the piece.
             nbytes -= min(piece_bytes, given_bytes)
-        elif self._format.is_file and not given_bytes:
+        elif self._encoder.is_file and not given_bytes:
             nbytes = max(nbytes + task.nbytes * bool(self._steps) - task.working_bytes, 0)
         if dictionary_bytes := self._dictionaries.task_bytes():
             is_to_blame = 2 * dictionary_bytes > task.working_bytes + nbytes
             task = replace(task, purpose=self._dictionaries.purpose) if is_to_blame else task
             nbytes += dictionary_bytes
-        if given_bytes and self._format.is_file:  # A large row is a piece by itself.
-            encoding_bytes = int((self._format.working_factor - 1) * piece_bytes)
+        if given_bytes and self._encoder.is_file:  # A large row is a piece by itself.
+            encoding_bytes = int((self._encoder.working_factor - 1) * piece_bytes)
             task = replace(task, room_bytes=task.room_bytes + encoding_bytes)
         return task.through(functools.partial(self._encode, task.nbytes, piece_bytes), nbytes)
 
@@ -128,8 +128,8 @@ class Sink:
         for (partition, _), alike in itertools.groupby(parts, operator.attrgetter("place")):
             own = map(operator.attrgetter("batch"), alike)
             for group in self._groups(own, expected_bytes, piece_bytes):
-                pieces = self._format.encode(group, self._job.heap.trim)
-                if not self._format.expands:
+                pieces = self._encoder.encode(group, self._job.heap.trim)
+                if not self._encoder.expands:
                     pieces = drained(list(pieces))
                     group.clear()  # A piece may have to wait for its turn.
                 yield from (replace(piece, partition=partition) for piece in pieces)
@@ -140,7 +140,7 @@ class Sink:
         """Decoded batches, in groups of much the same size."""
         group: list[pa.RecordBatch] = []
         arrived_bytes = decoded_bytes = group_bytes = 0
-        if self._steps:  # A filter leaves small batches, and each costs as much to set about.
+        if self._steps:  # A filter leaves small batches, and each costs as much to set up.
             batches = coalesce(batches, self._arriving, self._job.batch_bytes)
         for arrived in batches:
             arrived_bytes += held_bytes(arrived)
@@ -160,7 +160,7 @@ class Sink:
                 group.append(batch)
                 group_bytes, decoded_bytes = group_bytes + size, decoded_bytes + size
                 del batch
-                if row_room_bytes or not self._format.is_file:
+                if row_room_bytes or not self._encoder.is_file:
                     yield group
                     group, group_bytes = [], 0
             self._expansion = decoded_bytes / arrived_bytes
@@ -171,7 +171,7 @@ class Sink:
         batches = drained([batch])
         for step in self._steps:
             batches = itertools.chain.from_iterable(map(step.apply, batches))
-        if self._format.is_file and self._most_bytes < 3 * self._job.batch_bytes:
+        if self._encoder.is_file and self._most_bytes < 3 * self._job.batch_bytes:
             size = self._most_bytes  # Small files need small batches.
             batches = (part for b in batches for part in cut(b, plain_schema(b.schema), size))
         return filter(len, batches)

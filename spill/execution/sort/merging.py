@@ -36,14 +36,14 @@ class SortedChunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stretches:
+class SortedStretches:
     sources: Sources
     keys: KeySources
     starts: Int64s
     stops: Int64s
 
     @classmethod
-    def of(cls, chunks: Sequence[SortedChunk]) -> "Stretches":
+    def of(cls, chunks: Sequence[SortedChunk]) -> "SortedStretches":
         keys = KeySources.of([chunk.keys for chunk in chunks])
         sources = Sources.of([chunk.rows for chunk in chunks])
         return cls(sources, keys, np.zeros(len(chunks), np.int64), keys.counts)
@@ -57,7 +57,7 @@ class Stretches:
         firsts = np.arange(len(self.starts)) << ROW_BITS | self.starts
         return Picked(self.sources, firsts, self.stops - self.starts).sizes
 
-    def cut_at(self, pick: int) -> tuple["Stretches", "Stretches"]:
+    def cut_at(self, pick: int) -> tuple["SortedStretches", "SortedStretches"]:
         """The rows before this one, and the rest."""
         cuts = self.keys.rows_before(pick, self.starts, self.stops)
         return replace(self, stops=cuts), replace(self, starts=cuts)
@@ -102,7 +102,7 @@ class Ordering:
         keys = self._encoder.encode(batch.select(self._columns))
         return SortedChunk(self._format.tree.bind(batch), keys, held_bytes(batch) + keys.nbytes)
 
-    def load(self, wanted: Range) -> Stretches:
+    def load(self, wanted: Range) -> SortedStretches:
         stretches = self._whole(wanted.stretches)
         if wanted.last is not None:
             stretches = stretches.cut_at(wanted.last << ROW_BITS)[0]
@@ -114,9 +114,9 @@ class Ordering:
         )
         return self._encoder.encode(row.batch()).bytes_at(0)
 
-    def _whole(self, stretches: list[tuple[Run, int, int]]) -> Stretches:
+    def _whole(self, stretches: list[tuple[Run, int, int]]) -> SortedStretches:
         sources = self._format.load(stretches)
         counts = np.fromiter(itertools.chain(*(run.rows[a:b] for run, a, b in stretches)), np.int64)
         columns = Picked(sources, np.arange(len(counts)) << ROW_BITS, counts, self._key_slabs)
         keys = KeySources.split(self._encoder.encode(columns.batch()), counts)
-        return Stretches(sources, keys, np.zeros_like(counts), counts)
+        return SortedStretches(sources, keys, np.zeros_like(counts), counts)

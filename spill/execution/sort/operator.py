@@ -51,7 +51,7 @@ class RestoreOrder(Sort):
     def __init__(self, source: Operator, position: int, in_order_below: Callable[[], int] | None):
         """`in_order_below` tells a position, which may fall as the source's tasks run."""
         super().__init__(source, [(position, False)], name="restoring order")
-        self._position, self._in_order_below = position, in_order_below or int
+        self._position, self._in_order_below = position, in_order_below or (lambda: 0)
         self.fills_parts = in_order_below is None
 
     def tasks(self) -> Tasks:

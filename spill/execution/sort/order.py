@@ -176,24 +176,23 @@ def _search(
 
 
 @helper
-def _insert_by_key(sources: Keys, picks: Address, count: int, depth: int) -> int:
+def _insert_by_key(sources: Keys, picks: Address, count: int, depth: int) -> None:
     for index in range(1, count):
         at, pick = picks + 8 * index, load64(picks + 8 * index)
         while at > picks and _compare(sources, pick, load64(at - 8), depth) < 0:
             store64(at, load64(at - 8))
             at -= 8
         store64(at, pick)
-    return 0
 
 
 @helper
-def _radix_sort(words: Address, spare: Address, counts: Address, count: int, low: int) -> int:
+def _radix_sort(words: Address, spare: Address, counts: Address, count: int, low: int) -> None:
     """Stable, on the bits from `low` up, but leaves each stretch of a few rows unsorted."""
     first, differing = load64(words), 0
     for index in range(count):
         differing |= load64(words + 8 * index) ^ first
     if differing >> low == 0:
-        return 0
+        return
     top = 64 - leading_zeros(differing)
     bits = min(63 - leading_zeros(count), _MAX_DIGIT_BITS, top - low)
     shift, mask = top - bits, low_bits(bits)
@@ -221,7 +220,6 @@ def _radix_sort(words: Address, spare: Address, counts: Address, count: int, low
         if stop - start > _FEW_ROWS // 2:
             _radix_sort(words + 8 * start, spare, counts, stop - start, low)
         start = stop
-    return 0
 
 
 @inline

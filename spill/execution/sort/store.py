@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from spill.execution.sort.merging import Ordering, SortedChunk, Stretches
+from spill.execution.sort.merging import Ordering, SortedChunk, SortedStretches
 from spill.execution.sort.runs import FencedSlabs, Range, SortedRun, ranges_of
 from spill.runtime.job import Job
 from spill.runtime.store import Store
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class _Part:
     """A range that has been drawn from memory, and may be spilled before its task starts."""
 
-    rows: Stretches | SortedRun | None
+    rows: SortedStretches | SortedRun | None
 
 
 class SortStore(Store[SortedChunk, SortedRun]):
@@ -42,7 +42,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
         self._ordering, self._limit = Ordering(self.format, keys), limit
         self._key_share = 0.0
         # While rows go out from memory.
-        self._undrawn: Stretches | None = None
+        self._undrawn: SortedStretches | None = None
         self._splitters: list[int] = []
         self._parts: set[_Part] = set()
 
@@ -60,7 +60,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
         """All its rows, in order."""
         self.finish()
         with self.reading():
-            self._undrawn = Stretches.of(self.chunks) if self.chunks else None
+            self._undrawn = SortedStretches.of(self.chunks) if self.chunks else None
         yield from iter(self._task_from_memory, None)
         while len(self.runs) > 1 and self._merge_some_runs():
             pass
@@ -70,7 +70,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
             yield sweep.by(self._task_for(self._batches_from_disk(wanted), wanted), starts)
 
     def _write(self, chunks: list[SortedChunk]) -> SortedRun:
-        return self._run_from(self._undrawn or Stretches.of(chunks))
+        return self._run_from(self._undrawn or SortedStretches.of(chunks))
 
     def _joined(self, runs: list[SortedRun]) -> SortedRun:
         joined = SortedRun(self.format)
@@ -82,20 +82,20 @@ class SortStore(Store[SortedChunk, SortedRun]):
                 del slabs
         return joined
 
-    def _run_from(self, stretches: Stretches) -> SortedRun:
+    def _run_from(self, stretches: SortedStretches) -> SortedRun:
         run = SortedRun(self.format)
         for slabs in self.job.checked(self._slabs_of(stretches)):
             run.extend(slabs)
             del slabs
         return run
 
-    def _slabs_of(self, stretches: Stretches) -> Iterator[FencedSlabs]:
+    def _slabs_of(self, stretches: SortedStretches) -> Iterator[FencedSlabs]:
         slab_bytes = self.job.policy.slab_bytes(self.run_count, self.spilled_bytes)
         slab_bytes = max(slab_bytes, self.format.least_slab_bytes)
         return stretches.slabs(self.job.batch_bytes, slab_bytes, self._limit)
 
     def _condensed(self, chunks: list[SortedChunk]) -> Iterable[SortedChunk] | None:
-        stretches = Stretches.of(chunks)
+        stretches = SortedStretches.of(chunks)
         if self._limit is None or stretches.row_count < 2 * self._limit:
             return None
         return map(self._ordering.chunk, stretches.batches(self.job.batch_bytes, self._limit))
@@ -106,7 +106,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
 
     def _before_spilling(self) -> None:
         for part in self._parts:
-            if isinstance(part.rows, Stretches):
+            if isinstance(part.rows, SortedStretches):
                 part.rows = self._run_from(part.rows)
 
     def close(self) -> None:
@@ -127,12 +127,14 @@ class SortStore(Store[SortedChunk, SortedRun]):
         nbytes, largest_bytes = int(sizes.sum()), int(sizes.max())
         return self._task(self._batches_of(part), nbytes, nbytes, largest_bytes, rows)
 
-    def _cut_part(self, rest: Stretches, part_bytes: int) -> tuple[Stretches, Stretches]:
+    def _cut_part(
+        self, rest: SortedStretches, part_bytes: int
+    ) -> tuple[SortedStretches, SortedStretches]:
         for tries in itertools.count():
             if self._splitters:
                 own, after = rest.cut_at(self._splitters[-1])
             else:
-                own, after = rest, Stretches(rest.sources, rest.keys, rest.stops, rest.stops)
+                own, after = rest, SortedStretches(rest.sources, rest.keys, rest.stops, rest.stops)
             nbytes = int((sizes := own.sizes()).sum())
             if nbytes > _OVERSIZE * part_bytes and own.row_count > 1 and tries < _TRIES_TO_DIVIDE:
                 parts = -(-nbytes // part_bytes)
@@ -149,7 +151,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
             self._parts.remove(part)
             rows, part.rows = part.rows, None
             batches: list[pa.RecordBatch] = []
-            if isinstance(rows, Stretches):
+            if isinstance(rows, SortedStretches):
                 batches += self.job.checked(rows.batches(self.job.batch_bytes))
             run, rows = rows if isinstance(rows, SortedRun) else None, None
         yield from drained(batches) if run is None else run.drained()
@@ -208,7 +210,7 @@ class SortStore(Store[SortedChunk, SortedRun]):
     def _merged_slabs(self, wanted: Range) -> Iterator[FencedSlabs]:
         yield from self._slabs_of(self._load(wanted))
 
-    def _load(self, wanted: Range) -> Stretches:
+    def _load(self, wanted: Range) -> SortedStretches:
         # The key columns, and the keys made of them, are each one allocation, and may be large.
         key_bytes = int(2 * self._key_share * wanted.loaded_bytes)
         with self.job.heap.leaping(wanted.loaded_bytes + key_bytes):

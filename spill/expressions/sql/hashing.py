@@ -3,12 +3,12 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spill.expressions.exact import NANOSECONDS
 from spill.expressions.sql import lists
 from spill.expressions.sql.types import BIGINT, DATE, DOUBLE, is_list, sql_type
 from spill_rowformat.hashes import hashes_of
 from spill_rowformat.keys import KeyEncoder
 
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
 _ANY_DECIMAL = pa.decimal256(76, 38)
 
 
@@ -27,7 +27,7 @@ def _canonical(values: pa.Array) -> pa.Array:
         return values.cast(DATE)
     if hasattr(own, "unit"):  # It wraps around, which leaves equal times equal.
         counts = values.view(pa.int32() if own.bit_width == 32 else BIGINT)
-        return pc.multiply(counts, pa.scalar(_NANOSECONDS[own.unit], BIGINT))
+        return pc.multiply(counts, pa.scalar(NANOSECONDS[own.unit], BIGINT))
     if types.is_map(own):
         return _canonical(lists.entries(values))
     if is_list(own):

@@ -115,7 +115,8 @@ def _or_nothing(found: pa.Array, text: pa.Array) -> pa.Array:
 def _flagged(pattern: str, options: str) -> str:
     if unknown := set(options) - set("cisg"):
         raise UnfitError(f"the option {min(unknown)!r} is not supported")
-    return "".join(f"(?{flag})" for flag in "is" if flag in options) + pattern
+    ignores_case = options.rfind("i") > options.rfind("c")
+    return "(?i)" * ignores_case + "(?s)" * ("s" in options) + pattern
 
 
 def matches(text: pa.Array, pattern: str, options: str = "") -> pa.Array:
@@ -130,6 +131,8 @@ def replace_matches(text: pa.Array, pattern: str, new: str, options: str = "") -
     if "g" in options:
         return pc.replace_substring_regex(text, _flagged(pattern, options), new)
     # With a count, pyarrow matches again inside the match, where `\b` and `$` mean other things.
+    if {"8", "9"} & set(re.findall(r"\\(\d|\\)", new)):
+        raise UnfitError("without the option g, a group is from 0 to 7")
     new = re.sub(r"\\(\d|\\)", lambda m: m[0] if m[1] == "\\" else f"\\{int(m[1]) + 2}", new)
     whole = rf"\A((?s:.*?))({_flagged(pattern, options)})"
     return pc.replace_substring_regex(text, whole, rf"\1{new}")

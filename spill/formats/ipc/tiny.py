@@ -1,4 +1,4 @@
-"""Very many very small batches, which pyarrow sets about a hundred times faster than we do."""
+"""Very many very small batches, which pyarrow sets up a hundred times faster than we do."""
 
 from collections.abc import Generator, Sequence
 

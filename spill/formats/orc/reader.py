@@ -12,7 +12,7 @@ import pyarrow as pa
 from spill.batches.sizing import cut, side_by_side
 from spill.expressions.pruning import Bounds
 from spill.formats.orc.statistics import column_bounds, column_sizes, has_null_key, types_in
-from spill.formats.orc.tail import Tail
+from spill.formats.orc.tail import Footer
 from spill.formats.reading import Context, Cursor, DataFile, StoredPart, Wanted, converters_of
 from spill.formats.windows import StreamCursor, through_disk
 from spill.io.files import InputFile, OpenFile
@@ -32,7 +32,7 @@ class OrcFile(DataFile):
     def __init__(self, file: InputFile) -> None:
         self.file = file
         with file.open() as opened:
-            self.tail = Tail(opened)
+            self.tail = Footer(opened)
             with _Source(opened).for_pyarrow() as reader:
                 self.schema = reader.schema()
         counts = [len(list(types_in(each))) for each in self.schema.types]

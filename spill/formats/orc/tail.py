@@ -30,7 +30,7 @@ class Stripe(NamedTuple):
     """Empty if the file has none."""
 
 
-class Tail:
+class Footer:
     """Raises ValueError or LookupError at damage."""
 
     def __init__(self, file: OpenFile) -> None:

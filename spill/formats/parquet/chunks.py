@@ -36,7 +36,7 @@ from spill_rowformat.plain.views import BinaryViewConverter
 from spill_rowformat.sizes import bound_bytes
 from spill_rowformat.type_tree import BoundBatch, TypeTree
 
-# A page takes as long to set about as 100 KB do. So only one of wide rows is smaller, as only
+# A page takes as long to set up as 100 KB do. So only one of wide rows is smaller, as only
 # there can a reader of scattered rows hope to skip it.
 _PAGE_BYTES, _WIDE_ROWS_PAGE_BYTES, _WIDE_ROW_BYTES = 1 << 20, 1 << 18, 1000
 MAX_PAGE_ROWS, _SAMPLE_BYTES = 1 << 16, 1 << 16
@@ -115,7 +115,7 @@ def leaves_of(
 class GroupEncoder:
     """Encodes the leaves of one row group.
 
-    A page may span batches, since each page costs as much to set about as thousands of values.
+    A page may span batches, since each page costs as much to set up as thousands of values.
     """
 
     def __init__(

@@ -59,16 +59,15 @@ def lossless_unit(file: Readable, footer: Footer) -> str:
 
 def _values(file: Readable, footer: Footer, leaves: Sequence[int], unit: str) -> Iterator[Int64s]:
     for group in range(len(footer.groups)):
-        parquet = pq.ParquetFile(
+        (reader := pq.ParquetReader(POOL)).open(
             file.native,
             metadata=footer.for_pyarrow([footer.group_bytes(group)]),
             coerce_int96_timestamp_unit=unit,
             pre_buffer=False,
             buffer_size=1 << 20,
-            memory_pool=POOL,
         )
         for leaf in leaves:
-            for batch in parquet.reader.iter_batches(1 << 13, [0], [leaf], use_threads=False):
+            for batch in reader.iter_batches(1 << 13, [0], [leaf], use_threads=False):
                 array = batch.column(0)
                 while child_fields(array.type):
                     array = array.field(0) if pa.types.is_struct(array.type) else array.values

@@ -65,7 +65,7 @@ class _Section(NamedTuple):
 class _Dictionary(NamedTuple):
     entries: pa.Array
     """Each is a value in PLAIN encoding."""
-    is_left: bool
+    is_abandoned: bool
     """A chunk that has left its dictionary never returns to it."""
 
 
@@ -150,7 +150,7 @@ class GroupJoiner:
             if header.uses_dictionary and not is_kept:
                 page = self._recoded(column, header, data, own, numbers, len(dictionary.entries))
             if page.encoding != pages.RLE_DICTIONARY:
-                dictionary = dictionary._replace(is_left=True)
+                dictionary = dictionary._replace(is_abandoned=True)
             tickets.append(self._shelf.put(b"".join(page.buffers)))
             written.append(page._replace(buffers=[]))
         first_rows = [self._rows + row for row in chunk.first_rows]
@@ -172,14 +172,14 @@ class GroupJoiner:
         self, dictionary: _Dictionary, own: pa.Array
     ) -> tuple[_Dictionary, NDArray[np.uint32] | None]:
         """With the number there of each of a piece's own entries, if it can take them."""
-        if dictionary.is_left:
+        if dictionary.is_abandoned:
             return dictionary, None
         entries = dictionary.entries
         new = own.filter(pc.invert(pc.is_in(own, entries)))
         room_bytes = _DICTIONARY_SHELVES * self._shelf.most_bytes // len(self._columns)
         is_full = entries.nbytes + new.nbytes > min(room_bytes, _MAX_DICTIONARY_BYTES)
         if is_full and len(entries) and len(new):
-            return dictionary._replace(is_left=True), None
+            return dictionary._replace(is_abandoned=True), None
         entries = pa.concat_arrays([entries, new], POOL)
         return _Dictionary(entries, False), pc.index_in(own, entries).to_numpy().view(np.uint32)
 

@@ -67,8 +67,8 @@ class ChunkPlace(NamedTuple):
     offset: int
     definition_levels: int
     """How many different ones there can be, or 0 if it does not say."""
-    offset_index: tuple[int, int] = MISSING, MISSING
-    column_index: tuple[int, int] = MISSING, MISSING
+    offset_index: tuple[int, int]
+    column_index: tuple[int, int]
     """The offset and size of each."""
 
 

@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spill.formats.parquet import pages as encodings
 from spill.formats.parquet.contents import PageStream, page_pieces
 from spill.formats.parquet.metadata import Footer, miscount
-from spill.formats.parquet.pages import Page, pages_of
+from spill.formats.parquet.pages import DELTA_BYTE_ARRAY, PLAIN, Page, pages_of
 from spill.formats.parquet.stored_types import VALUE_BYTES
 from spill.formats.parquet.sums import delta_totals, index_totals, level_totals, plain_totals
 from spill.formats.parquet.trailer import Readable
@@ -186,7 +185,7 @@ class Profiler:
             return 0
         if not page.uses_dictionary:
             size = page.uncompressed_bytes
-            size *= page.values if page.encoding == encodings.DELTA_BYTE_ARRAY else 1
+            size *= page.values if page.encoding == DELTA_BYTE_ARRAY else 1
             # Text often comes in pages of 1,024 values, and looking would decompress it twice.
             return size if size <= 2 * small_bytes else None
         size = page.values * self._longest_entry
@@ -229,11 +228,9 @@ class Profiler:
             return values
         if page.uses_dictionary:
             return index_totals(stream, values, self._entry_sizes)
-        has_prefixes = page.encoding == encodings.DELTA_BYTE_ARRAY
+        has_prefixes = page.encoding == DELTA_BYTE_ARRAY
         prefixes = delta_totals(stream, values) if has_prefixes else 0 * values
-        stored = (plain_totals if page.encoding == encodings.PLAIN else delta_totals)(
-            stream, values
-        )
+        stored = (plain_totals if page.encoding == PLAIN else delta_totals)(stream, values)
         if stored[-1] > page.uncompressed_bytes or prefixes[-1] > stored[-1] * values[-1]:
             raise ValueError("a page's strings are longer than the page")
         return prefixes + stored

@@ -26,7 +26,7 @@ from spill_kernels import Int64s
 from spill_rowformat.plain import converter_of
 
 _MAX_JOINED_GROUPS, _TINY_GROUPS_PER_BATCH = 256, 16
-# With more, chunks are short, and pyarrow sets about each one faster.
+# With more, chunks are short, and pyarrow sets each one up faster.
 _MAX_PICKED_LEAVES = 200
 
 

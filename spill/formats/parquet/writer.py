@@ -29,7 +29,7 @@ from spill_rowformat.sizes import bound_bytes
 COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 # Sorted data changes as it goes, so now and then every column gets another chance of a dictionary.
 _GROUPS_BETWEEN_TRIALS = 32
-# With more columns, chunks are short, and pyarrow sets about each one faster.
+# With more columns, chunks are short, and pyarrow sets each one up faster.
 _MAX_OWN_SCALARS = 64
 _MAX_PAGE_LEVELS = 1 << 18
 # pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to

@@ -31,7 +31,7 @@ class SpillEncoder(Encoder):
         self.batches_per_piece = 8 if codec == "none" else 1
         self._streams = stream_schemas(schema)
         self._container = ContainerWriter(self._streams, RANGE_BYTES)
-        self._compressors = [Compressor(codec)] * len(self._streams)
+        self._compressor = Compressor(codec)
         self._statistics = Statistics(schema.plain)
 
     def encode(
@@ -49,7 +49,7 @@ class SpillEncoder(Encoder):
     def _encode_segment(self, batch: pa.RecordBatch) -> Piece:
         pairs = zip(self._streams, batch.columns, strict=True)
         blocks = [batch_of(stream, [column], batch.num_rows) for stream, column in pairs]
-        segment = self._container.encode(blocks, self._compressors)
+        segment = self._container.encode(blocks, self._compressor)
         statistics = self._statistics.measure(batch)
         footer_bytes = _INDEX_BYTES_PER_BLOCK * len(blocks) + len(statistics) + 48
         return Piece(

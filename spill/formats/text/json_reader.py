@@ -67,6 +67,7 @@ class JsonReader:
     def _columns(self, records: Records) -> list[pa.Array]:
         if not len(records):
             return [pa.nulls(0, self._types[name]) for name in self._read]
+        records.text.cast(pa.large_string())  # Before version 27, the parser lets any bytes pass.
         try:
             table = _parse(records.joined, self._whole, "error", len(records))
         except NOT_READ:
@@ -74,7 +75,7 @@ class JsonReader:
             while text is None:
                 parsed_as, text = self._set_modes(paths), paths.rewritten()
             schema = self._parsed_schema(self._read, parsed_as)
-            table = _parse_checked(text, schema, len(records)) if self._read else None
+            table = _parse_checked(text, schema, len(records))
         return [self._column(table[name], name) for name in self._read]
 
     def _column(self, parsed: pa.ChunkedArray, name: str) -> pa.Array:
@@ -208,7 +209,8 @@ def _parsed_type(target: pa.DataType, keys: _Keys, other: dict[_Keys, pa.DataTyp
         value = _parsed_type(target.item_type, (*keys, None), other)
         return pa.list_(pa.struct({"key": pa.string(), "value": value}))
     if child_fields(target):
-        return pa.list_(_parsed_type(target.value_type, (*keys, None), other))
+        item = _parsed_type(target.value_type, (*keys, None), other)
+        return pa.list_(pa.bool_() if types.is_null(item) else item)  # pyarrow 26 miscounts nulls.
     if types.is_floating(target):
         return pa.float64() if types.is_float16(target) else target
     is_parsed = types.is_integer(target) or types.is_boolean(target) or types.is_null(target)
@@ -230,7 +232,10 @@ def _converted(array: pa.Array, target: pa.DataType, day_first: bool | None) -> 
             return pa.MapArray.from_arrays(
                 array.offsets, keys, values, target, mask=array.is_null()
             )
-        return pa.ListArray.from_arrays(array.offsets, items, mask=array.is_null()).cast(target)
+        lists = pa.ListArray.from_arrays(array.offsets, items, mask=array.is_null())
+        return lists if lists.type == target else lists.cast(target)
+    if pa.types.is_null(target) and array.null_count == len(array):
+        return pa.nulls(len(array))
     if is_text(array.type):
         return Spelling(target, day_first, is_lenient=True).read(array)
     return array.cast(target)

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from spill_kernels.raw import POOL
 
-# Since version 27, whatever its block size.
+# pyarrow 27 refuses a longer one, whatever its block size.
 ARROWS_LONGEST_LINE_BYTES = 1_000_000
 # A character may take four bytes, in the line and again in a value. A value may be a dict.
 PYTHON_COPIES, PYTHON_VALUE_BYTES = 12, 250

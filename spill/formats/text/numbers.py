@@ -30,11 +30,7 @@ def read_numbers(
     if is_lenient:
         text = _undecorated(text)
     if is_grouped or is_lenient:
-        mark = _group_mark(decimal_mark)
-        has_marks = pc.match_substring_regex(text, rf"^-?[1-9]\d?\d?({mark}\d{{3}})+([.,]\d*)?$")
-        text = pc.if_else(
-            has_marks, pc.replace_substring_regex(text, mark + r"(\d{3})", r"\1"), text
-        )
+        text = _ungrouped(text, decimal_mark)
     if decimal_mark == ",":
         if pc.any(pc.match_substring_regex(text, r"^-?[1-9]\d?\d?\.\d{3}$")).as_py():
             raise ValueError("the point may mark thousands")
@@ -42,6 +38,16 @@ def read_numbers(
     if is_lenient and pa.types.is_integer(data_type):  # pandas writes 1.0 where there are nulls.
         text = pc.replace_substring_regex(text, r"\.0+$", "")
     return read_plain_numbers(text, data_type, is_lenient)
+
+
+def _ungrouped(text: pa.Array, decimal_mark: str) -> pa.Array:
+    """A number has one kind of mark between its groups. A point or comma after them is another."""
+    for mark in (r"\." if decimal_mark == "," else ",", "'", r"\pZ"):
+        points = "".join(each for each in ".," if each not in mark)
+        pattern = rf"^-?[1-9]\d?\d?({mark}\d{{3}})+([{points}]\d*)?$"
+        if pc.any(has_marks := pc.match_substring_regex(text, pattern)).as_py():
+            text = pc.if_else(has_marks, pc.replace_substring_regex(text, mark, ""), text)
+    return text
 
 
 def proves_groups(text: pa.Array, decimal_mark: str) -> bool:

@@ -37,12 +37,10 @@ class TextOptions:
     def __post_init__(self) -> None:
         if self.format is not None:
             check_choice("format", self.format, (CSV, JSONL))
-        if self.delimiter is not None and not _is_mark(self.delimiter):
-            raise PlanError(f"delimiter must be one ASCII character, not {self.delimiter!r}")
+        if self.delimiter is not None:
+            check_delimiter(self.delimiter, self.quote_mark)
         if self.quote and not _is_mark(self.quote):
             raise PlanError(f"quote must be one ASCII character or '', not {self.quote!r}")
-        if self.delimiter == self.quote_mark:
-            raise PlanError("delimiter and quote must differ")
         if self.decimal_mark is not None:
             check_choice("decimal_mark", self.decimal_mark, (".", ","))
         if self.skip_lines is not None and self.skip_lines < 0:
@@ -63,6 +61,13 @@ class TextOptions:
         default = TextOptions()
         names = (each.name for each in fields(self))
         return [name for name in names if getattr(self, name) != getattr(default, name)]
+
+
+def check_delimiter(delimiter: str, quote: str = '"') -> None:
+    if not _is_mark(delimiter):
+        raise PlanError(f"delimiter must be one ASCII character, not {delimiter!r}")
+    if delimiter == quote:
+        raise PlanError("delimiter and quote must differ")
 
 
 def _is_mark(text: str) -> bool:

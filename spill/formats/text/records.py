@@ -132,7 +132,7 @@ _QUOTE_ADVICE = ": if quotes have no meaning in this file, give --quote '' (quot
 
 
 def _too_long(line: int, marks: Marks) -> LineError:
-    problem = f"is longer than {MAX_RECORD_BYTES >> 20} MB, which is the most that a row may be"
+    problem = f"is longer than {MAX_RECORD_BYTES >> 20} MiB, which is the most that a row may be"
     return LineError(line, problem + ", or opens a quote that is never closed" * bool(marks.quote))
 
 

@@ -112,7 +112,7 @@ class Survey:
         return replace(file, text_bytes=size)
 
     def _check_format(self, origin: Origin, head: bytes) -> None:
-        if binary := self._binary_format_of(head[:512]):
+        if binary := self._binary_format_of(head):
             if origin is not self._first:
                 raise InputError(mixed_formats(self._first, origin))
             raise InputError(

@@ -10,7 +10,8 @@ _TIME = (
 _DAY, _MONTH, _YEAR = r"(?P<day>\d\d?)", r"(?P<month>\d\d?)", r"(?P<year>\d{4})"
 _ANY_YEAR = r"(?P<year>\d{4}|\d\d)"
 _MONTH_NAMES = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
-_MONTH_NAME = rf"(?P<month>{'|'.join(_MONTH_NAMES)})[a-z]{{0,6}}\.?"
+_MONTH_ENDINGS = "uary|ruary|ch|il|e|y|ust|t|tember|ober|ember"
+_MONTH_NAME = rf"(?P<month>{'|'.join(_MONTH_NAMES)})(?:{_MONTH_ENDINGS})?\.?"
 _PARTS = ("year", "month", "day", "hour", "minute", "second", "half", "zone")
 # As POSIX has it, two digits are a year from 1969 to 2068.
 _LAST_SHORT_YEAR = "68"
@@ -20,7 +21,7 @@ _EPOCH = "1970-01-01 "
 def read_times(
     text: pa.Array, data_type: pa.DataType, day_first: bool | None, is_lenient: bool
 ) -> pa.Array:
-    """Dates with slashes need `day_first`, and years of two digits need `is_lenient`."""
+    """Dates with slashes need `day_first`. One in digits needs `is_lenient` for a short year."""
     if pa.types.is_time(data_type):
         moments = pc.binary_join_element_wise(_EPOCH, text, "")
         return read_times(moments, pa.timestamp("ns"), None, False).cast(data_type)
@@ -41,7 +42,7 @@ def _layouts(day_first: bool | None, is_lenient: bool) -> list[str]:
     ]
     if day_first is not None:
         first, second = (_DAY, _MONTH) if day_first else (_MONTH, _DAY)
-        layouts.insert(0, f"{first}[-/]{second}[-/]{year}")
+        layouts.insert(0, f"{first}[-/.]{second}[-/.]{year}")
     return layouts + [rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)"] * is_lenient
 
 

@@ -11,7 +11,7 @@ from spill.errors import PlanError, check_choice
 from spill.formats.text import rendering
 from spill.formats.text.csv_dialect import DELIMITERS
 from spill.formats.text.escaping import csv_escaper
-from spill.formats.text.options import TextOptions
+from spill.formats.text.options import check_delimiter
 from spill.formats.text.streams import GZIP, SUFFIXES
 from spill.formats.writing import Encoder, FileOptions, Piece
 from spill.io.staging import OutputFile
@@ -120,7 +120,7 @@ class CsvEncoder(_TextEncoder):
         if not len(schema.original):
             raise PlanError("CSV needs at least one column")
         self._delimiter = options.delimiter or self.default_delimiter
-        TextOptions(delimiter=self._delimiter)
+        check_delimiter(self._delimiter)
         if self._delimiter.isalnum() or self._delimiter in "+-.: ":
             raise PlanError(f"the delimiter cannot be {self._delimiter!r}, which values hold")
         # With any delimiter quoted, a reader cannot take the wrong one.

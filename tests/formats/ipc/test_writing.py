@@ -70,6 +70,7 @@ def test_a_file_gets_one_growing_dictionary(tmp_path, manager):
 
 
 @pytest.mark.parametrize("is_ordered", [False, True])
+@pytest.mark.heavy
 def test_a_dictionary_column_may_begin_with_batches_of_nulls(is_ordered, tmp_path, manager):
     polars, path = pytest.importorskip("polars"), tmp_path / "out.arrow"
     kind = pa.dictionary(pa.int32(), pa.string(), is_ordered)

@@ -18,6 +18,7 @@ from spill.formats.parquet import thrift
 from spill.formats.parquet.encodings import encode_levels
 from spill.formats.parquet.page_writer import PageWriter, joined_levels
 from spill_kernels.raw import moved
+from support.files import write_file
 from support.plans import collect, workload
 from support.public_files import each_public_file
 from support.values import rows_of
@@ -186,7 +187,7 @@ def test_vectors_among_which_a_few_differ(seed, tmp_path):
 @pytest.mark.parametrize("writer", ["spill", "pyarrow"])
 def test_a_scattered_filter_reads_under_a_tenth_of_the_payload(writer, tmp_path):
     table, path = workload("embeddings", 60), tmp_path / "t.parquet"
-    spill.scan(table).write(path, sync=False) if writer == "spill" else pq.write_table(table, path)
+    spill.scan(table).write(path, sync=False) if writer == "spill" else write_file(path, table)
     with spill.open_reader(path) as reader:
         reader.set_read_schema(predicate="id % 1000 = 777")
         assert pa.Table.from_batches(reader)["embedding"].equals(table[777::1000]["embedding"])

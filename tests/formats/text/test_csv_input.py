@@ -267,3 +267,33 @@ def test_any_text_is_read_as_the_csv_module_wrote_it(tmp_path, seed):
         csv.writer(file, delimiter=",;\t|"[seed]).writerows([["n", "a", "b"], *rows])
     table = spill.scan(tmp_path / "in.csv").to_reader(memory="32MB").read_all()
     assert [list(row.values()) for row in table.to_pylist()] == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("a;b\n1'234.567;x\n2'000.125;y\n", {}, [1234.567, 2000.125]),
+        ("a\tb\n1\xa0234,567\tx\n2\xa0000,125\ty\n", {"decimal_mark": ","}, [1234.567, 2000.125]),
+        ("a,b\n10 marbles 25,1\n3 decks 52,2\n", {}, ["10 marbles 25", "3 decks 52"]),
+        ("a,b\n1 Sept 2026,1\n2 March 2026,2\n", {}, [dt.date(2026, 9, 1), dt.date(2026, 3, 2)]),
+        ("a,b\n01.02.2020,1\n", {"day_first": False}, [dt.date(2020, 1, 2)]),
+        ("a,b\n01.02.2020,1\n", {}, [dt.date(2020, 2, 1)]),
+        ("PAR1,PAR2\n1,2\n", {}, [1]),
+        ("a\tb\n1,5,6\t2\n", {"format": "tsv"}, ["1,5,6"]),
+    ],
+)
+def test_values_that_look_like_something_else(read, text, options, expected):
+    assert read(text, **options)[0].to_pylist() == expected
+
+
+def test_a_table_may_be_named_as_a_side_file_is(tmp_path):
+    for name in ("a.csv", "license.csv", "LICENSE.txt"):
+        (tmp_path / name).write_text("x,y\n1,2\n")
+    assert spill.scan(tmp_path).count() == 2
+
+
+def test_a_folders_key_that_does_not_fit_its_type_is_named(tmp_path):
+    (tmp_path / "k=x").mkdir()
+    (tmp_path / "k=x" / "a.csv").write_text("x,y\n1,2\n")
+    with pytest.raises(spill.InputError, match="folders named k=… do not hold int32"):
+        spill.scan(tmp_path, schema={"k": "int32"})

@@ -133,7 +133,7 @@ def test_late_values_that_fit_are_read_and_unread_columns_do_not_matter(read, tm
 
 def test_a_line_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr("spill.formats.text.records.MAX_RECORD_BYTES", 1 << 20)
-    with pytest.raises(spill.InputError, match="line 2 is longer than 1 MB"):
+    with pytest.raises(spill.InputError, match="line 2 is longer than 1 MiB"):
         read("{}", json.dumps({"a": "x" * (1 << 20)}))
 
 
@@ -226,3 +226,7 @@ def test_lines_of_more_than_a_megabyte(tmp_path):
     (tmp_path / "in.jsonl").write_text(json.dumps(short) + "\n" + json.dumps(long | {"big": "x"}))
     with pytest.raises(spill.InputError, match=r"line 2 has .* in 'big'"):
         spill.scan(tmp_path / "in.jsonl", schema={"big": pa.int64()}).head()
+
+
+def test_lists_of_only_nulls(read):
+    assert read('{"a": [null, null]}', '{"a": [null]}')["a"].to_pylist() == [[None, None], [None]]

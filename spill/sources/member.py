@@ -21,7 +21,7 @@ from spill_rowformat.plain import Converter, converter_of
 from spill_rowformat.plain.repeats import OrderedDictionaryConverter
 
 
-class Shard(DataFile):
+class DatasetFile(DataFile):
     def __init__(
         self, inner: DataFile, number: int, schema: pa.Schema, constants: Sequence[pa.Scalar]
     ) -> None:
