@@ -11,6 +11,7 @@ demo: .venv/with-
 	$(BIN)/spill demo
 
 test: .venv/with-test-quick
+	$(BIN)/spill compile
 	$(PYTEST) --part quick $(OPTIONS)
 
 test-heavy: .venv/with-test

@@ -11,14 +11,29 @@ import spill
 from spill.runtime.compiling import load_all_kernels
 from spill_kernels import varint_path
 
-# These need the heavy extras, or start many processes. `--part quick` does not even import them.
+# These need the heavy extras, or take long. `--part quick` does not even import them.
 HEAVY = [
     Path(__file__).parent / name
-    for name in (
-        *("distributed", "spark", "stress", "kernels", "io/test_file_systems.py"),
-        *("metadata/test_metadata.py", "metadata/test_spark_files.py"),
-        *("test_benchmarks.py", "test_fuzz.py", "test_torch.py"),
-    )
+    for name in [
+        "distributed",
+        "execution/test_left_payload.py",
+        "execution/test_shapes.py",
+        "formats/orc",
+        "formats/parquet/test_awkward_files.py",
+        "formats/parquet/test_good_to_read.py",
+        "formats/test_damage.py",
+        "formats/test_other_readers.py",
+        "io/test_file_systems.py",
+        "kernels",
+        "memory/test_changing_limit.py",
+        "metadata",
+        "sources/test_engines.py",
+        "spark",
+        "stress",
+        "test_benchmarks.py",
+        "test_fuzz.py",
+        "test_torch.py",
+    ]
 ]
 
 

@@ -69,7 +69,7 @@ def _remainder(left: Values, right: Values) -> Values:
         (each if isinstance(each, pa.Array) else pa.repeat(each, rows)).cast(common).view(whole)
         for each in (left, right)
     )
-    quotients = pc.divide_checked(left, right).cast(whole, safe=False)
+    quotients = pc.divide_checked(left.view(pa.decimal256(72)), right).cast(whole, safe=False)
     return pc.subtract(left, pc.multiply(quotients, right).view(whole)).view(common)
 
 

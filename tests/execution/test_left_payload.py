@@ -142,7 +142,6 @@ class SlowDisk(filesystem.FileSystem):
 
 @pytest.mark.parametrize("threads", [3, 1])
 @pytest.mark.sampled(2)
-@pytest.mark.heavy
 def test_slow_reads_give_way_to_spilling(threads, tmp_path, manager, monkeypatch):
     table = pa.concat_tables([wide_table("fixed")] * 6)
     plan = spill.scan(path := write_file(tmp_path / "t.arrow", table, 2000)).shuffle(seed=1)

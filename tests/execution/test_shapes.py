@@ -47,7 +47,6 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.heavy
 def test_the_limit_holds(shape, tmp_path):
     source, output = write_file(tmp_path / "in.arrows", table := SHAPES[shape]()), tmp_path / "o.pq"
     run = measure([*SPILL, "sort", source, "--by", "key", "-o", output, "--memory", "200MB"])

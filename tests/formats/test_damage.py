@@ -38,7 +38,6 @@ def assert_refused(path, reason=""):
 
 
 @pytest.mark.parametrize("name", ["batch-header.arrows", "list-level.parquet", "footer.parquet"])
-@pytest.mark.heavy
 def test_a_read_and_a_verification_both_name_the_file(name, tmp_path):
     path, output = shared_file(f"damaged/{name}"), tmp_path / "out.arrow"
     for result in run_command("copy", path, "-o", output), run_command("inspect", path, "--verify"):

@@ -79,7 +79,6 @@ def test_parquet_columns(name, compression, tmp_path):
 
 @pytest.mark.parametrize("compression", ["none", "zstd"])
 @pytest.mark.sampled(2)
-@pytest.mark.heavy
 def test_polars_reads_a_dictionary_that_grew(compression, tmp_path):
     words = [[f"{batch}-{n % 50}" for n in range(100_000)] for batch in range(3)]
     chunks = [pa.array(each).dictionary_encode() for each in words]
