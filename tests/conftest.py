@@ -39,7 +39,7 @@ HEAVY = [
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests, and every case")
-    parser.addoption("--part", choices=["quick", "heavy"], help="run only these tests")
+    parser.addoption("--part", choices=["quick", "heavy", "both"], default="both")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -47,7 +47,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if part := config.getoption("--part"):
+    if (part := config.getoption("--part")) != "both":
         items[:] = [item for item in items if _is_heavy(item) == (part == "heavy")]
     if not config.getoption("--all"):
         counters = collections.defaultdict(itertools.count)
