@@ -35,14 +35,7 @@ fuzz: .venv/with-test
 	PYTHONPATH=tests $(BIN)/python -m fuzz files --inputs 200000
 
 bench: .venv/with-bench .venv/with-test-torch
-	$(BIN)/python -m benchmarks.formats
-	$(BIN)/python -m benchmarks.selectivity
-	$(BIN)/python -m benchmarks.jobs
-	$(BIN)/python -m benchmarks.threads
-	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.cluster
-	$(BIN)/python -m benchmarks.spark
-	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks $(OPTIONS)
 
 .PRECIOUS: .venv/with-%
 .venv/with-: pyproject.toml | $(BIN)/pip

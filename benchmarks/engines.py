@@ -27,6 +27,7 @@ PEERS = "duckdb", "polars", "datafusion", "chdb"
 WITHOUT_RAW_JOBS = "datafusion", "chdb"
 # With their default of over 100,000 rows, one row group of wide rows is larger than the limit.
 _WIDE_ROW_GROUP = 8192
+_ROOM_FOR_WIDE_BLOCKS_BYTES = 4_000_000_000
 
 _RIGHT_COLUMNS = "b.key AS key_r, b.score AS score_r, b.source, b.embedding"
 _SQL = {
@@ -183,7 +184,7 @@ def run_chdb(setting: str, job: Job, limit: int, output: Path, inputs: list[str]
     for step in ("sort", "group_by", "join"):
         settings[f"max_bytes_before_external_{step}"] = limit // {"quarter": 4, "half": 2}[setting]
         settings[f"max_bytes_ratio_before_external_{step}"] = 0
-    if job.has_wide_rows and not job.limit_bytes:
+    if job.has_wide_rows and limit < _ROOM_FOR_WIDE_BLOCKS_BYTES:
         settings |= dict.fromkeys(["max_block_size", "input_format_parquet_max_block_size"], 2048)
         settings["output_format_parquet_row_group_size"] = _WIDE_ROW_GROUP
     with session.Session(str(output.parent / "chdb")) as database:

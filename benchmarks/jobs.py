@@ -10,11 +10,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import spill
-from benchmarks import chart, targets, workloads
+from benchmarks import targets, workloads
 from benchmarks.catalog import JOBS, TPC_H, Job
 from benchmarks.engines import PEERS, SETTINGS, WITHOUT_RAW_JOBS
 from benchmarks.journal import Entry, Journal
@@ -60,6 +61,7 @@ def table_path(folder: Path, name: str, gigabytes: float, suffix: str = ".parque
 def run_once(
     entry: Entry,
     job: Job,
+    limit_bytes: int,
     inputs: list[Path],
     expected: Callable[[], Expected | ExpectedOfRawJob],
     options: argparse.Namespace,
@@ -67,14 +69,7 @@ def run_once(
 ) -> None:
     with tempfile.TemporaryDirectory(dir=options.data) as scratch:
         output = Path(scratch, f"output{job.suffix}")
-        arguments = (
-            entry.engine,
-            entry.setting,
-            job.name,
-            job.limit_bytes or options.memory,
-            output,
-            *inputs,
-        )
+        arguments = entry.engine, entry.setting, job.name, limit_bytes, output, *inputs
         os.sync()  # Nobody pays for the writes of the run before, nor for what it pushed out.
         for path in (file for each in inputs for file in [*each.glob("*")] or [each]):
             with path.open("rb") as file:
@@ -123,13 +118,30 @@ def take_turns(
 
 
 def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
+    return next(compare_under([job.limit_bytes or options.memory], job, options))
+
+
+def compare_under(
+    limits: Iterable[int], job: Job, options: argparse.Namespace
+) -> Iterator[dict[str, Entry]]:
     inputs = [table_path(options.data, name, options.gigabytes, job.suffix) for name in job.tables]
     expected = functools.cache(
         lambda: ExpectedOfRawJob(job.operation, inputs) if job.is_raw else Expected(job, inputs)
     )
+    for limit_bytes in limits:
+        yield _compare(replace(job, limit_bytes=None), limit_bytes, inputs, expected, options)
+
+
+def _compare(
+    job: Job,
+    limit_bytes: int,
+    inputs: list[Path],
+    expected: Callable[[], Expected | ExpectedOfRawJob],
+    options: argparse.Namespace,
+) -> dict[str, Entry]:
     reused = SETTINGS if options.resume else PEERS if options.saved_peers else ()
     journal = Journal(options.data / "runs.json", reused)
-    conditions = f"{job.name}, {options.gigabytes:g} GB in {job.limit_bytes or options.memory}"
+    conditions = f"{job.name}, {options.gigabytes:g} GB in {limit_bytes}"
     ours = ["spill", *["spill-never"] * (job.operation == "pipeline")]
     ours += ["spill-always"] * job.is_cold
     contenders = {
@@ -139,28 +151,32 @@ def compare(job: Job, options: argparse.Namespace) -> dict[str, Entry]:
     }
 
     def run(entry: Entry) -> None:
-        rivals = (each for peer in PEERS for each in contenders.get(peer, ()) if each is not entry)
-        times = [each.seconds for each in rivals if each.runs]
-        is_racing = options.race and entry.engine in PEERS and times
-        run_once(entry, job, inputs, expected, options, min(times) if is_racing else math.inf)
+        engines = PEERS if options.race else [entry.engine]  # A setting races its engine's others.
+        rivals = (each for peer in engines for each in contenders.get(peer, ()) if each.runs)
+        times = [each.seconds for each in rivals if each is not entry and entry.engine in PEERS]
+        run_once(entry, job, limit_bytes, inputs, expected, options, min(times, default=math.inf))
         journal.record(conditions, entry)
 
     return take_turns(contenders, options.rounds, run)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+def parser_of(description: str, jobs: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=jobs)
     parser.add_argument("--engines", nargs="+", choices=SETTINGS, default=["spill", *PEERS])
     parser.add_argument("--gigabytes", type=float, default=2)
-    parser.add_argument("--memory", type=parse_size, default="512MB")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--timeout", type=int, default=300, help="seconds for one run")
     parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"))
     parser.add_argument("--resume", action="store_true", help="keep every run that was saved")
     parser.add_argument("--saved-peers", action="store_true", help="keep the peers' saved runs")
+    return parser
+
+
+def main() -> None:
+    parser = parser_of(__doc__, list(JOBS))
+    parser.add_argument("--memory", type=parse_size, default="512MB")
     parser.add_argument("--race", action="store_true", help="stop a peer that another has beaten")
-    parser.add_argument("--chart", type=Path, help="draw the README's picture here")
     options = parser.parse_args()
 
     assert spill.scan  # This declares every kernel, so that no run has to compile.
@@ -186,8 +202,6 @@ def main() -> None:
         targets.of_starting(options.data) if len(results) == len(JOBS) else (),
     ):
         print_row(*row)
-    if options.chart:
-        chart.draw(results, options.memory, options.chart)
 
 
 if __name__ == "__main__":

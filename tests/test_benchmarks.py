@@ -42,7 +42,7 @@ def test_a_peer_that_has_been_beaten_is_stopped(tmp_path, monkeypatch):
 
     monkeypatch.setattr(jobs, "measure", measure)
     options, timeouts = argparse.Namespace(data=tmp_path, memory=1, timeout=100), []
-    jobs.run_once(entry := jobs.Entry("duckdb", ""), JOBS["sort-flat"], [], None, options, 7.2)
+    jobs.run_once(entry := jobs.Entry("duckdb", ""), JOBS["sort-flat"], 0, [], None, options, 7.2)
     assert (timeouts, entry.failure) == ([8], "is slower")
 
 

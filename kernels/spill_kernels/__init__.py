@@ -15,9 +15,17 @@ from spill_kernels.declare import (
     helper,
     inline,
 )
-from spill_kernels.loader import compiling_within, entry_of, kernel, load_kernels, varint_path
+from spill_kernels.loader import (
+    LOADER_LIBRARY,
+    compiling_within,
+    entry_of,
+    kernel,
+    load_kernels,
+    varint_path,
+)
 
 __all__ = [
+    "LOADER_LIBRARY",
     "Address",
     "Float64s",
     "Int64s",

@@ -23,7 +23,7 @@ K = TypeVar("K")
 logger = logging.getLogger("spill.kernels")
 
 # numba keeps something of every function, so a compiler that is this near its allowance is ended.
-_LARGEST_STEP_BYTES = 25_000_000
+_LARGEST_STEP_BYTES, _LEAST_GROWTH_BYTES = 25_000_000, 8_000_000
 LEAST_COMPILER_BYTES = 170_000_000
 # With this much, one compiler seldom has to make way for the next.
 _ROOMY_COMPILER_BYTES = 210_000_000
@@ -86,7 +86,7 @@ class _Compilers:
                 compiler.ask(requests[busy[compiler]])
             for compiler in cast(list[_Compiler], wait(busy)):  # type: ignore[arg-type]
                 yield busy.pop(compiler), compiler.answer()
-                if compiler.resident_bytes > self._most_bytes:
+                if compiler.has_outgrown(self._most_bytes):
                     self._running.remove(compiler)
                     compiler.close()
                 self._report()
@@ -113,6 +113,7 @@ class _Compiler:
             "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         }
         self._said = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._first_bytes = sys.maxsize
         self._connection, theirs = Pipe()
         with theirs:
             self._child = subprocess.Popen(
@@ -125,13 +126,13 @@ class _Compiler:
                 process_group=0,  # Ctrl-C is for this process to act on.
             )
 
-    @property
-    def resident_bytes(self) -> int:
-        """0 where the system does not tell."""
+    def has_outgrown(self, most_bytes: int) -> bool:
+        """Never before it has grown a little, or its successor would be no smaller."""
         with contextlib.suppress(OSError):
             pages = Path(f"/proc/{self._child.pid}/statm").read_text().split()[1]
-            return int(pages) * mmap.PAGESIZE
-        return 0
+            self._first_bytes = min(self._first_bytes, nbytes := int(pages) * mmap.PAGESIZE)
+            return nbytes > max(most_bytes, self._first_bytes + _LEAST_GROWTH_BYTES)
+        return False
 
     def fileno(self) -> int:
         return self._connection.fileno()

@@ -18,6 +18,7 @@ from spill_kernels.building import Room, build
 from spill_kernels.cpu import Target, VarintPath, default_varint_path, runnable_targets, target_cpu
 from spill_kernels.declare import ARRAY_DTYPES, F, Helper, Record, address_of
 
+LOADER_LIBRARY = "libllvmlite.so"
 _BRIEF_SECONDS, _BRIEF_STREAK = 50e-6, 8
 
 _kernels: list["Kernel"] = []

@@ -1,5 +1,6 @@
 """What the operating system says about memory. Outside Linux, some answers are rough."""
 
+import collections
 import contextlib
 import ctypes
 import mmap
@@ -16,6 +17,9 @@ CGROUPS = Path("/sys/fs/cgroup")
 libc = ctypes.CDLL(None, use_errno=True)
 # For calls so brief that letting another thread have the GIL would cost more than they do.
 _brief_libc = ctypes.PyDLL(None)
+# A file that was just written in large pieces, as uv installs them, is cached and mapped in those.
+# llvmlite then takes 100 MB and not 40, in every process, until it is dropped from the cache.
+_BLOATED_LIBRARY_BYTES = 70_000_000
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -99,16 +103,20 @@ def release_free_heap() -> None:
 
 def release_libraries(pattern: str) -> None:
     """Let go of libraries' unmodified pages. Any that are needed again come back by themselves."""
+    released: collections.Counter[str] = collections.Counter()
     for mapping in re.split(r"\n(?=[0-9a-f]+-)", _text(PROC / "self/smaps")):
-        header = mapping.partition("\n")[0].split(maxsplit=5)
-        is_unmodified = len(re.findall(r"^(?:Anonymous|Swap): +0 kB", mapping, re.MULTILINE)) == 2
-        if (
-            is_unmodified
-            and "w" not in header[1]
-            and fnmatch(os.path.basename(header[-1]), pattern)
-        ):
-            start, stop = (int(address, 16) for address in header[0].split("-"))
-            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+        sizes = dict(re.findall(r"^(\w+): +(\d+) kB", mapping, re.MULTILINE))
+        if sizes.get("Anonymous") == sizes.get("Swap") == "0":
+            span, access, *_, path = mapping.partition("\n")[0].split(maxsplit=5)
+            if "w" not in access and fnmatch(os.path.basename(path), pattern):
+                start, stop = (int(address, 16) for address in span.split("-"))
+                size = ctypes.c_size_t(stop - start)
+                libc.madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
+                released[path] += 1024 * int(sizes["Rss"])
+    for path in (path for path, nbytes in released.items() if nbytes > _BLOATED_LIBRARY_BYTES):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def keep_free_heap() -> None:

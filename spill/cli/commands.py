@@ -7,7 +7,7 @@ import click
 import spill as library
 from spill.cli import options
 from spill.cli.failures import ReportingGroup
-from spill.cli.run import prepared, run, scan, scan_each
+from spill.cli.run import begin, prepared, run, scan, scan_each
 
 
 @click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -283,9 +283,10 @@ def compile_kernels(cpu: str, memory: int | None) -> None:
       spill compile --memory 256MB
       SPILL_CACHE_DIR=/opt/spill spill compile --cpu x86-64-v3
     """
+    begin(memory)
     from spill.cli.compile import fill_cache
 
-    click.echo(fill_cache(cpu, memory))
+    click.echo(fill_cache(cpu))
 
 
 @spill.command()
@@ -312,6 +313,7 @@ def demo(memory: int, size: int | None, folder: str | None) -> None:
     Example:
       spill demo --memory 256MB
     """
+    begin(memory)
     from spill.cli.demo import run_demo
 
     run_demo(memory, 4 * memory if size is None else size, folder)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from spill.api.inputs import scan
-from spill.cli.run import begin, run
+from spill.cli.run import run
 from spill.runtime.heap import release_free_memory
 from spill_memory import format_size
 
@@ -24,7 +24,6 @@ _KINDS = pa.array(["click", "view", "cart", "search", "purchase"])
 
 
 def run_demo(memory_bytes: int, table_bytes: int, folder: str | None) -> None:
-    begin(memory_bytes)
     row_count = max(table_bytes * _BATCH_ROWS // _rows(np.arange(_BATCH_ROWS)).nbytes, 1)
     with tempfile.TemporaryDirectory(prefix="spill-demo-", dir=folder) as scratch:
         source, result = Path(scratch, "samples.parquet"), Path(scratch, "sorted.parquet")

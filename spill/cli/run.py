@@ -22,10 +22,13 @@ _PIPE = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
 
 def begin(memory: int | None, quiet: bool = False) -> click.Context:
     """Until the command ends, notices are shown, and any compiling keeps to the limit."""
+    from spill_kernels import LOADER_LIBRARY, compiling_within
+    from spill_memory import system
+
+    system.release_libraries(LOADER_LIBRARY)  # Before pyarrow's are added to it.
     from spill.cli.display import notices
     from spill.runtime.compiling import room_within
     from spill.runtime.options import ProcessLimit
-    from spill_kernels import compiling_within
 
     context = click.get_current_context()
     context.with_resource(notices(quiet))

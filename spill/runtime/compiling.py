@@ -8,7 +8,7 @@ from types import ModuleType
 
 from spill.runtime.heap import release_free_memory
 from spill.runtime.options import Memory, ProcessLimit, RunOptions, limit_bytes_of
-from spill_kernels import Room, load_kernels
+from spill_kernels import LOADER_LIBRARY, Room, load_kernels
 from spill_kernels.building import LEAST_COMPILER_BYTES
 from spill_memory import MemoryLimitError, format_size, system
 
@@ -36,6 +36,7 @@ def load_all_kernels(memory: Memory = None) -> None:
 def room_within(memory: Memory, threads: int | None = None) -> Room:
     """A limit on the whole process covers its compilers too."""
     room_bytes, cores = limit_bytes_of(memory), min(threads or sys.maxsize, system.usable_cores())
+    release_loader()
     if isinstance(memory, ProcessLimit):
         room_bytes = _left_of(room_bytes)
     elif room_bytes < LEAST_COMPILER_BYTES:
@@ -45,8 +46,8 @@ def room_within(memory: Memory, threads: int | None = None) -> Room:
 
 
 def release_loader() -> None:
-    """Once the kernels are loaded, llvmlite has done its work, and takes 45 MB."""
-    system.release_libraries("libllvmlite.so")
+    """llvmlite takes 45 MB, and is of use only for a moment, as kernels are loaded."""
+    system.release_libraries(LOADER_LIBRARY)
     release_free_memory()
 
 
@@ -57,7 +58,6 @@ def absent_library_bytes() -> int:
 
 def _left_of(limit_bytes: int) -> int:
     global _library_bytes
-    release_loader()
     _library_bytes = max(_library_bytes, system.resident_file_bytes())
     system.release_libraries("*.so*")
     own_bytes = system.resident_bytes() + _WAITING_BYTES

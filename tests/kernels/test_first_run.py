@@ -1,5 +1,6 @@
 """A job on a machine that has compiled nothing yet."""
 
+import mmap
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from spill.runtime import compiling
 from spill_kernels import cache
 from spill_kernels.loader import Kernel
+from spill_memory import system
 from spill_stress import sweep
 from spill_stress.cases import make_case
 from spill_stress.trial import Trial
@@ -105,3 +107,15 @@ def test_a_job_calls_only_kernels_that_it_loaded_before_it_began(case, tmp_path,
     has_spilled = trial.run(None).spilled_bytes > 0
     assert called or not has_spilled
     assert called <= loaded
+
+
+def test_a_library_that_is_mapped_in_huge_pieces_is_dropped_from_the_cache(tmp_path, monkeypatch):
+    (path := tmp_path / "libhuge.so").write_bytes(bytes(1 << 20))
+    dropped = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: dropped.append(arguments[-1]))
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        for most_bytes in (2 << 20, 1 << 19):
+            monkeypatch.setattr(system, "_BLOATED_LIBRARY_BYTES", most_bytes)
+            assert not any(mapped[::4096])
+            system.release_libraries("libhuge.so")
+    assert dropped == [os.POSIX_FADV_DONTNEED]
