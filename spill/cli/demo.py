@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 from spill.api.inputs import scan
 from spill.cli.run import run
+from spill.runtime.compiling import load_all_kernels
 from spill.runtime.heap import release_free_memory
+from spill.runtime.options import ProcessLimit
 from spill_memory import format_size
 
 _DIMENSIONS = 384
@@ -24,6 +26,7 @@ _KINDS = pa.array(["click", "view", "cart", "search", "purchase"])
 
 
 def run_demo(memory_bytes: int, table_bytes: int, folder: str | None) -> None:
+    load_all_kernels(ProcessLimit(memory_bytes))  # Now, while the process is at its smallest.
     row_count = max(table_bytes * _BATCH_ROWS // _rows(np.arange(_BATCH_ROWS)).nbytes, 1)
     with tempfile.TemporaryDirectory(prefix="spill-demo-", dir=folder) as scratch:
         source, result = Path(scratch, "samples.parquet"), Path(scratch, "sorted.parquet")

@@ -146,7 +146,9 @@ def _prepare_for_dask() -> None:
     try:
         import distributed
     except ImportError:
-        raise click.UsageError("--scheduler needs Dask: pip install 'lazyspill[dask]'") from None
+        raise click.UsageError(
+            "--scheduler needs Dask: install spill with the extra 'dask'"
+        ) from None
     # This process does without pandas, which Dask would report as a mismatch with its workers.
     warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
 

@@ -11,7 +11,7 @@ from typing import Any
 from spill_memory import format_size
 from spill_memory.timeline import VERSION, check_json_output
 
-_NO_CHARTS = "Charts need matplotlib: pip install 'lazyspill[plot]'"
+_NO_CHARTS = "Charts need matplotlib: install spill with the extra 'plot'"
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
