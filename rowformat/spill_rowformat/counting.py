@@ -39,7 +39,7 @@ def row_bounds(rows: Rows, row: int) -> tuple[int, int]:
 
 
 @helper
-def _count_absent(node: TypeNode, count: int) -> int:
+def _count_absent(node: TypeNode, count: int) -> None:
     """Arrow gives the children of a null struct or fixed-size list their slots all the same."""
     if node.kind >= Kind.FIXED_LIST:
         slots = count if node.kind == Kind.STRUCT else count * node.list_size
@@ -48,7 +48,6 @@ def _count_absent(node: TypeNode, count: int) -> int:
             child.length += slots
             _count_absent(child, slots)
             child = next_sibling(child)
-    return 0
 
 
 @inline

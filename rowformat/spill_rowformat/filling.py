@@ -11,7 +11,7 @@ from spill_rowformat.varint import NULL_LENGTH, read_length
 
 
 @helper
-def _append_absent(node: TypeNode, count: int, as_null: bool) -> int:
+def _append_absent(node: TypeNode, count: int, as_null: bool) -> None:
     """Append nulls, or zeros and empty values where a field under a null may not be null itself."""
     if as_null:
         clear_bits(node.validity, node.length, count)
@@ -29,7 +29,6 @@ def _append_absent(node: TypeNode, count: int, as_null: bool) -> int:
             _append_absent(child, slots, child.nullable != 0)
             child = next_sibling(child)
     node.length += count
-    return 0
 
 
 @inline

@@ -10,6 +10,11 @@ from numpy.typing import NDArray
 from spill_rowformat.errors import CorruptDataError
 
 
+def is_list(data_type: pa.DataType) -> bool:
+    """Of any kind but a map."""
+    return hasattr(data_type, "value_field") and not pa.types.is_map(data_type)
+
+
 def child_fields(data_type: pa.DataType) -> list[pa.Field]:
     return [data_type.field(index) for index in range(data_type.num_fields)]
 

@@ -210,7 +210,7 @@ class BoundBatch:
 
 
 @helper
-def bind_array(node: TypeNode, array: ArrowArray, inherited_offset: int) -> int:
+def bind_array(node: TypeNode, array: ArrowArray, inherited_offset: int) -> None:
     offset = array.offset + inherited_offset
     node.length = array.length - inherited_offset
     node.bit_offset = offset
@@ -228,7 +228,6 @@ def bind_array(node: TypeNode, array: ArrowArray, inherited_offset: int) -> int:
     for index in range(node.children):
         bind_array(child, record_at(array, load64(array.children + 8 * index)), passed_on)
         child = next_sibling(child)
-    return 0
 
 
 @kernel

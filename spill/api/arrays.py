@@ -50,9 +50,7 @@ def to_numpy(
 class Conversion:
     """`to_numpy` for many batches. Its options are checked once."""
 
-    def __init__(
-        self, schema: pa.Schema, fill: ByColumn, pad: ByColumn, pad_to: ByColumn | None
-    ) -> None:
+    def __init__(self, schema: pa.Schema, fill: ByColumn, pad: ByColumn, pad_to: ByColumn) -> None:
         names = schema.names
         _check_fields(list(schema), None)
         options = {"fill": fill, "pad": pad, "pad_to": pad_to}

@@ -42,7 +42,7 @@ def destination_of(
     check_count("row_group_size", options.group_rows)
     max_file_bytes = None if max_file_size is None else max(parse_size(max_file_size), 1)
     is_split = max_file_bytes is not None or isinstance(node, Partition | PartitionByValue)
-    if hasattr(target, "write"):
+    if hasattr(target, "write") and not isinstance(target, os.PathLike):
         return _to_pipe(target, format, options, is_split)
     volume, given, _ = locate(target, filesystem)
     name = os.fspath(target).partition("?")[0] if volume.is_remote else os.fspath(target)

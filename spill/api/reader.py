@@ -185,9 +185,7 @@ class Reader:
         ranges = [(0, self.num_rows)] if self._ranges is None else self._ranges
         ahead = ((max(start, self._next_row), stop) for start, stop in ranges)
         rows = RowChoice.of(ahead, self._selection)
-        numbered, conditions = (
-            range(len(self.file_schema) + 1),
-            list(filter(None, [self._predicate])),
-        )
+        numbered = range(len(self.file_schema) + 1)
+        conditions = list(filter(None, [self._predicate]))
         scan = Scan((), self._dataset, numbered, self._is_late, rows, conditions, meter=self._meter)
         return Project.of(scan, [*self._columns, numbered[-1]])

@@ -6,7 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from spill_kernels.raw import POOL
-from spill_rowformat.parts import assemble, child_fields, offset_dtype, offsets_of, split_nested
+from spill_rowformat.parts import (
+    assemble,
+    child_fields,
+    is_list,
+    offset_dtype,
+    offsets_of,
+    split_nested,
+)
 from spill_rowformat.plain.nested import with_child_types
 from spill_rowformat.type_tree import Kind, kind_and_width
 
@@ -84,7 +91,7 @@ class Widening:
 
     def _common_nested(self, one: pa.DataType, other: pa.DataType) -> pa.DataType:
         both = one, other
-        if all(map(_is_list, both)):
+        if all(map(is_list, both)):
             items = self.common_field(one.value_field, other.value_field)
             if all(map(_TYPES.is_fixed_size_list, both)) and one.list_size == other.list_size:
                 return pa.list_(items, one.list_size)
@@ -128,10 +135,6 @@ def _is_number(data_type: pa.DataType) -> bool:
 def _is_bytes(data_type: pa.DataType) -> bool:
     flavours = pa.binary(), pa.large_binary(), pa.binary_view()
     return data_type in flavours or data_type.id == pa.binary(1).id
-
-
-def _is_list(data_type: pa.DataType) -> bool:
-    return hasattr(data_type, "value_field") and not _TYPES.is_map(data_type)
 
 
 def _common_number(one: pa.DataType, other: pa.DataType) -> pa.DataType:

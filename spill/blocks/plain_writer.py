@@ -125,7 +125,7 @@ def _offsets(out: _Output, node: TypeNode, start: int, count: int, first: int) -
 
 
 @helper
-def _write_array(node: TypeNode, start: int, stop: int, out: _Output) -> int:
+def _write_array(node: TypeNode, start: int, stop: int, out: _Output) -> None:
     count, bit, kind = stop - start, node.bit_offset + start, node.kind
     nulls = count if kind == Kind.NULL else 0
     if node.validity != 0:
@@ -148,7 +148,6 @@ def _write_array(node: TypeNode, start: int, stop: int, out: _Output) -> int:
         _number(out, last - first)
         _write_array(child, first, last, out)
         child = next_sibling(child)
-    return 0
 
 
 @inline

@@ -10,6 +10,7 @@ import pyarrow as pa
 from spill import metadata
 from spill.logical.node import Distribution, Node, Origin, Places
 from spill_rowformat.errors import UnsupportedTypeError
+from spill_rowformat.parts import is_list
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class Explode(Node):
     def schema(self) -> pa.Schema:
         below = self.input.schema
         lists = below[self.column]
-        if not (pa.types.is_map(lists.type) or hasattr(lists.type, "value_field")):
+        if not (pa.types.is_map(lists.type) or is_list(lists.type)):
             raise UnsupportedTypeError(f"column {lists.name!r} is {lists.type}, not a list or map")
         fields = list(below.set(self.column, pa.field(lists.name, lists.type.field(0).type)))
         origin = metadata.Origin(below, [each and each.column for each in self.origins])

@@ -171,10 +171,8 @@ class _Distributor:
         """Stretches of its source that can be read apart, if there are several."""
         if not scan.source.can_filter or not (rows := scan.stretch):
             return []
-        count, near = (
-            self._cluster.task_count(scan.expected_bytes or 0),
-            scan.source.group_start_near,
-        )
+        count = self._cluster.task_count(scan.expected_bytes or 0)
+        near = scan.source.group_start_near
         cuts = {near(rows[len(rows) * task // count]) for task in range(1, count)}
         edges = sorted({rows.start, *(cut for cut in cuts if cut in rows), rows.stop})
         return list(itertools.starmap(range, itertools.pairwise(edges))) if len(edges) > 2 else []

@@ -338,11 +338,9 @@ class Lowering:
         return received(node, *self._sent[node.input], is_first)
 
     def _send(self, node: Exchange, readers: Readers) -> tuple[Send, PartialPlan]:
-        plan, senders, sample = (
-            self._held(node, readers, "exchange"),
-            node.input.distribution.tasks,
-            None,
-        )
+        plan = self._held(node, readers, "exchange")
+        senders = node.input.distribution.tasks
+        sample = None
         if isinstance(node.routing, ByRange) and node.tasks > 1:
             keys = self._aside(node.input, node.keys).operator
             self.stages.append(sample := Sample(len(self.stages), keys, senders, node.routing))

@@ -86,10 +86,8 @@ class Run:
         if codec is not NONE:
             cuts = itertools.pairwise([0, *ends.tolist()])
             frames = [codec.compress([data[start:stop]]) for start, stop in cuts]
-            pieces, ends = (
-                [*itertools.chain(*frames)],
-                np.cumsum([sum(map(len, f)) for f in frames]),
-            )
+            pieces = [*itertools.chain(*frames)]
+            ends = np.cumsum([sum(map(len, f)) for f in frames])
             if ends[-1] >= len(data):
                 codec, pieces, ends = NONE, [data], slabs.ends
         with self._lock:

@@ -88,10 +88,8 @@ class AddressCursor(Cursor):
         """`values` are those of the rows at these places, which have no address."""
         sizes, lengths, data = sizes.copy(), np.zeros(len(sizes), np.int64), pa.py_buffer(b"")
         if values is not None:
-            rows, sizes[places] = (
-                self._plain.encoder.encode(values),
-                self._plain.plain_sizes(values),
-            )
+            rows = self._plain.encoder.encode(values)
+            sizes[places] = self._plain.plain_sizes(values)
             lengths[places], data = np.diff(offsets_of(rows)[0]), rows.buffers()[2]
         offsets = pa.py_buffer(running_totals(lengths))
         rows = assemble(pa.large_binary(), len(sizes), [None, offsets, data])

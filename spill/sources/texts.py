@@ -48,11 +48,9 @@ class TextSource(Source):
         self.options, self.is_parallel = options, isinstance(given, Listing)
         origins: Sequence[Origin] = given.files if isinstance(given, Listing) else [given]
         survey = Survey(origins, options, format_of)
-        self.files, self.spellings, self._conflicts = (
-            survey.files,
-            survey.spellings,
-            survey.conflicts,
-        )
+        self.files = survey.files
+        self.spellings = survey.spellings
+        self._conflicts = survey.conflicts
         self.is_csv = survey.format == CSV
         partitions = given.partitions if isinstance(given, Listing) else []
         self.constants = {

@@ -36,6 +36,9 @@ class _RepeatsConverter(Converter):
     def _rows(self, plain: pa.Array) -> pa.Array:
         return self._encoder.encode(pa.record_batch([plain], schema=self._schema))
 
+    def _decoded(self, rows: pa.Array) -> pa.Array:
+        return RowDecoder(self._schema).decode(rows, max_bytes=sys.maxsize).column(0)
+
 
 def _check_fits(largest: int, integer_type: pa.DataType, holder: pa.DataType) -> None:
     if largest >> (integer_type.bit_width - pa.types.is_signed_integer(integer_type)):
@@ -83,9 +86,8 @@ class DictionaryConverter(_RepeatsConverter):
         _check_fits(max(len(entries) - 1, 0), self.type.index_type, self.type)
         self.grown = None if self.grown is None else entries
         indices = pc.if_else(array.is_valid(), pc.index_in(rows, entries), None)
-        values = RowDecoder(self._schema).decode(entries, max_bytes=sys.maxsize).column(0)
         indices = indices.cast(self.type.index_type)
-        dictionary = self._values.from_plain(values)
+        dictionary = self._values.from_plain(self._decoded(entries))
         return pa.DictionaryArray.from_buffers(self.type, len(array), indices.buffers(), dictionary)
 
     def _entries(self, used: pa.Array) -> pa.Array:
@@ -124,8 +126,8 @@ class OrderedDictionaryConverter(DictionaryConverter):
         with self._lock:
             if self._restored is None or self._restored[0].rows is not self.order:
                 self._restored = None
-                values = RowDecoder(self._schema).decode(order := self.order, max_bytes=sys.maxsize)
-                self._restored = RowIndex(order), self._values.from_plain(values.column(0))
+                values = self._decoded(order := self.order)
+                self._restored = RowIndex(order), self._values.from_plain(values)
             index, dictionary = self._restored
         valid = is_valid(array)  # Polars checks the indices under nulls too.
         places = pa.array(index.find(self._rows(array)) * valid, mask=~valid)
@@ -166,7 +168,7 @@ class OrderedDictionaryConverter(DictionaryConverter):
         order = self.order
         unranked = _without(used, order)
         if len(unranked) > 1 and not pa.types.is_nested(self.plain_type):
-            values = RowDecoder(self._schema).decode(unranked, max_bytes=sys.maxsize).column(0)
+            values = self._decoded(unranked)
             try:
                 unranked = unranked.take(pc.array_sort_indices(values))
             except pa.ArrowNotImplementedError:

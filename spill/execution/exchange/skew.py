@@ -34,10 +34,8 @@ def parcels_of(task: int, rows: Sequence[Int64s], divisible: Collection[int]) ->
     loads[is_hot] = 0
     for partition in np.flatnonzero(is_hot).tolist():
         side = int(larger[partition])
-        sizes, entry_costs = (
-            rows[side][:, partition],
-            np.full_like(loads, totals[1 - side, partition]),
-        )
+        sizes = rows[side][:, partition]
+        entry_costs = np.full_like(loads, totals[1 - side, partition])
         own = []
         for sender in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)].tolist():
             taker = int((loads + entry_costs).argmin())

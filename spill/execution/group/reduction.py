@@ -114,9 +114,9 @@ class Reducer:
     def reduce(self, batches: list[Hashed], target_bytes: int) -> Iterator[pa.RecordBatch]:
         if not batches:
             return iter(())
-        tree = KeyTable(batches)
+        table = KeyTable(batches)
         return self._reduced(
-            [each.batch for each in batches], tree.numbers, len(tree), target_bytes
+            [each.batch for each in batches], table.numbers, len(table), target_bytes
         )
 
     def of_one_key(self, states: Iterable[pa.RecordBatch]) -> pa.RecordBatch:

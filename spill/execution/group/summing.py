@@ -69,10 +69,8 @@ class ExactSum(Accumulator):
     def initial(self, inputs: pa.RecordBatch) -> list[pa.Array]:
         if pa.types.is_boolean(inputs.column(0).type):
             inputs = inputs.rename_columns([self._name]).cast(self._input_tree.schema)
-        bound, words = (
-            self._input_tree.bind(inputs),
-            np.empty((len(inputs), self._words), np.int64),
-        )
+        bound = self._input_tree.bind(inputs)
+        words = np.empty((len(inputs), self._words), np.int64)
         _widen(bound.nodes[1], self._words, words)
         buffers = [validity_of(inputs.column(0)), pa.py_buffer(words)]
         return [assemble(self.tree.types[1], len(inputs), buffers)]

@@ -112,10 +112,8 @@ class AsofJoin(Operator):
             ),
         )
         order = [(column, is_forward and column == self._time) for column in shared]
-        left_columns, right_columns = (
-            [*range(len(shared), split), self._tag],
-            range(split, len(both)),
-        )
+        left_columns = [*range(len(shared), split), self._tag]
+        right_columns = range(split, len(both))
         ordered = Sort(_BothSides(sides, ()), order, name="as-of join")
         super().__init__(schema_at(both, [*left_columns, *right_columns]), ordered)
         self._tree, self._finder = TypeTree(both), RunFinder(both, range(self._time))

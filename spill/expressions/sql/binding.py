@@ -24,6 +24,7 @@ from spill.expressions.tree import (
     negation,
 )
 from spill.text import no_such_column, shortened
+from spill_rowformat.parts import is_list
 
 _NULL = Literal(NULL, pa.scalar(None))
 
@@ -173,7 +174,7 @@ def _call(name: str, operands: list[Expression]) -> Expression:
         case "array_extract" | "struct_extract", [holder, Literal() as key] if key.type == TEXT:
             return _field(holder, key.value.as_py())
         case "contains" | "list_contains" | "array_contains" | "list_has", [holder, wanted] if (
-            types.is_list(holder.type)
+            is_list(holder.type)
         ):
             return _contains(holder, wanted)
     return functions.call(name, operands)

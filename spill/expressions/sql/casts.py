@@ -18,7 +18,6 @@ from spill.expressions.sql.types import (
     TIME,
     UnfitError,
     is_instant,
-    is_list,
     is_number,
     is_span,
     name_of,
@@ -27,6 +26,7 @@ from spill.expressions.sql.types import (
 )
 from spill.expressions.tree import BOOLEAN, Call, Expression, Literal, Scope, conformed
 from spill.text import shortened
+from spill_rowformat.parts import is_list
 
 # It gives null for a value that it cannot convert.
 _Conversion: TypeAlias = Callable[[pa.Array, pa.DataType], pa.Array]

@@ -23,7 +23,6 @@ from spill.expressions.sql.types import (
     decimal_type,
     is_instant,
     is_integer,
-    is_list,
     is_number,
     is_text_literal,
     name_of,
@@ -31,6 +30,7 @@ from spill.expressions.sql.types import (
     whole_digits,
 )
 from spill.expressions.tree import BOOLEAN, Call, Expression, Literal
+from spill_rowformat.parts import is_list
 
 # A type to cast to; a test of the type, which is kept; or `str` or `int`, for a literal's value.
 _Parameter: TypeAlias = pa.DataType | Callable[[pa.DataType], bool] | type

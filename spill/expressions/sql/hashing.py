@@ -5,9 +5,10 @@ import pyarrow.compute as pc
 
 from spill.expressions.exact import NANOSECONDS
 from spill.expressions.sql import lists
-from spill.expressions.sql.types import BIGINT, DATE, DOUBLE, is_list, sql_type
+from spill.expressions.sql.types import BIGINT, DATE, DOUBLE, sql_type
 from spill_rowformat.hashes import hashes_of
 from spill_rowformat.keys import KeyEncoder
+from spill_rowformat.parts import is_list
 
 _ANY_DECIMAL = pa.decimal256(76, 38)
 

@@ -130,10 +130,10 @@ def matches_fully(text: pa.Array, pattern: str, options: str = "") -> pa.Array:
 def replace_matches(text: pa.Array, pattern: str, new: str, options: str = "") -> pa.Array:
     if "g" in options:
         return pc.replace_substring_regex(text, _flagged(pattern, options), new)
-    # With a count, pyarrow matches again inside the match, where `\b` and `$` mean other things.
     if {"8", "9"} & set(re.findall(r"\\(\d|\\)", new)):
         raise UnfitError("without the option g, a group is from 0 to 7")
     new = re.sub(r"\\(\d|\\)", lambda m: m[0] if m[1] == "\\" else f"\\{int(m[1]) + 2}", new)
+    # With a count, pyarrow matches again inside the match, where `\b` and `$` mean other things.
     whole = rf"\A((?s:.*?))({_flagged(pattern, options)})"
     return pc.replace_substring_regex(text, whole, rf"\1{new}")
 

@@ -101,10 +101,6 @@ def is_span(data_type: pa.DataType) -> bool:
     return bool(pa.types.is_duration(data_type) or data_type == INTERVAL)
 
 
-def is_list(data_type: pa.DataType) -> bool:
-    return hasattr(data_type, "value_field") and not pa.types.is_map(data_type)
-
-
 def range_of(data_type: pa.DataType) -> tuple[Decimal, Decimal]:
     """Of an exact type."""
     if data_type == HUGEINT:

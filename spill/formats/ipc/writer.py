@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from spill.errors import check_choice
 from spill.flatbuffers import Table
-from spill.formats.ipc.layout import BLOCK, FOOTER_BATCHES, FOOTER_DICTIONARIES, Outline
+from spill.formats.ipc.layout import BLOCK, FILE_MAGIC, FOOTER_BATCHES, FOOTER_DICTIONARIES, Outline
 from spill.formats.writing import Encoder, FileOptions, FileWriter, Piece, Writes
 from spill.io.staging import OutputFile
 from spill.runtime.tail import Tail
@@ -136,7 +136,7 @@ class _MessageWriter:
 
     def _finish_footer(self) -> None:
         self._begin_list(FOOTER_BATCHES, self._count)
-        trailer = struct.pack("<i6s", len(self._footer) + BLOCK.size * self._count, b"ARROW1")
+        trailer = struct.pack("<i6s", len(self._footer) + BLOCK.size * self._count, FILE_MAGIC)
         for part in itertools.chain([self._footer], self._blocks.drained(), [trailer]):
             self._file.append([part])
 

@@ -225,10 +225,8 @@ def _fill_slots(
         if out.offsets != 0:
             near = inside & bytes_below(repetitions + done, depth.repetition + 2)
             in_list = ~bytes_below(defined, depth.valid + 1)
-            items, go_on = (
-                near & in_list,
-                near & ~bytes_below(repetitions + done, depth.repetition + 1),
-            )
+            items = near & in_list
+            go_on = near & ~bytes_below(repetitions + done, depth.repetition + 1)
             if go_on & ~(in_list & (in_list << 1 | out.is_in_list)) != 0:
                 out.filled = out.length + 1
                 return

@@ -1,6 +1,5 @@
 """The bounds of a Parquet column, from the statistics of its row groups or of its pages."""
 
-import json
 from collections.abc import Sequence
 from typing import Literal
 
@@ -13,7 +12,7 @@ from spill.expressions.pruning import Bounds
 from spill.formats.parquet.annotations import has_order
 from spill.formats.parquet.metadata import Footer
 from spill.formats.parquet.page_index import ColumnIndex
-from spill.formats.parquet.stored_types import UNITS
+from spill.formats.parquet.stored_types import unit_of
 from spill.formats.parquet.thrift_fields import MISSING
 from spill_kernels import Int64s
 
@@ -58,7 +57,7 @@ def _bounds(
     try:
         least, greatest = (_values(each, column, data_type) for each in ends)
         are_crossed = pc.any(pc.greater(least, greatest)).as_py()
-    except (pa.ArrowException, ValueError, OverflowError, KeyError):
+    except (pa.ArrowException, ValueError, OverflowError):
         are_crossed = True
     if are_crossed:
         least = greatest = pa.nulls(len(rows), data_type)
@@ -90,8 +89,7 @@ def _values(raw: list[bytes | None], column: pq.ColumnSchema, data_type: pa.Data
     if types.is_floating(number):  # Old writers let NaN be a bound.
         values = pc.if_else(pc.is_nan(values), None, values)
     elif types.is_timestamp(data_type):
-        unit = UNITS[json.loads(column.logical_type.to_json())["timeUnit"]]
-        values = values.view(pa.timestamp(unit, data_type.tz))
+        values = values.view(pa.timestamp(unit_of(column), data_type.tz))
     elif types.is_date(data_type):
         values = values.view(pa.date32())
     elif types.is_unsigned_integer(data_type):

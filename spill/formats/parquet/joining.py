@@ -45,6 +45,11 @@ class RowGroup(NamedTuple):
     writes: Iterable[list[bytes | pa.Buffer]]
     """The pages of them all."""
 
+    @property
+    def nbytes(self) -> int:
+        """With its own fields in the footer."""
+        return sum(chunk.nbytes for chunk in self.chunks) + 64
+
 
 class Column(NamedTuple):
     schema: pq.ColumnSchema
@@ -221,7 +226,7 @@ class GroupJoiner:
         by_column = (list(self._shelved(tickets)) for tickets in self._sections)
         chunks = list(map(self._chunk, self._columns, by_column, self._dictionaries))
         group = RowGroup(chunks, self._writes(chunks))
-        yield Piece(self._rows, sum(chunk.nbytes for chunk in chunks) + 64, group, partition)
+        yield Piece(self._rows, group.nbytes, group, partition)
         self._shelf.close()
         self._start()
 

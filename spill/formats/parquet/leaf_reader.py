@@ -149,10 +149,8 @@ class LeafReader:
         else:
             strings = self._values()
             assert isinstance(strings, Strings)
-            starts, stops = (
-                strings.offsets[values[::2]] + strings.gap,
-                strings.offsets[values[1::2]],
-            )
+            starts = strings.offsets[values[::2]] + strings.gap
+            stops = strings.offsets[values[1::2]]
         return page.body.offset + starts, (stops - starts) * is_whole
 
     @property

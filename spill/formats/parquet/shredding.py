@@ -142,7 +142,7 @@ def _shred(
     repetition: int,
     defined: int,
     out: Shreds,
-) -> int:
+) -> None:
     """`defined` is the definition level of a null at this node."""
     distance = _towards(node, nodes_to_leaf) if nodes_to_leaf > 0 else 0
     child, valid = step(node, distance), defined + node.nullable
@@ -170,7 +170,6 @@ def _shred(
                     )
                     store8(list_start, repetition)
         start = end
-    return 0
 
 
 @kernel

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from spill_rowformat.type_tree import Kind, kind_and_width
 
 VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12}
-UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
+_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 _INT96 = np.dtype([("nanoseconds", "<u8"), ("julian_day", "<u4")])
 _EPOCH_JULIAN_DAY, _DAY_NANOSECONDS = 2_440_588, 86_400 * 10**9
 
@@ -50,7 +50,7 @@ def stored_type_of(column: pq.ColumnSchema, plain: pa.DataType) -> StoredType | 
 
 
 def unit_of(column: pq.ColumnSchema) -> str | None:
-    return UNITS.get(json.loads(column.logical_type.to_json()).get("timeUnit"))
+    return _UNITS.get(json.loads(column.logical_type.to_json()).get("timeUnit"))
 
 
 def _has_same_unit(column: pq.ColumnSchema, plain: pa.DataType) -> bool:

@@ -155,7 +155,7 @@ class ParquetEncoder(Encoder):
         ]
         rows = sum(batch.num_rows for batch in batches)
         group = RowGroup(chunks, [[page for chunk in chunks for page in chunk.pages]])
-        return Piece(rows, sum(chunk.nbytes for chunk in chunks) + 64, group)
+        return Piece(rows, group.nbytes, group)
 
     def _page_rows(self, batches: list[pa.RecordBatch]) -> int:
         """pyarrow holds a page's levels, and ends it by its values, of which nulls have none."""

@@ -57,10 +57,8 @@ class SpillTableFile(DataFile):
         return _SpillCursor(self, groups.start, columns, context)
 
     def addressed_bytes(self, group: int, column: Wanted) -> int:
-        entry, layout = (
-            self.container.entries(group)[column.position],
-            self.layouts[column.position],
-        )
+        entry = self.container.entries(group)[column.position]
+        layout = self.layouts[column.position]
         is_as_stored = column.is_lazy or column.position not in self.lazy_columns
         return entry.body_bytes * (is_as_stored and layout.has_offsets and layout.is_sparse(entry))
 
