@@ -1,6 +1,7 @@
 """Aggregates that choose one row of each group, or keep them all. None looks inside a lazy row."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -41,6 +42,17 @@ class First(_Choice):
 
 class Last(First):
     _replaces = True
+
+
+def with_choices_merged(accumulators: Sequence[Accumulator]) -> Iterator[Accumulator]:
+    """Neighbours that choose the same row do so once, however many columns they carry."""
+    for kind, alike in itertools.groupby(accumulators, type):
+        if not issubclass(kind, First):
+            yield from alike
+            continue
+        own = list(alike)
+        types = [result for each in own for result in each.result_types]
+        yield kind([column for each in own for column in each.inputs], types)
 
 
 class Least(_Choice):

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from spill.batches.sizing import held_bytes
 from spill.execution.buckets import BucketChunk, BucketStore, Stretches, spans_of
-from spill.execution.group.choosing import First
+from spill.execution.group.choosing import First, with_choices_merged
 from spill.execution.group.reduction import Accumulator, Reducer
 from spill.execution.hashing import Hashed
 from spill.execution.operator import Operator, Tasks
@@ -83,8 +83,8 @@ class HashAggregate(Operator):
         describe_key: Callable[[pa.RecordBatch], str],
         name: str = "group",
     ) -> None:
-        every = [First(keys, [source.schema.field(key).type for key in keys]), *aggregates]
-        self._reducer = Reducer(every, describe_key)
+        of_keys = First(keys, [source.schema.field(key).type for key in keys])
+        self._reducer = Reducer([of_keys, *with_choices_merged(aggregates)], describe_key)
         super().__init__(self._reducer.result_schema, source)
         self._name, self._trial = name, Trial()
 
