@@ -131,7 +131,7 @@ class Encoder:
         self.schema, self.group_rows = schema, options.group_rows
         # A sink sets these three.
         self.new_shelf: Callable[[], Shelf] = Shelf
-        self.make_room: Callable[[int, str], None] = lambda nbytes, purpose: None
+        self.make_room_for_row: Callable[[int, str, int], None] = lambda *_: None
         self.piece_bytes = 1 << 20
 
     def _check_storable(

@@ -20,7 +20,7 @@ from spill.runtime.policy import LIBRARY_BYTES, Policy, job_share, with_margin
 from spill.runtime.runs import RunFormat
 from spill.runtime.scheduler import Scheduler
 from spill.runtime.stats import ProgressReporter, Stats
-from spill.runtime.tasks import Task, abandon, drained, result_bytes
+from spill.runtime.tasks import Task, abandon, drained
 from spill_memory import (
     MemoryLimitError,
     MemoryManager,
@@ -85,7 +85,7 @@ class Job:
         )
         account.request("spilling", policy.spilling_bytes)
         self._tasks_memory = account.request("tasks", policy.least_task_bytes)
-        self._hardest_task = 0, "tasks"
+        self._expected_tasks, self._beside_bytes = [(0, "")] * 2, 0
         self._ledger = Ledger(account, self._tasks_memory, policy)
         report = options.progress and ProgressReporter(
             options.progress, self._counters, self.expected_rows
@@ -141,19 +141,20 @@ class Job:
 
     def expect_task(self, working_bytes: int, purpose: str) -> None:
         """Before `admit`, so that a limit that is too small for it is refused at once."""
-        self._hardest_task = max(self._hardest_task, (working_bytes, purpose))
+        self._expected_tasks.append((working_bytes, purpose))
 
     def foresee(self, nbytes: Callable[[], int]) -> None:
         """What will be needed beyond the minimums, as far as is known. Any advice covers it."""
         self._foreseen.append(nbytes)
 
     def admit(self) -> None:
-        nbytes, purpose = self._hardest_task
+        *_, (second_bytes, _), (nbytes, purpose) = sorted(self._expected_tasks)
         least_bytes = self.policy.least_task_bytes
         name = purpose if nbytes > least_bytes else "tasks"
         minimum_bytes = max(least_bytes, nbytes + least_bytes // 2)
         self._account.revise(self._tasks_memory, name, minimum_bytes)
-        self.foresee(lambda: self.policy.beside_hardest_bytes * (minimum_bytes > least_bytes))
+        if minimum_bytes > least_bytes:
+            self._beside_bytes = self.policy.beside_hardest_bytes(second_bytes)
         # Runs can be joined, but their indexes cannot be spilled, so something must be left over.
         leeway = self.reserve("indexes", self.policy.index_bytes)
         self._minimum_bytes = self._account.requested_bytes + self.policy.slack_bytes
@@ -193,7 +194,7 @@ class Job:
                     group, rows, most_bytes = [], 0, size()
                 count = len(result)  # type: ignore[arg-type]
                 purpose = "a row on its way" if count == 1 else "a batch on its way"
-                self._scheduler.hold(nbytes := result_bytes(result), purpose)
+                nbytes = self._scheduler.hold(result, purpose)
                 group.append(result)
                 sizes.append(nbytes)
                 rows += count
@@ -363,12 +364,16 @@ class Job:
             stores = sum(bool(store.minimum_bytes) for store in self._stores)
             unreserved_bytes = self.policy.slack_bytes + self.policy.index_bytes
             minimum_bytes = min(self._account.minimum_bytes + unreserved_bytes, minimum_bytes)
-        foreseen_bytes = minimum_bytes + sum(nbytes() for nbytes in self._foreseen)
+        foreseen_bytes = (
+            minimum_bytes + self._beside_bytes + sum(nbytes() for nbytes in self._foreseen)
+        )
         missing_bytes = max(
             self.policy.limit_that_adds(
                 error.missing_bytes, stores, self._ledger.sized_bytes_at_refusal
             ),
-            self.policy.limit_that_adds(foreseen_bytes - self.policy.share_bytes, stores),
+            self.policy.limit_that_adds(
+                foreseen_bytes - self.policy.share_bytes, stores, self._beside_bytes
+            ),
         )
         budget_bytes = max(self._budget_bytes, 0) + missing_bytes
         enough_bytes = max(

@@ -113,8 +113,6 @@ class Policy:
         self.slack_bytes = min(int(_SLACK_SHARE * share()), _MAX_SLACK_BYTES)
         self._task_batches = _LEAST_TASK_BATCHES + _LEAST_TASK_BATCHES_PER_HOLDER * holders
         self.least_task_bytes = self._task_batches * batch_bytes
-        self.beside_hardest_bytes = min(self._task_batches // 2, _FEEDING_BATCHES) * batch_bytes
-        """Beyond the minimum, what a task that feeds the hardest one may be holding."""
         self.least_store_bytes = _LEAST_STORE_BATCHES * batch_bytes
         self.spilling_bytes = _SPILLING_BATCHES * batch_bytes * bool(holders)
         self._scratch_bytes = self._column_bytes = 0
@@ -150,6 +148,12 @@ class Policy:
         """The most that a join keeps in memory while it probes."""
         others = _FAIR_STORE_SHARE * (self._holders > 1)
         return int((1 - _SLACK_SHARE - _BESIDE_A_TABLE_SHARE - others) * self._share())
+
+    def beside_hardest_bytes(self, next_hardest_bytes: int) -> int:
+        """Beyond the minimum, what a task that feeds the hardest one, or is fed by it, may hold."""
+        usual_bytes = min(self._task_batches // 2, _FEEDING_BATCHES) * self.batch_bytes
+        # With nothing to hold rows between them, a read and a write are under way at once.
+        return usual_bytes if self._holders else max(usual_bytes, next_hardest_bytes)
 
     def surely_fits_a_table(self, expected_bytes: int) -> bool:
         return _TABLE_GUESS_MARGIN * expected_bytes < self.table_bytes

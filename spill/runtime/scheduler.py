@@ -30,6 +30,9 @@ _PROGRESS_SECONDS = 0.1
 @dataclass(eq=False)
 class _Stream(Tab):
     attempts: collections.deque["_Attempt"] = field(default_factory=collections.deque)
+    delivered: object = None
+    """The result that the driver is working on."""
+    delivered_bytes: int = 0
     is_closed: bool = False
 
 
@@ -144,9 +147,18 @@ class Scheduler:
             self.release(own.room_bytes)
             own.room_bytes = kept_bytes
 
-    def hold(self, nbytes: int, purpose: str) -> None:
-        """On the driver: for what a task that is still to be drawn will have as `input_bytes`."""
-        self._insist(self._drivers_own, nbytes, purpose)
+    def hold(self, result: object, purpose: str) -> int:
+        """On the driver: for a task that is still to be drawn. Returns its `input_bytes`."""
+        nbytes = unpaid_bytes = result_bytes(result)
+        with self._changed:  # One that comes straight from a task has been charged for.
+            for stream in (each for each in self._streams if each.delivered is result):
+                paid_bytes = min(stream.delivered_bytes, unpaid_bytes)
+                stream.delivered_bytes -= paid_bytes
+                stream.used_bytes -= paid_bytes
+                self._drivers_own.charged_bytes += paid_bytes
+                unpaid_bytes -= paid_bytes
+        self._insist(self._drivers_own, unpaid_bytes, purpose)
+        return nbytes
 
     def release(self, nbytes: int) -> None:
         """What was held for no task after all."""
@@ -231,18 +243,19 @@ class Scheduler:
                 if self._thread_count > 1 and not (has_more and self._should_draw(stream)):
                     self._changed.wait(_PROGRESS_SECONDS)
                 return
-            result, nbytes = first.ready.popleft()
+            result, stream.delivered_bytes = first.ready.popleft()
             is_latest = not first.ready
         try:
             if isinstance(result, Parked):
                 self._insist(fetching := _Attempt(Task(()), stream), result.nbytes, "a result")
-                nbytes += fetching.charged_bytes
+                stream.delivered_bytes += fetching.charged_bytes
                 result = result.fetch()
+            stream.delivered = result
             yield result
         finally:
-            del result
+            result = stream.delivered = None
             with self._changed:
-                self._ledger.release(stream, nbytes)
+                self._ledger.release(stream, stream.delivered_bytes)
                 first.is_set_aside &= not (is_latest and not first.ready)
                 self._tidy(first)
                 self._work_changed.notify()
@@ -388,11 +401,15 @@ class Scheduler:
     def _borrowable_bytes(self) -> int:
         """Tasks that all wait for memory hold what a single thread would have had free.
 
-        They use little of it meanwhile, so the slack can stand in for it.
+        They use little of it meanwhile, so the slack can stand in for it. It also stands in for
+        the longer index of the shorter runs that several threads write.
         """
         with self._changed:
             waiting_bytes = sum(a.charged_bytes for a in self._attempts() if a.lacks_memory)
-        return min(waiting_bytes, self._ledger.policy.slack_bytes)
+        policy = self._ledger.policy
+        return min(
+            waiting_bytes + policy.index_bytes * (self._thread_count > 1), policy.slack_bytes
+        )
 
     def persist(self, request: Callable[[], None]) -> None:
         """Ask for memory until it is granted, or no other task could free any by going on."""

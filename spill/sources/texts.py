@@ -141,7 +141,7 @@ class TextReading:
         options, job, counted_bytes = self._source.options, self._context.job, 0
 
         def make_room(nbytes: int) -> None:
-            job.make_room(3 * nbytes, f"a long line of {str(file.origin)!r}")
+            job.make_room_for_row(nbytes, f"a long line of {str(file.origin)!r}", 6 * nbytes)
 
         last = None
         with reading(file.origin), open_text(file.origin, options.encoding) as text:

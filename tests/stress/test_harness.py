@@ -56,11 +56,28 @@ def test_seeded_cases(seed):
         pytest.param(3116107, id="a large row from a stream, and an ordered dictionary"),
         pytest.param(3116081, id="a long line that two threads pass on in less"),
         pytest.param(3116129, id="a large row that is read straight into a store"),
+        pytest.param(3200175, id="a long line that is refused before its end"),
+        pytest.param(3200644, id="a long line after a refusal at the start"),
+        pytest.param(3200444, id="many columns that are read and written at once"),
     ],
 )
 def test_advice_is_enough_and_not_far_more(seed):
     verdict = run_seed(seed)
     assert (verdict.problems, verdict.counts["refusals for memory"] > 0) == ([], True)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(3204321, id="more runs to join"),
+        pytest.param(3205530, id="a large row that passes through the driver"),
+        pytest.param(3206925, id="a long list beside a longer index"),
+    ],
+)
+@pytest.mark.slow
+def test_threads_fit_where_one_does(seed):
+    verdict = run_seed(seed)
+    assert (verdict.problems, verdict.counts["runs"] > 0) == ([], True)
 
 
 def test_many_threads_keep_the_limit_with_arrows_own_allocator(tmp_path):

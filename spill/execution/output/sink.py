@@ -59,7 +59,7 @@ class Sink:
         self._footer = job.reserve("footer", job.batch_bytes // 2)
         self._group = job.reserve("row group", job.batch_bytes * bool(output.group_rows))
         output.new_shelf = functools.partial(Shelf, job.scratch_file, job.batch_bytes // 4)
-        output.make_room, output.piece_bytes = job.make_room, self._most_bytes
+        output.make_room_for_row, output.piece_bytes = self._make_room_for_row, self._most_bytes
         self._dictionaries = OrderedDictionaries(job, output, dictionary_bytes)
         job.policy.expect_output(self._scratch_bytes, column_bytes, self._dictionaries.wanted_bytes)
         # Decoded bytes for each byte that arrives, as last seen.
@@ -88,6 +88,11 @@ class Sink:
     def hold_metadata(self, nbytes: int) -> None:
         """A file's footer grows with its pieces."""
         self._hold(self._footer, "the output's footer", nbytes)
+
+    def _make_room_for_row(self, row_bytes: int, purpose: str, making_bytes: int) -> None:
+        """No step comes after the encoder, so no room is foreseen for one."""
+        self._job.expect_row(row_bytes)
+        self._job.make_room(making_bytes, purpose)
 
     def _hold_group(self, nbytes: int) -> None:
         self._hold(self._group, "a row group", self._job.policy.counted_group_bytes(nbytes))

@@ -94,7 +94,7 @@ def cut_records(
     most_rows: int,
     make_room: Callable[[int], None] = lambda record_bytes: None,
 ) -> Iterator[Records]:
-    """`make_room` is called before a record that is longer than a chunk is read."""
+    """`make_room` is told how long a record is so far, before as much again is read."""
     sought = np.repeat(np.array([_NEWLINE, _RETURN, marks.quote or _NEWLINE], np.uint8), _LANES)
     rest = np.frombuffer(
         stream.read(len(_BYTE_ORDER_MARK)).removeprefix(_BYTE_ORDER_MARK), np.uint8
@@ -104,7 +104,7 @@ def cut_records(
         if len(rest) > MAX_RECORD_BYTES:
             raise _too_long(line, marks)
         if len(rest) >= chunk_bytes:
-            make_room(2 * len(rest))
+            make_room(len(rest))
         wanted = min(max(chunk_bytes - len(rest), len(rest)), MAX_RECORD_BYTES + 1 - len(rest))
         rest, is_last = _extended(rest, stream.read(wanted), wanted)
         while len(rest):

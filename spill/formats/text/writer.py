@@ -62,7 +62,7 @@ class _TextEncoder(Encoder):
                 yield from self._pieces(batch.slice(start, step))
             return
         if nbytes > self.piece_bytes:
-            self.make_room(_TEXT_COPIES * nbytes, "writing a row as text")
+            self.make_room_for_row(nbytes, "writing a row as text", _TEXT_COPIES * nbytes)
         lines = self._lines(self.schema.from_plain(batch))
         contents = self._compressed(lines.buffers()[2].slice(*offsets_of(lines)[1:]))
         del lines
