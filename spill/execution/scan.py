@@ -55,7 +55,9 @@ class Scan(Operator):
     def _prepare_reads(self, job: Job, context: Context) -> None:
         hardest = self.source.hardest_read(self.request, context)
         reads = self.source.reads(self.request, context)
-        self._reads = itertools.chain(first := list(itertools.islice(reads, 1)), reads)
+        first = list(itertools.islice(reads, 1))
+        # A read that is cancelled closes its files once nothing refers to it.
+        self._reads = itertools.chain(drained(first), reads)
         for read in filter(None, [*first, hardest]):
             job.expect_task(read.working_bytes, read.purpose)
         # If there are too few reads to go round, other threads can still take the steps after.

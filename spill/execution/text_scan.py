@@ -11,6 +11,7 @@ from spill.execution.scan import Scan
 from spill.formats.reading import Context
 from spill.formats.text.records import Records
 from spill.runtime.job import Job
+from spill.runtime.tasks import drained
 from spill.sources.request import Request
 from spill.sources.texts import TextReading, TextSource
 
@@ -31,7 +32,7 @@ class TextScan(Scan):
     def tasks(self) -> Tasks:
         job = self.job
         if self.source.is_parallel:
-            chunks: Iterable[Records] = job.run(self._cuts, feeds_tasks=True)
+            chunks: Iterable[Records] = job.run(drained(self._cuts), feeds_tasks=True)
         else:
             chunks = job.on_the_driver(self._from_the_pipe())
         for task in job.as_tasks(chunks, job.policy.handful_bytes):

@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import pytest
 
 import spill
 from examples.top_k import TopK
+from support.files import open_files
 from support.plans import collect, force_spills, workload
 from support.random_data import random_batch, random_schema
 from support.values import assert_same
@@ -114,7 +114,7 @@ def test_a_join_that_is_emitting_gives_its_memory_to_a_newcomer(manager):
 @pytest.mark.heavy
 def test_jobs_whose_readers_are_dropped_leave_nothing(manager):
     def resources():
-        return threading.active_count(), len(os.listdir("/proc/self/fd"))
+        return threading.active_count(), open_files()
 
     memory = manager("8MB")
     before = resources()

@@ -1,6 +1,6 @@
 """The reader by itself, with no filter after it. The first sixteen follow the proposal's cases."""
 
-import os
+import gc
 import random
 
 import numpy as np
@@ -10,7 +10,7 @@ import pytest
 
 import spill
 from spill.formats.ipc import reader as ipc
-from support.files import write_file
+from support.files import open_files, write_file
 from support.plans import workload
 from support.random_data import random_batch, random_schema
 from support.values import assert_same, rows_of
@@ -218,15 +218,17 @@ def test_bad_arguments(open_reader):
         reader.next_batch()
 
 
-def test_reading_ahead_stays_in_the_budget_and_closing_frees_it(suffix, tmp_path, manager):
+def test_reading_ahead_stays_in_the_budget_and_closing_frees_it(suffix, tmp_path, manager, request):
+    gc.disable()  # A collection would close what the reader had left open.
+    request.addfinalizer(gc.enable)
     path = write_file(tmp_path / f"wide{suffix}", table := workload("embeddings", 60), 1000)
-    descriptors, memory = len(os.listdir("/proc/self/fd")), manager("30MB")
+    descriptors, memory = open_files(), manager("30MB")
     with spill.open_reader(path, memory=memory, threads=4) as reader:
         reader.set_read_schema(predicate=pc.field("score") < 0.9)
         batch = reader.next_batch()
         assert 0 < memory.report().reserved_bytes <= 30e6
     assert reader.metrics.payload_rows < len(table) * 0.6
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert open_files() == descriptors
     assert pa.table(batch).equals(table.filter(pc.field("score") < 0.9)[: len(batch)])
 
 

@@ -1,4 +1,3 @@
-import os
 import pickle
 import threading
 
@@ -10,7 +9,7 @@ import pytest
 import spill
 from spill.execution.packing import Unpack
 from spill.formats.reading import Meter
-from support.files import each_format, write_file
+from support.files import each_format, open_files, write_file
 from support.plans import collect, workload
 
 TABLE = workload("nested", 4)
@@ -82,12 +81,12 @@ def test_mistakes_are_refused_at_once():
 
 def test_closing_a_reader_frees_everything_at_once(manager, tmp_path):
     plan = spill.scan(write_file(tmp_path / "t.parquet", workload("embeddings", 30), 500))
-    memory, before = manager("12MB"), (threading.active_count(), len(os.listdir("/dev/fd")))
+    memory, before = manager("12MB"), (threading.active_count(), open_files())
     with plan.shuffle(seed=1).to_reader(memory=memory) as reader:
         batch = reader.read_next_batch()
         assert memory.report().disk_bytes > 0
     assert (memory.report().reserved_bytes, memory.report().disk_bytes) == (0, 0)
-    assert (threading.active_count(), len(os.listdir("/dev/fd"))) == before
+    assert (threading.active_count(), open_files()) == before
     batch.validate(full=True)
     with pytest.raises(ValueError, match="closed"):
         reader.read_all()

@@ -1,5 +1,7 @@
 """Tables as input files of each format, in groups of a chosen number of rows."""
 
+import os
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -46,3 +48,9 @@ def _write_spill(path, table, rows, compression):
             writer.add(piece)
     writer.finish()
     file.publish(overwrite=True)
+
+
+def open_files():
+    """Not pipes or sockets, since pyarrow opens a pipe on first use, and keeps it."""
+    links = (os.path.realpath(f"/dev/fd/{name}") for name in os.listdir("/dev/fd"))
+    return sorted(link for link in links if not link.startswith("/proc/"))
