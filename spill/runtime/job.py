@@ -371,9 +371,7 @@ class Job:
             self.policy.limit_that_adds(
                 error.missing_bytes, stores, self._ledger.sized_bytes_at_refusal
             ),
-            self.policy.limit_that_adds(
-                foreseen_bytes - self.policy.share_bytes, stores, self._beside_bytes
-            ),
+            self.policy.limit_that_adds(foreseen_bytes - self.policy.share_bytes, stores),
         )
         budget_bytes = max(self._budget_bytes, 0) + missing_bytes
         enough_bytes = max(

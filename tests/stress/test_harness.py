@@ -58,7 +58,7 @@ def test_seeded_cases(seed):
         pytest.param(3116129, id="a large row that is read straight into a store"),
         pytest.param(3200175, id="a long line that is refused before its end"),
         pytest.param(3200644, id="a long line after a refusal at the start"),
-        pytest.param(3200444, id="many columns that are read and written at once"),
+        pytest.param(3300093, id="an ordered dictionary that is read and written at once"),
     ],
 )
 def test_advice_is_enough_and_not_far_more(seed):
