@@ -90,9 +90,7 @@ class Job:
         report = options.progress and ProgressReporter(
             options.progress, self._counters, self.expected_rows
         )
-        self._scheduler = Scheduler(
-            self.threads, self._ledger, account.create_file, self.check, report
-        )
+        self._scheduler = Scheduler(self._ledger, account.create_file, self.check, report)
         self.close_at_end = self._cleanup.enter_context(contextlib.ExitStack()).callback
         """Takes what to call once no task is running any more, however the job ends."""
         self._cleanup.callback(self._scheduler.close)
@@ -266,7 +264,7 @@ class Job:
     def grow(self, reservation: Reservation, nbytes: int, purpose: str) -> None:
         """For what cannot be spilled. Tasks that only add speed make way for it."""
         if not reservation.try_grow(nbytes):
-            self._scheduler.persist(lambda: self._ledger.insist(nbytes, purpose, reservation))
+            self._scheduler.insist(nbytes, purpose, reservation)
 
     def grow_index(self, store: Reservation, nbytes: int, purpose: str) -> None:
         try:

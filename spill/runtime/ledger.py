@@ -1,5 +1,6 @@
 """What a job's tasks hold, and whether they may have more."""
 
+import threading
 from dataclasses import dataclass
 
 from spill.runtime.policy import Policy
@@ -27,6 +28,7 @@ class Ledger:
 
     def __init__(self, account: Account, memory: Reservation, policy: Policy) -> None:
         self._account, self._memory, self.policy = account, memory, policy
+        self._borrowed_bytes, self._lending = 0, threading.RLock()
         self.tabs: list[Tab] = []
         self.largest_room_bytes = 0
         """Where one task has needed more than it said, the next may too."""
@@ -74,17 +76,37 @@ class Ledger:
     def try_take(self, nbytes: int) -> bool:
         return self._account.try_grow(self._memory, nbytes)
 
-    def insist(self, nbytes: int, purpose: str, reservation: Reservation | None = None) -> None:
-        """For what the job cannot do without, by default for a task. Stores spill for it."""
+    def insist(
+        self, nbytes: int, purpose: str, reservation: Reservation | None, loan_bytes: int = 0
+    ) -> None:
+        """For what the job cannot do without, by default for a task. Stores spill for it.
+
+        Failing that, up to `loan_bytes` of what tasks hold go uncounted, until they free as much.
+        """
         try:
             self._account.grow(reservation or self._memory, nbytes, purpose)
-        except MemoryLimitError:
-            self.sized_bytes_at_refusal = max(self._memory.held_bytes - self.largest_room_bytes, 0)
-            raise
+            return
+        except MemoryLimitError as error:
+            if not 0 < (missing_bytes := error.missing_bytes) <= loan_bytes - self._borrowed_bytes:
+                held_bytes = self._memory.held_bytes
+                self.sized_bytes_at_refusal = max(held_bytes - self.largest_room_bytes, 0)
+                raise
+        if reservation is None:
+            self.insist(max(nbytes - missing_bytes, 0), purpose, None)
+            with self._lending:
+                self._borrowed_bytes += min(missing_bytes, nbytes)
+        else:
+            with self._lending:
+                self._memory.shrink(lent_bytes := min(missing_bytes, self._memory.held_bytes))
+                self._borrowed_bytes += lent_bytes
+            self.insist(nbytes, purpose, reservation)
 
     def release(self, tab: Tab, nbytes: int) -> None:
         tab.used_bytes -= nbytes
-        self._memory.shrink(nbytes)
+        with self._lending:
+            repaid_bytes = min(nbytes, self._borrowed_bytes)
+            self._borrowed_bytes -= repaid_bytes
+            self._memory.shrink(nbytes - repaid_bytes)
 
     def claim_fair_share(self) -> None:
         """Or a store that filled the budget first would keep the job on one thread."""

@@ -17,6 +17,8 @@ _SLACK_SHARE, _MAX_SLACK_BYTES = 0.1, 256_000_000
 # Arrow's own allocators keep this much for each thread that computes on more than small batches,
 # and only that thread can give it back. All but the first two must fit in the slack's share.
 _ARENA_BYTES, _SMALL_BATCH_BYTES, _UNCOUNTED_ARENAS = 5_000_000, 64_000, 2
+# The slack of a tiny budget may be less than a row, so this much may go on `LIBRARY_BYTES`.
+_LEAST_LOAN_BYTES = 500_000
 # A job that arrives while others hold most of a budget waits for this much, rather than crawling.
 _LEAST_JOB_SHARE = 1 / 3
 
@@ -32,8 +34,8 @@ _LEAST_STORE_BATCHES = 4
 # A store writes a batch of slabs at a time, from picks that it has sorted, and may compress them.
 _SPILLING_BATCHES = 3
 
-# While stores fill, what tasks take makes runs shorter. A second thread is worth a little more.
-_FILLING_SHARE, _TWO_TASKS_SHARE = 0.4, 0.55
+# While stores fill, what tasks take makes runs shorter. A second thread is worth much shorter ones.
+_FILLING_SHARE, _TWO_TASKS_SHARE = 0.4, 0.75
 # Up to these, tasks and a store may each have others spill, so that nobody is starved.
 _FAIR_TASK_SHARE, _FAIR_STORE_SHARE = 1 / 4, 1 / 8
 # A join's table in memory must leave this much to tasks, and a fair share to the next store.
@@ -70,6 +72,8 @@ _PAGES_SHARES, _USEFUL_PAGES_BYTES = (0.28, 0.45), 24_000_000
 # A column above either is left in its file if it can be: memory has first to be faulted in.
 _LEFT_SHARE, _ALWAYS_LEFT_BYTES = 1 / 3, 256_000_000
 
+# Of what is added to a limit, tasks that are sized to it take at most this much.
+_GROWING_TASKS_SHARE = 0.55
 # A later step may need a little more for the same rows, and a process's size varies.
 _ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.15, 500_000
 
@@ -154,6 +158,16 @@ class Policy:
         usual_bytes = min(self._task_batches // 2, _FEEDING_BATCHES) * self.batch_bytes
         # With nothing to hold rows between them, a read and a write are under way at once.
         return usual_bytes if self._holders else max(usual_bytes, next_hardest_bytes)
+
+    def loan_bytes(self, waiting_bytes: int) -> int:
+        """What may be borrowed from the slack, so that threads do not cause a refusal.
+
+        One thread would not hold the `waiting_bytes` of other tasks that are short of memory, and
+        use little of it meanwhile; nor the rows of the next task, nor the index of shorter runs.
+        """
+        if self.threads == 1:
+            return 0
+        return max(min(waiting_bytes + self.handful_bytes(), self.slack_bytes), _LEAST_LOAN_BYTES)
 
     def surely_fits_a_table(self, expected_bytes: int) -> bool:
         return _TABLE_GUESS_MARGIN * expected_bytes < self.table_bytes
@@ -257,7 +271,7 @@ class Policy:
         Minimums grow with it, and so do the `tasks_bytes` of tasks that were sized to this one.
         """
         store_batches = _LEAST_STORE_BATCHES * stores + _SPILLING_BATCHES
-        tasks_share = min(tasks_bytes / max(self._share(), 1), _TWO_TASKS_SHARE)
+        tasks_share = min(tasks_bytes / max(self._share(), 1), _GROWING_TASKS_SHARE)
         added_bytes = 0
         for _ in range(16):
             batch_bytes = self._batch_bytes_of(self._share() + added_bytes)

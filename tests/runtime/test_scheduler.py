@@ -109,6 +109,22 @@ def test_tasks_that_ran_ahead_make_way_for_one_that_needs_more(job_on):
         assert job.stats().spilled_bytes > 0
 
 
+def test_tasks_that_wait_for_each_others_memory_borrow_it_and_pay_it_back(job_on):
+    have_started = threading.Barrier(2, timeout=10)
+
+    def results(task):
+        have_started.wait()
+        job.make_room(82 * MB, "a large row")
+        yield batch(task)
+
+    with job_on(2) as job:
+        free_bytes = job._account.free_bytes
+        assert numbers(job.run(Task(results(task), 7 * MB) for task in range(2))) == [0, 1]
+        assert job._account.free_bytes == free_bytes
+        with pytest.raises(spill.MemoryLimitError, match="a larger row"):
+            job.drain([Task((), 99 * MB, purpose="a larger row")])
+
+
 def test_closing_the_manager_fails_the_job_and_no_thread(manager):
     memory, may_end = manager("100MB"), threading.Event()
 
