@@ -98,7 +98,7 @@ class _Compilers:
     def _report(self) -> None:
         self._answered += 1
         if time.monotonic() > self._reported + _PROGRESS_SECONDS:
-            logger.warning("Compiling kernels: %d%%", 100 * self._answered // self._requests)
+            logger.warning("Compiling kernels: step %d of %d", self._answered, self._requests)
             self._reported = time.monotonic()
 
 

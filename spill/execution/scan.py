@@ -1,5 +1,6 @@
 """A source's reads, as tasks."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Generator, Sequence
@@ -111,5 +112,11 @@ class Scan(Operator):
         )
 
     def _batches(self, reads: list[Read]) -> Generator[pa.RecordBatch, None, None]:
-        batches = itertools.chain.from_iterable(read.results for read in drained(reads))
-        yield from coalesce(self.job.checked(batches), self._tree, self.job.batch_bytes)
+        with contextlib.closing(_results_of(reads)) as batches:
+            yield from coalesce(self.job.checked(batches), self._tree, self.job.batch_bytes)
+
+
+def _results_of(reads: list[Read]) -> Generator[pa.RecordBatch, None, None]:
+    """Closing this closes the file of the read that is under way."""
+    for read in drained(reads):
+        yield from read.results

@@ -12,11 +12,12 @@ from typing import Self, TypeVar
 
 import pyarrow as pa
 
+from spill.runtime.advice import Advisor, Limit
 from spill.runtime.compiling import absent_library_bytes, release_loader
 from spill.runtime.heap import HeapWatch, release_free_memory
 from spill.runtime.ledger import Ledger
 from spill.runtime.options import ProcessLimit, RunOptions, limit_bytes_of
-from spill.runtime.policy import LIBRARY_BYTES, Policy, job_share, with_margin
+from spill.runtime.policy import LIBRARY_BYTES, START_UP_SLACK_BYTES, Policy, job_share
 from spill.runtime.runs import RunFormat
 from spill.runtime.scheduler import Scheduler
 from spill.runtime.stats import ProgressReporter, Stats
@@ -39,9 +40,6 @@ logger = logging.getLogger("spill.job")
 # pyarrow's first array imports pandas, if it is installed. That must not happen inside a limit.
 pa.array([])
 
-# How far the peak while loading kernels may lie above the size just after.
-_START_UP_SLACK_BYTES = 3_000_000
-
 
 class Job:
     """Operators state their minimums, and `admit` then grants them together or not at all."""
@@ -55,20 +53,16 @@ class Job:
         self.expected_rows: dict[str, int | None] = {"read": None, "write": None}
         self._input_checks: set[Callable[[], None]] = set()
         self._is_admitted = False
-        self._minimum_bytes = self._largest_row_bytes = self._row_room_bytes = 0
-        self.hands_rows_over = False
-        """Whether large rows pass through the driver on their way to a task."""
+        self._minimum_bytes = 0
         self._stores: list[Reservation] = []
-        self._foreseen: list[Callable[[], int]] = [self._handed_row_bytes]
 
-        self._start_up_bytes = 0
+        start_up_bytes = 0
         if isinstance(options.memory, ProcessLimit):
-            self._start_up_bytes = system.resident_bytes() + _START_UP_SLACK_BYTES
+            start_up_bytes = system.resident_bytes() + START_UP_SLACK_BYTES
             release_loader()
         self._cleanup.callback(release_free_memory)
         self._resident_bytes = system.resident_bytes() + absent_library_bytes()
-        manager = self._open_manager()
-        outside_bytes = self._baseline_bytes + self.limit_bytes - manager.limit_bytes
+        manager, outside_bytes = self._open_manager(start_up_bytes)
         if options.timeline is not None:
             self._cleanup.enter_context(manager._record(options.timeline, outside_bytes))
         self._account = account = Account(manager, "this job", will_end=True)
@@ -80,12 +74,13 @@ class Job:
             lambda: int(share * manager.limit_bytes), threads, holders, scans, columns
         )
         self.batch_bytes, self.threads = policy.batch_bytes, policy.threads
+        self.advisor = Advisor(self._limit, policy)
         self.heap = HeapWatch(
             lambda: outside_bytes + manager.limit_bytes, policy.slack_bytes, self.threads, columns
         )
         account.request("spilling", policy.spilling_bytes)
         self._tasks_memory = account.request("tasks", policy.least_task_bytes)
-        self._expected_tasks, self._beside_bytes = [(0, "")] * 2, 0
+        self._expected_tasks = [(0, "")] * 2
         self._ledger = Ledger(account, self._tasks_memory, policy)
         report = options.progress and ProgressReporter(
             options.progress, self._counters, self.expected_rows
@@ -95,31 +90,25 @@ class Job:
         """Takes what to call once no task is running any more, however the job ends."""
         self._cleanup.callback(self._scheduler.close)
 
-    def _open_manager(self) -> MemoryManager:
-        memory = self._options.memory
-        self._baseline_bytes = self._resident_bytes
+    def _open_manager(self, start_up_bytes: int) -> tuple[MemoryManager, int]:
+        """With what the process may hold beside its budget."""
+        options, memory = self._options, self._options.memory
         if isinstance(memory, MemoryManager):
-            self.limit_bytes = self._budget_bytes = memory.limit_bytes
-            self._outside_bytes = 0
+            self._limit = Limit(memory.limit_bytes)
             # What its other consumers hold is resident already, and inside the limit.
-            self._baseline_bytes -= min(memory._budget.reserved_bytes, self._baseline_bytes)
+            outside_bytes = max(self._resident_bytes - memory._budget.reserved_bytes, 0)
             # So is what earlier jobs freed, but the allocator has kept.
-            memory._outside_bytes = self._baseline_bytes = min(
-                memory._outside_bytes, self._baseline_bytes
-            )
-            return memory
+            memory._outside_bytes = min(memory._outside_bytes, outside_bytes)
+            return memory, memory._outside_bytes
 
-        outside_bytes = LIBRARY_BYTES
-        if isinstance(memory, ProcessLimit):
-            outside_bytes += self._baseline_bytes
-            self._baseline_bytes = 0
-        self.limit_bytes = limit_bytes_of(memory)
-        self._outside_bytes, self._budget_bytes = outside_bytes, self.limit_bytes - outside_bytes
-        if self.limit_bytes < self._start_up_bytes:  # The process has been over it already.
-            self._budget_bytes = min(self._budget_bytes, self.limit_bytes - self._start_up_bytes)
-        disk = self._options.spill_dir, self._options.max_disk
-        manager = MemoryManager(max(self._budget_bytes, 0), spill_dir=disk[0], max_disk=disk[1])
-        return self._cleanup.enter_context(manager)
+        counted_bytes = self._resident_bytes * isinstance(memory, ProcessLimit)
+        limit = Limit(limit_bytes_of(memory), LIBRARY_BYTES + counted_bytes, start_up_bytes)
+        manager = MemoryManager(
+            limit.budget_bytes, spill_dir=options.spill_dir, max_disk=options.max_disk
+        )
+        self._limit = limit
+        outside_bytes = self._resident_bytes - counted_bytes + limit.nbytes - limit.budget_bytes
+        return self._cleanup.enter_context(manager), outside_bytes
 
     def reserve(self, name: str, minimum_bytes: int, reclaim: Reclaim | None = None) -> Reservation:
         """Once the job runs, there are no more minimums, so it holds these bytes instead."""
@@ -141,10 +130,6 @@ class Job:
         """Before `admit`, so that a limit that is too small for it is refused at once."""
         self._expected_tasks.append((working_bytes, purpose))
 
-    def foresee(self, nbytes: Callable[[], int]) -> None:
-        """What will be needed beyond the minimums, as far as is known. Any advice covers it."""
-        self._foreseen.append(nbytes)
-
     def admit(self) -> None:
         *_, (second_bytes, _), (nbytes, purpose) = sorted(self._expected_tasks)
         least_bytes = self.policy.least_task_bytes
@@ -152,7 +137,7 @@ class Job:
         minimum_bytes = max(least_bytes, nbytes + least_bytes // 2)
         self._account.revise(self._tasks_memory, name, minimum_bytes)
         if minimum_bytes > least_bytes:
-            self._beside_bytes = self.policy.beside_hardest_bytes(second_bytes)
+            self.advisor.foresee(lambda: self.policy.beside_hardest_bytes(second_bytes))
         # Runs can be joined, but their indexes cannot be spilled, so something must be left over.
         leeway = self.reserve("indexes", self.policy.index_bytes)
         self._minimum_bytes = self._account.requested_bytes + self.policy.slack_bytes
@@ -234,7 +219,7 @@ class Job:
 
     def expect_row(self, row_bytes: int) -> None:
         """Before it is made, so that the freed copies of a large one are not left resident."""
-        self._largest_row_bytes = max(self._largest_row_bytes, row_bytes)
+        self.advisor.largest_row_bytes = max(self.advisor.largest_row_bytes, row_bytes)
         if row_bytes > self.policy.slack_bytes:  # The slack cannot take a freed copy of it.
             self.heap.largest_row_bytes = max(self.heap.largest_row_bytes, row_bytes)
 
@@ -242,8 +227,8 @@ class Job:
         """`making_bytes` is what it takes to make the row, if that may be more than its copies."""
         self.expect_row(row_bytes)
         room_bytes = max(self.policy.row_room_bytes(row_bytes), making_bytes)
-        self._row_room_bytes = max(self._row_room_bytes, room_bytes)
-        self.hands_rows_over |= self._scheduler.hands_rows_over
+        self.advisor.row_room_bytes = max(self.advisor.row_room_bytes, room_bytes)
+        self.advisor.hands_rows_over |= self._scheduler.hands_rows_over
         try:
             self.make_room(room_bytes, purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.
@@ -324,7 +309,7 @@ class Job:
             input_rows=self._counters["read"] - self._counters["read_again"],
             input_bytes=self._counters["input_bytes"],
             seconds=time.perf_counter() - self._started,
-            memory_limit_bytes=self.limit_bytes,
+            memory_limit_bytes=self._limit.nbytes,
             peak_memory_bytes=max(peak_bytes - self._resident_bytes * (not is_whole_process), 0),
             spilled_bytes=self._account.spilled_bytes,
             exchanged_bytes=self._counters["exchanged_bytes"],
@@ -349,46 +334,11 @@ class Job:
         if refusal:
             raise refusal from None
 
-    def _handed_row_bytes(self) -> int:
-        """A large row that passes through the driver has room in the task before, and after."""
-        if not (self.hands_rows_over and self._row_room_bytes):
-            return 0
-        row_bytes = self._largest_row_bytes
-        return self._row_room_bytes + row_bytes + self.policy.row_room_bytes(row_bytes)
-
     def _with_advice(self, error: MemoryLimitError) -> MemoryLimitError:
         minimum_bytes, stores = self._minimum_bytes, len(self._stores)
         if self._is_admitted:  # Steps that are over by now would be over under any limit.
             stores = sum(bool(store.minimum_bytes) for store in self._stores)
             unreserved_bytes = self.policy.slack_bytes + self.policy.index_bytes
             minimum_bytes = min(self._account.minimum_bytes + unreserved_bytes, minimum_bytes)
-        foreseen_bytes = (
-            minimum_bytes + self._beside_bytes + sum(nbytes() for nbytes in self._foreseen)
-        )
-        missing_bytes = max(
-            self.policy.limit_that_adds(
-                error.missing_bytes, stores, self._ledger.sized_bytes_at_refusal
-            ),
-            self.policy.limit_that_adds(foreseen_bytes - self.policy.share_bytes, stores),
-        )
-        budget_bytes = max(self._budget_bytes, 0) + missing_bytes
-        enough_bytes = max(
-            self._outside_bytes + with_margin(budget_bytes),
-            self._start_up_bytes + _START_UP_SLACK_BYTES * bool(self._start_up_bytes),
-        )
-        unit_bytes = 10 ** max(len(str(enough_bytes)) - 2, 0)
-        enough = format_size(-(-enough_bytes // unit_bytes) * unit_bytes)
-        reason = (
-            "the interpreter and libraries leave too little"
-            if self._budget_bytes < min(1e6, self.limit_bytes)
-            else str(error)
-        )
-        if self.policy.is_huge(self._largest_row_bytes):  # It may be what holds the memory.
-            reason = (
-                f"{reason}. The largest row so far takes {format_size(self._largest_row_bytes)}"
-            )
-        return MemoryLimitError(
-            f"the memory limit of {format_size(self.limit_bytes)} is too small: {reason}. "
-            f"A limit of {enough} would do for this",
-            missing_bytes=missing_bytes,
-        )
+        tasks_bytes = self._ledger.sized_bytes_at_refusal
+        return self.advisor.refusal(error, minimum_bytes, stores, tasks_bytes)

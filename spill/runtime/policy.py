@@ -11,6 +11,8 @@ from spill.runtime.heap import has_arenas
 
 # Pages of Arrow's code that a job touches for the first time, thread stacks and Python's objects.
 LIBRARY_BYTES = 24_000_000
+# How far the peak while loading kernels may lie above the size just after.
+START_UP_SLACK_BYTES = 3_000_000
 
 # Freed memory stays resident until the allocator returns it.
 _SLACK_SHARE, _MAX_SLACK_BYTES = 0.1, 256_000_000
@@ -75,7 +77,7 @@ _LEFT_SHARE, _ALWAYS_LEFT_BYTES = 1 / 3, 256_000_000
 # Of what is added to a limit, tasks that are sized to it take at most this much.
 _GROWING_TASKS_SHARE = 0.55
 # A later step may need a little more for the same rows, and a process's size varies.
-_ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.15, 500_000
+_ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.15, 1_000_000
 
 
 def job_share(limit_bytes: int, obtainable_bytes: int) -> float:

@@ -22,7 +22,7 @@ class OrderedDictionaries:
         self._memory = job.reserve("an ordered dictionary", int((1 + _RESTORED_COPIES) * nbytes))
         self._expected_task_bytes = (self._copies + _READERS_COPIES) * nbytes
         job.expect_task(self._expected_task_bytes, self.purpose)
-        job.foresee(self._unexpected_bytes)
+        job.advisor.foresee(self._unexpected_bytes)
 
     @property
     def purpose(self) -> str:

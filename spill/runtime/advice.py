@@ -1,0 +1,81 @@
+"""Which limit to advise a job that is refused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spill.runtime.policy import START_UP_SLACK_BYTES, Policy, with_margin
+from spill_memory import MemoryLimitError, format_size
+
+_LEAST_USEFUL_BUDGET_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The limit that the user set."""
+
+    nbytes: int
+    outside_bytes: int = 0
+    """The part of it that the interpreter and libraries take."""
+    start_up_bytes: int = 0
+    """What the process took before the job, if that counts."""
+
+    @property
+    def budget_bytes(self) -> int:
+        if self.nbytes < self.start_up_bytes:  # The process has been over it already.
+            return 0
+        return max(self.nbytes - self.outside_bytes, 0)
+
+    def with_room_for(self, missing_bytes: int) -> int:
+        """A higher limit, rounded up to two digits."""
+        enough_bytes = max(
+            self.outside_bytes + with_margin(self.budget_bytes + missing_bytes),
+            self.start_up_bytes + START_UP_SLACK_BYTES * bool(self.start_up_bytes),
+        )
+        unit_bytes: int = 10 ** max(len(str(enough_bytes)) - 2, 0)
+        return -(-enough_bytes // unit_bytes) * unit_bytes
+
+
+class Advisor:
+    """Advice must cover the steps that a job has not reached, so it learns what they will need."""
+
+    def __init__(self, limit: Limit, policy: Policy) -> None:
+        self._limit, self._policy = limit, policy
+        self._foreseen: list[Callable[[], int]] = [self._handed_row_bytes]
+        self.largest_row_bytes = self.row_room_bytes = 0
+        self.hands_rows_over = False
+        """Whether large rows pass through the driver on their way to a task."""
+
+    def foresee(self, nbytes: Callable[[], int]) -> None:
+        """What will be needed beyond the minimums, as far as is known."""
+        self._foreseen.append(nbytes)
+
+    def refusal(
+        self, error: MemoryLimitError, minimum_bytes: int, stores: int, tasks_bytes: int
+    ) -> MemoryLimitError:
+        """The job's minimums, and the `tasks_bytes` that were sized to it, grow with the limit."""
+        limit, policy = self._limit, self._policy
+        foreseen_bytes = minimum_bytes + sum(nbytes() for nbytes in self._foreseen)
+        missing_bytes = max(
+            policy.limit_that_adds(error.missing_bytes, stores, tasks_bytes),
+            policy.limit_that_adds(foreseen_bytes - policy.share_bytes, stores),
+        )
+        return MemoryLimitError(
+            f"the memory limit of {format_size(limit.nbytes)} is too small: {self._reason(error)}. "
+            f"A limit of {format_size(limit.with_room_for(missing_bytes))} would do for this",
+            missing_bytes=missing_bytes,
+        )
+
+    def _reason(self, error: MemoryLimitError) -> str:
+        reason = str(error)
+        if self._limit.budget_bytes < min(_LEAST_USEFUL_BUDGET_BYTES, self._limit.nbytes):
+            reason = "the interpreter and libraries leave too little"
+        if self._policy.is_huge(self.largest_row_bytes):  # It may be what holds the memory.
+            reason += f". The largest row so far takes {format_size(self.largest_row_bytes)}"
+        return reason
+
+    def _handed_row_bytes(self) -> int:
+        """A large row that passes through the driver has room in the task before, and after."""
+        if not (self.hands_rows_over and self.row_room_bytes):
+            return 0
+        row_bytes = self.largest_row_bytes
+        return self.row_room_bytes + row_bytes + self._policy.row_room_bytes(row_bytes)
