@@ -37,10 +37,8 @@ def new_job(root: Operator, options: RunOptions, output: Encoder | None = None) 
 
 
 def prepare(root: Operator, job: Job) -> None:
-    scans = _scans_of(root)
-    job.advisor.hands_rows_over = not all(each.source.is_parallel for each in scans)
     root.prepare_all(job)
-    counts = [each.row_count for each in scans]
+    counts = [each.row_count for each in _scans_of(root)]
     job.expected_rows["read"] = None if None in counts else sum(filter(None, counts))
 
 

@@ -40,14 +40,17 @@ class Advisor:
 
     def __init__(self, limit: Limit, policy: Policy) -> None:
         self._limit, self._policy = limit, policy
-        self._foreseen: list[Callable[[], int]] = [self._handed_row_bytes]
-        self.largest_row_bytes = self.row_room_bytes = 0
-        self.hands_rows_over = False
-        """Whether large rows pass through the driver on their way to a task."""
+        self._foreseen: list[Callable[[], int]] = [lambda: self._handover_bytes]
+        self.largest_row_bytes = self._handover_bytes = 0
 
     def foresee(self, nbytes: Callable[[], int]) -> None:
         """What will be needed beyond the minimums, as far as is known."""
         self._foreseen.append(nbytes)
+
+    def foresee_handover(self, row_bytes: int, kept_bytes: int) -> None:
+        """A large row passes through the driver, while its maker keeps this much of its room."""
+        nbytes = kept_bytes + row_bytes + self._policy.row_room_bytes(row_bytes)
+        self._handover_bytes = max(self._handover_bytes, nbytes)
 
     def refusal(
         self, error: MemoryLimitError, minimum_bytes: int, stores: int, tasks_bytes: int
@@ -72,10 +75,3 @@ class Advisor:
         if self._policy.is_huge(self.largest_row_bytes):  # It may be what holds the memory.
             reason += f". The largest row so far takes {format_size(self.largest_row_bytes)}"
         return reason
-
-    def _handed_row_bytes(self) -> int:
-        """A large row that passes through the driver has room in the task before, and after."""
-        if not (self.hands_rows_over and self.row_room_bytes):
-            return 0
-        row_bytes = self.largest_row_bytes
-        return self.row_room_bytes + row_bytes + self._policy.row_room_bytes(row_bytes)

@@ -227,8 +227,8 @@ class Job:
         """`making_bytes` is what it takes to make the row, if that may be more than its copies."""
         self.expect_row(row_bytes)
         room_bytes = max(self.policy.row_room_bytes(row_bytes), making_bytes)
-        self.advisor.row_room_bytes = max(self.advisor.row_room_bytes, room_bytes)
-        self.advisor.hands_rows_over |= self._scheduler.hands_rows_over
+        if room_bytes and self._scheduler.hands_rows_over:
+            self.advisor.foresee_handover(row_bytes, room_bytes * self._scheduler.is_in_a_task)
         try:
             self.make_room(room_bytes, purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.

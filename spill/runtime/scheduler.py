@@ -60,8 +60,13 @@ class Scheduler:
 
     @property
     def hands_rows_over(self) -> bool:
-        """Whether the caller is a task that feeds the driver, or is fed by it."""
-        return self._calling.stream.feeds_tasks or self._calling.task.input_bytes > 0
+        """Whether the caller is the driver, or a task that feeds it or is fed by it."""
+        calling = self._calling
+        return not self.is_in_a_task or calling.stream.feeds_tasks or calling.task.input_bytes > 0
+
+    @property
+    def is_in_a_task(self) -> bool:
+        return self._calling is not self._drivers_own
 
     def run(
         self, tasks: Iterable[Task[T]], *, is_filling: bool = False, feeds_tasks: bool = False

@@ -58,6 +58,7 @@ def test_seeded_cases(seed):
         pytest.param(3116129, id="a large row that is read straight into a store"),
         pytest.param(3200175, id="a long line that is refused before its end"),
         pytest.param(3200644, id="a long line after a refusal at the start"),
+        pytest.param(5004648, id="a large row from a table, beside a stream that has none"),
         pytest.param(3300093, id="an ordered dictionary that is read and written at once"),
     ],
 )
