@@ -59,8 +59,8 @@ class Scan(Operator):
         first = list(itertools.islice(reads, 1))
         # A read that is cancelled closes its files once nothing refers to it.
         self._reads = itertools.chain(drained(first), reads)
-        for read in filter(None, [*first, hardest]):
-            job.expect_task(read.working_bytes, read.purpose)
+        if known := list(filter(None, [*first, hardest])):
+            job.expect_task(*max((read.working_bytes, read.purpose) for read in known))
         # If there are too few reads to go round, other threads can still take the steps after.
         expected_rows = len(self.request.ranks.places) if self.request.ranks else self.row_count
         self._has_few_reads = any(

@@ -340,5 +340,6 @@ class Job:
             stores = sum(bool(store.minimum_bytes) for store in self._stores)
             unreserved_bytes = self.policy.slack_bytes + self.policy.index_bytes
             minimum_bytes = min(self._account.minimum_bytes + unreserved_bytes, minimum_bytes)
+        error.missing_bytes = max(error.missing_bytes, self._scheduler.most_missing_bytes)
         tasks_bytes = self._ledger.sized_bytes_at_refusal
         return self.advisor.refusal(error, minimum_bytes, stores, tasks_bytes)

@@ -65,6 +65,10 @@ class Scheduler:
         return not self.is_in_a_task or calling.stream.feeds_tasks or calling.task.input_bytes > 0
 
     @property
+    def most_missing_bytes(self) -> int:
+        return self._shortage.most_missing_bytes
+
+    @property
     def is_in_a_task(self) -> bool:
         return self._calling is not self._drivers_own
 

@@ -31,6 +31,8 @@ class Shortage:
         self._asking = threading.Lock()
         self.waiters = 0
         """While there are any, nothing is granted that only adds speed."""
+        self.most_missing_bytes = 0
+        """Of several tasks that are refused, the one that ends the job may lack the least."""
 
     def insist(
         self, caller: Attempt, nbytes: int, purpose: str, reservation: Reservation | None = None
@@ -58,9 +60,10 @@ class Shortage:
             loan_bytes = 0 if is_hopeful else self._ledger.policy.loan_bytes(waiting_bytes)
             try:
                 self._ledger.insist(nbytes, purpose, reservation, loan_bytes)
-            except MemoryLimitError:
+            except MemoryLimitError as error:
                 if is_hopeful:
                     return False
+                self.most_missing_bytes = max(self.most_missing_bytes, error.missing_bytes)
                 raise
             caller.lacks_memory = False  # Before the next to ask looks for holders.
             return True

@@ -59,6 +59,8 @@ def test_seeded_cases(seed):
         pytest.param(3200175, id="a long line that is refused before its end"),
         pytest.param(3200644, id="a long line after a refusal at the start"),
         pytest.param(5004648, id="a large row from a table, beside a stream that has none"),
+        pytest.param(6203256, id="a large page, and nothing as hard beside it"),
+        pytest.param(3205550, id="two threads that write large rows as text"),
         pytest.param(3300093, id="an ordered dictionary that is read and written at once"),
     ],
 )
