@@ -207,6 +207,10 @@ class Job:
         if self._scheduler.make_room(nbytes, purpose):
             release_free_memory()
 
+    def return_room(self, kept_bytes: int) -> None:
+        """Before a task hands a large row on, so that the next step can have its room."""
+        self._scheduler.return_room(kept_bytes)
+
     def on_the_driver(self, results: Generator[T, None, None]) -> Iterator[T]:
         """Of work that only the driver can do. Room for a large row lasts until that is made."""
         with contextlib.closing(results):

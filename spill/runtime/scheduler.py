@@ -115,6 +115,15 @@ class Scheduler:
             attempt.room_bytes, attempt.room_purpose = nbytes, purpose
         return more_bytes > 0
 
+    def return_room(self, kept_bytes: int) -> None:
+        """The calling task has no more use for the room that it made, beyond this much."""
+        attempt = self._calling
+        if (spare_bytes := attempt.room_bytes - kept_bytes) > 0:
+            with self._changed:
+                attempt.room_bytes = kept_bytes
+                attempt.charged_bytes -= spare_bytes
+                self._ledger.release(attempt.stream, spare_bytes)
+
     @contextlib.contextmanager
     def brief_room(self) -> Iterator[None]:
         """On the driver, which has no task to end: room that it makes in here is freed after."""

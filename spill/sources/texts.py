@@ -138,9 +138,12 @@ class TextReading:
             yield Task(self._cut(number, file), working_bytes, file.text_bytes, purpose=purpose)
 
     def _cut(self, number: int, file: TextFile) -> Generator[Records, None, None]:
-        options, job, counted_bytes = self._source.options, self._context.job, 0
+        options, job = self._source.options, self._context.job
+        counted_bytes = buffer_bytes = 0
 
         def make_room(nbytes: int) -> None:
+            nonlocal buffer_bytes
+            buffer_bytes = max(buffer_bytes, 2 * nbytes)
             job.make_room_for_row(nbytes, f"a long line of {str(file.origin)!r}", 6 * nbytes)
 
         last = None
@@ -155,6 +158,7 @@ class TextReading:
                 if not options.keep_empty_rows:
                     self._tell_of_empty_rows(file, records)
                     records = full
+                job.return_room(buffer_bytes)
                 if len(records):
                     yield replace(records, file=number)
                 del chunk, records, full

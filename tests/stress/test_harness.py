@@ -61,6 +61,7 @@ def test_seeded_cases(seed):
         pytest.param(5004648, id="a large row from a table, beside a stream that has none"),
         pytest.param(6203256, id="a large page, and nothing as hard beside it"),
         pytest.param(3205550, id="two threads that write large rows as text"),
+        pytest.param(7003273, id="a long line that is cut, parsed and passed on at once"),
         pytest.param(3300093, id="an ordered dictionary that is read and written at once"),
     ],
 )
