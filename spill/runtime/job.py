@@ -237,7 +237,8 @@ class Job:
             self.make_room(room_bytes, purpose)
         except MemoryLimitError as error:  # The advice must see the row into the output, too.
             error.missing_bytes += self.policy.dictionary_bytes()
-            error.missing_bytes += room_bytes * self._scheduler.keeps_room_while_feeding
+            if self._scheduler.keeps_room_while_feeding:
+                error.missing_bytes += self.policy.row_room_bytes(row_bytes)
             raise
 
     def obtain(self, store: Reservation, nbytes: int, spare_bytes: int = 0) -> bool:

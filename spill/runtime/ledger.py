@@ -45,7 +45,9 @@ class Ledger:
     def room_bytes(self, is_regrouped: bool = False) -> int:
         """What one stream may plan with."""
         busy, room_bytes = self._busy_tabs_and_room()
-        streams = max(len(busy), 1 + (is_regrouped or any(tab.feeds_tasks for tab in busy)))
+        # A stream that feeds another is not yet busy while its first task is being sized.
+        is_shared = is_regrouped or any(tab.feeds_tasks for tab in self.tabs)
+        streams = max(len(busy), 1 + is_shared)
         # A task that feeds it may need more than an equal part.
         feeding_bytes = sum(tab.largest_task_bytes for tab in busy if tab.feeds_tasks)
         return min(room_bytes // streams, max(room_bytes - feeding_bytes * is_regrouped, 0))

@@ -77,7 +77,7 @@ _LEFT_SHARE, _ALWAYS_LEFT_BYTES = 1 / 3, 256_000_000
 # Of what is added to a limit, tasks that are sized to it take at most this much.
 _GROWING_TASKS_SHARE = 0.55
 # A later step may need a little more for the same rows, and a process's size varies.
-_ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.15, 1_000_000
+_ADVICE_MARGIN, _LEAST_ADVICE_MARGIN_BYTES = 1.15, 800_000
 
 
 def job_share(limit_bytes: int, obtainable_bytes: int) -> float:
@@ -121,7 +121,7 @@ class Policy:
         self.least_task_bytes = self._task_batches * batch_bytes
         self.least_store_bytes = _LEAST_STORE_BATCHES * batch_bytes
         self.spilling_bytes = _SPILLING_BATCHES * batch_bytes * bool(holders)
-        self._scratch_bytes = self._column_bytes = 0
+        self._scratch_bytes = self._column_bytes = self.footer_bytes = 0
         self.dictionary_bytes: Callable[[], int] = lambda: 0
         """What a task of the output takes for ordered dictionaries, as far as is known."""
         self.index_bytes = _RUNS_TO_COME * _RUN_BYTES * holders
@@ -208,6 +208,8 @@ class Policy:
             int((room_bytes / threads - fixed_bytes) / _COPIES_OF_A_PART)
             for threads in (self.threads, 1)
         )
+        if self.footer_bytes > self.slack_bytes:  # It grows with each part, and cannot be spilled.
+            shared_bytes = alone_bytes
         # A part that is smaller than its columns' overhead costs more than another thread gains.
         worthwhile_bytes = min(self._column_bytes, alone_bytes)
         return max(_within(shared_bytes, least_bytes, most_bytes), worthwhile_bytes)

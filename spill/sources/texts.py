@@ -144,6 +144,7 @@ class TextReading:
         def make_room(nbytes: int) -> None:
             nonlocal buffer_bytes
             buffer_bytes = max(buffer_bytes, 2 * nbytes)
+            job.advisor.foresee_handover(2 * nbytes, 6 * nbytes)  # The line may fill the buffer.
             job.make_room_for_row(nbytes, f"a long line of {str(file.origin)!r}", 6 * nbytes)
 
         last = None

@@ -62,6 +62,7 @@ def test_seeded_cases(seed):
         pytest.param(6203256, id="a large page, and nothing as hard beside it"),
         pytest.param(3205550, id="two threads that write large rows as text"),
         pytest.param(7003273, id="a long line that is cut, parsed and passed on at once"),
+        pytest.param(8100612, id="an ordered dictionary after a merge that feeds other tasks"),
         pytest.param(3300093, id="an ordered dictionary that is read and written at once"),
     ],
 )
@@ -75,6 +76,7 @@ def test_advice_is_enough_and_not_far_more(seed):
     [
         pytest.param(3204321, id="more runs to join"),
         pytest.param(3205530, id="a large row that passes through the driver"),
+        pytest.param(8106840, id="a footer that grows with each small part"),
         pytest.param(3206925, id="a long list beside a longer index"),
     ],
 )

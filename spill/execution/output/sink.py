@@ -87,6 +87,7 @@ class Sink:
 
     def hold_metadata(self, nbytes: int) -> None:
         """A file's footer grows with its pieces."""
+        self._job.policy.footer_bytes = nbytes
         self._hold(self._footer, "the output's footer", nbytes)
 
     def _make_room_for_row(self, row_bytes: int, purpose: str, making_bytes: int) -> None:
