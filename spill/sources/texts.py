@@ -27,6 +27,7 @@ from spill.formats.text.survey import Survey, TextFile
 from spill.formats.windows import PlainRows
 from spill.io.files import InputFile, reading
 from spill.runtime.tasks import Task
+from spill.sources.long_lines import PARSED_COPIES, LongLines
 from spill.sources.partitions import partition_columns
 from spill.sources.paths import Listing
 from spill.sources.request import Request, Source
@@ -37,9 +38,8 @@ from spill_rowformat.parts import batch_of, child_fields, storage_of
 logger = logging.getLogger("spill")
 
 _MAX_CHUNK_BYTES = long_json.ARROWS_LONGEST_LINE_BYTES - 1
-# While a value is parsed it is held as text, as a place in that, and as itself.
-_PARSED_COPIES, _PARSED_VALUE_BYTES = 5, 32
-_CHUNK_GROWTH = _PARSED_COPIES + _PARSED_VALUE_BYTES // 3
+_PARSED_VALUE_BYTES = 32
+_CHUNK_GROWTH = PARSED_COPIES + _PARSED_VALUE_BYTES // 3
 _TOTALS = re.compile(rb'\W*(grand |sub)?(totals?|sum)"?:?\s*[,;\t|]', re.IGNORECASE)
 
 
@@ -138,18 +138,13 @@ class TextReading:
             yield Task(self._cut(number, file), working_bytes, file.text_bytes, purpose=purpose)
 
     def _cut(self, number: int, file: TextFile) -> Generator[Records, None, None]:
-        options, job = self._source.options, self._context.job
-        counted_bytes = buffer_bytes = 0
-
-        def make_room(nbytes: int) -> None:
-            nonlocal buffer_bytes
-            buffer_bytes = max(buffer_bytes, 2 * nbytes)
-            job.advisor.foresee_handover(2 * nbytes, 6 * nbytes)  # The line may fill the buffer.
-            job.make_room_for_row(nbytes, f"a long line of {str(file.origin)!r}", 6 * nbytes)
-
+        options, job, counted_bytes = self._source.options, self._context.job, 0
         last = None
         with reading(file.origin), open_text(file.origin, options.encoding) as text:
-            chunks = cut_records(text, file.marks, self._chunk_bytes, self._most_rows, make_room)
+            long_lines = LongLines(job, text, str(file.origin))
+            chunks = cut_records(
+                text, file.marks, self._chunk_bytes, self._most_rows, long_lines.make_room
+            )
             for chunk in job.checked(chunks):
                 self._context.count(stored_bytes=text.stored_bytes - counted_bytes)
                 counted_bytes = text.stored_bytes
@@ -159,7 +154,7 @@ class TextReading:
                 if not options.keep_empty_rows:
                     self._tell_of_empty_rows(file, records)
                     records = full
-                job.return_room(buffer_bytes)
+                long_lines.hand_on(records)
                 if len(records):
                     yield replace(records, file=number)
                 del chunk, records, full
@@ -201,7 +196,7 @@ class TextReading:
         needed_bytes = 0
         if len(text) > self._chunk_bytes + 1:
             value_count = int(np.count_nonzero(text == ord(","))) if self._json else 0
-            needed_bytes = _PARSED_COPIES * len(text) + _PARSED_VALUE_BYTES * value_count
+            needed_bytes = PARSED_COPIES * len(text) + _PARSED_VALUE_BYTES * value_count
             if self._json and len(text) > long_json.ARROWS_LONGEST_LINE_BYTES:
                 needed_bytes = long_json.PYTHON_COPIES * len(text)
                 needed_bytes += long_json.PYTHON_VALUE_BYTES * value_count

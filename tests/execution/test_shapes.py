@@ -111,6 +111,18 @@ def test_an_advised_limit_works_and_two_thirds_of_it_does_not(limit, manager):
         collect(plan, manager(advised_bytes * 2 // 3))
 
 
+@pytest.mark.parametrize("threads", [1, 4])
+def test_the_first_advice_covers_the_whole_of_a_long_line(threads, manager, tmp_path):
+    long = "x" * 6 * MB
+    (tmp_path / "in.csv").write_text("n,text\n" + "1,a\n" * 5000 + f"2,{long}\n3,b\n")
+    plan, output = spill.scan(tmp_path / "in.csv").sort("n"), tmp_path / "out.parquet"
+    with pytest.raises(spill.MemoryLimitError, match="so far takes 6MB") as refusal:
+        plan.write(output, memory=manager("4MB"), threads=threads)
+    advised = re.search(r"A limit of (\S+) would", str(refusal.value))[1]
+    plan.write(output, memory=manager(advised), threads=threads)
+    assert pq.read_table(output)["text"][-2:].to_pylist() == [long, "b"]
+
+
 def test_a_wide_row_with_very_many_matches(manager):
     left = pa.table({"key": [7, 8], "blob": [bytes(300_000), b""]})
     right = workload("embeddings", 12).select(["embedding"])
