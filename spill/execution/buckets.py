@@ -102,6 +102,10 @@ class BucketStore(Store[BucketChunk, BucketRun]):
                 )
             yield chunk
 
+    def spans(self, sizes: Int64s, target_bytes: int) -> Iterator[range]:
+        """They narrow with depth, as keys can make even a small one too large for a task."""
+        return spans_of(sizes.tolist(), target_bytes >> max(self.depth - 1, 0))
+
     def with_neighbours(self, span: range, pending: collections.deque[range]) -> range:
         """What to divide at once, for every thread to have work. It is taken off the pending."""
         # Deeper down, the same keys might be put together again for ever.

@@ -123,6 +123,16 @@ def test_the_first_advice_covers_the_whole_of_a_long_line(threads, manager, tmp_
     assert pq.read_table(output)["text"][-2:].to_pylist() == [long, "b"]
 
 
+def test_keys_that_are_far_larger_than_their_column(manager, tmp_path):
+    flags = pa.array(RNG.integers(0, 2, 8000 * 5000, np.bool_))
+    table = keyed(8000, flags=pa.ListArray.from_arrays(np.arange(8001) * 5000, flags))
+    with pa.ipc.new_stream(source := tmp_path / "in.arrows", table.schema) as stream:
+        stream.write_table(table)
+    plan, output = spill.scan(source).distinct("flags"), tmp_path / "out.parquet"
+    plan.write(output, memory=manager("60MB"), threads=2)
+    assert pq.read_table(output).cast(table.schema).equals(table)
+
+
 def test_a_wide_row_with_very_many_matches(manager):
     left = pa.table({"key": [7, 8], "blob": [bytes(300_000), b""]})
     right = workload("embeddings", 12).select(["embedding"])

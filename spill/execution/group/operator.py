@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from spill.batches.sizing import held_bytes
-from spill.execution.buckets import BucketChunk, BucketStore, Stretches, spans_of
+from spill.execution.buckets import BucketChunk, BucketStore, Stretches
 from spill.execution.group.choosing import First, with_choices_merged
 from spill.execution.group.reduction import Accumulator, Reducer
 from spill.execution.hashing import Hashed
@@ -119,7 +119,7 @@ class HashAggregate(Operator):
         """Each reduces a few buckets at a time, which stay in the cache, until it has a part."""
         spans: list[range] = []
         nbytes = 0
-        pending = collections.deque(spans_of(states.sizes.tolist(), self.job.batch_bytes // 2))
+        pending = collections.deque(states.spans(states.sizes, self.job.batch_bytes // 2))
         while pending:
             span = pending.popleft()
             is_too_large = states.reducing_bytes(span) > self.job.task_bytes()

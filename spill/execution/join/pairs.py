@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from spill.execution.buckets import BucketStore, spans_of
+from spill.execution.buckets import BucketStore
 from spill.execution.hashing import Hashed
 from spill.execution.join.sides import Output, Side
 from spill.execution.join.table import ROW_BYTES, JoinTable
@@ -44,7 +44,7 @@ class Pairs:
     def tasks(self, one: Held, other: Held) -> Tasks:
         """Both stores must be finished."""
         sizes = one.store.sizes + other.store.sizes
-        for span in spans_of(sizes.tolist(), self._job.policy.handful_bytes()):
+        for span in one.store.spans(sizes, self._job.policy.handful_bytes()):
             built, probing = sorted((one, other), key=lambda each: each.table_bytes(span))
             nbytes, most_bytes = built.table_bytes(span), self._job.task_bytes()
             if not nbytes:
