@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pyarrow as pa
@@ -73,9 +73,14 @@ def kernel_cache(bench: Bench) -> None:
     environment = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "SPILL_CACHE_DIR"], nowhere)
     environment |= {"TMPDIR": str(temporary), "PYTHONDONTWRITEBYTECODE": "1"}
     commands = [bench.command(f"sort {source} --by key", f"{n}.arrows") for n in range(4)]
+    writes: set[tuple[str, int]] = set()
     with ThreadPoolExecutor(4) as starts:
-        runs = list(starts.map(lambda each: bench.watch(each, environment=environment), commands))
-    check(sum("Compiling" in run.output for run in runs) == 1, "just one of them compiles")
+        runs = [starts.submit(bench.watch, each, environment=environment) for each in commands]
+        while wait(runs, timeout=0.05).not_done:
+            states = ((each.name, each.stat()) for each in temporary.glob("spill-kernels-*/*"))
+            writes |= {(name, state.st_mtime_ns) for name, state in states if state.st_size}
+    check(any("Compiling" in run.result().output for run in runs), "one of them compiles")
+    check(0 < len(writes) == len(dict(writes)), "no kernel is compiled twice")
     for number in range(4):
         bench.expect(bench.outputs / f"{number}.arrows", by_key(table))
 
