@@ -8,6 +8,7 @@ import asyncio
 import collections
 import pickle
 import secrets
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -45,6 +46,7 @@ class Presence(distributed.WorkerPlugin):  # type: ignore[misc]
         self._replying = asyncio.Semaphore(REPLIES_AT_ONCE)
         self._has_ended = False
         worker.handlers[self.name] = self._serve
+        _stop_unsafe_profiler(worker)
 
     def teardown(self, worker: Any) -> None:
         self._has_ended = True
@@ -134,6 +136,12 @@ def run_task(presence: str, work: bytes, stage: int, task: int, results: bytes) 
         raise _lost(worker.address, "has left the job")
     finished: Finished = worker.plugins[presence].run(work, stage, task, results)
     return finished
+
+
+def _stop_unsafe_profiler(worker: Any) -> None:
+    """Sampling frames while threads come and go can deadlock older Pythons (CPython's #106883)."""
+    if sys.version_info < (3, 11, 12) and "profile" in worker.periodic_callbacks:
+        worker.periodic_callbacks.pop("profile").stop()
 
 
 def _lost(address: str, problem: str) -> LostBlocksError:

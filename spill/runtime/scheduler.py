@@ -42,7 +42,8 @@ class Scheduler:
         self._work_changed, self._changed = threading.Condition(lock), threading.Condition(lock)
         self._streams: list[Stream] = []
         self._threads: list[threading.Thread] = []
-        self._current = threading.local()
+        # By thread. Collecting a `threading.local` can deadlock a profiled Python 3.11.
+        self._current: dict[int, Attempt | None] = {}
         self._drivers_own = Attempt(Task(()), Stream(False, False))
         self._shortage = Shortage(ledger, self._changed, self._attempts, self._step, new_file)
         self._workers_failure: BaseException | None = None
@@ -175,7 +176,7 @@ class Scheduler:
 
     @property
     def _calling(self) -> Attempt:
-        return getattr(self._current, "attempt", None) or self._drivers_own
+        return self._current.get(threading.get_ident()) or self._drivers_own
 
     def _attempts(self) -> Iterator[Attempt]:
         return (attempt for stream in self._streams for attempt in stream.attempts)
@@ -304,8 +305,8 @@ class Scheduler:
 
     def _step(self, attempt: Attempt, may_go_on: bool = False) -> bool:
         """Of a claimed task. Returns whether this thread keeps it for the next."""
-        task, stream, result = attempt.task, attempt.stream, _END
-        outer, self._current.attempt = getattr(self._current, "attempt", None), attempt
+        task, stream, result, thread = attempt.task, attempt.stream, _END, threading.get_ident()
+        outer, self._current[thread] = self._current.get(thread), attempt
         try:
             self._between_steps()
             if not attempt.is_granted:
@@ -316,7 +317,7 @@ class Scheduler:
             result = next(attempt.results, _END)
         except BaseException as failure:
             attempt.failure = failure
-        self._current.attempt = outer
+        self._current[thread] = outer
         with self._changed:
             if result is _END:
                 self._end(attempt)

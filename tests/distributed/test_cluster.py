@@ -302,6 +302,12 @@ def test_an_address_or_a_cluster_is_as_good_as_a_client(client, inputs, tmp_path
         plan.explain(client=8786)
 
 
+def test_dasks_profiler_is_stopped_only_where_it_can_deadlock(client, inputs, tmp_path):
+    inputs[1].write(f"{tmp_path}/out/", client=client)
+    is_on = client.run(lambda dask_worker: "profile" in dask_worker.periodic_callbacks)
+    assert set(is_on.values()) == {sys.version_info >= (3, 11, 12)}
+
+
 def test_dasks_heap_setting_is_put_back_when_the_last_task_ends(monkeypatch):
     settings = []
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "65536")

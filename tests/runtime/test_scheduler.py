@@ -1,5 +1,7 @@
 """The scheduler's promises, with tasks that do nothing but hold memory."""
 
+import subprocess
+import sys
 import threading
 import time
 
@@ -143,6 +145,26 @@ def test_closing_the_manager_fails_the_job_and_no_thread(manager):
         may_end.set()
         with pytest.raises(ValueError, match="manager is closed"):
             list(batches)
+
+
+def test_a_profiler_can_sample_while_a_finished_job_is_collected():
+    """Before 3.11.12, Python collects garbage while it holds the lock on its list of threads."""
+    program = """
+import faulthandler, gc, sys, pyarrow, spill
+plan = spill.scan(pyarrow.table({"a": [3, 1, 2]})).limit(2)
+plan.to_reader().read_all()
+gc.collect()
+gc.disable()
+plan.to_reader().read_all()
+enough_to_start_a_collection = [[] for _ in range(2000)]
+len([{} for _ in range(10)])  # Freed dicts are reused, so that the frame is what starts it.
+faulthandler.dump_traceback_later(20, exit=True)
+def sample():
+    gc.enable()
+    sys._current_frames()
+sample()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_threads_failure_between_tasks_is_the_jobs(job_on):
