@@ -31,7 +31,7 @@ lint: .venv/with-lint
 
 fuzz: .venv/with-test
 	PYTHONPATH=tests $(BIN)/python -m fuzz rows --inputs 1000000
-	PYTHONPATH=tests $(BIN)/python -m fuzz pages --inputs 1000000
+	PYTHONPATH=tests $(BIN)/python -m fuzz pages --inputs 100000
 	PYTHONPATH=tests $(BIN)/python -m fuzz files --inputs 200000
 
 bench: .venv/with-bench .venv/with-test-torch

@@ -6,7 +6,7 @@ import mmap
 
 import pyarrow as pa
 
-_PROT_NONE = 0
+_PROT_NONE, _mprotect = 0, ctypes.CDLL(None).mprotect
 
 
 def guarded(data):
@@ -15,7 +15,7 @@ def guarded(data):
     pages[size - len(data) : size] = data
     buffer = pa.py_buffer(pages)
     guard = ctypes.c_void_p(buffer.address + size)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE) == 0
+    assert _mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE) == 0
     return buffer.slice(size - len(data), len(data))
 
 
