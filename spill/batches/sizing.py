@@ -18,9 +18,16 @@ from spill_rowformat.type_tree import Kind, TypeTree, kind_and_width
 _ARRAY_BYTES = 600
 
 
+def buffer_bytes(batch: pa.RecordBatch) -> int:
+    """Of buffers at one address Arrow counts the first, which in `pa.nulls` is only the bitmap."""
+    buffers = sorted(filter(None, batch.to_struct_array().buffers()), key=len)
+    largest = {buffer.address: buffer.size for buffer in buffers}  # These leave dictionaries out.
+    return int(max(sum(largest.values()), batch.get_total_buffer_size()))
+
+
 def held_bytes(batch: pa.RecordBatch) -> int:
     """The memory that keeping a batch keeps: all its buffers, and the objects around them."""
-    return int(batch.get_total_buffer_size() + _ARRAY_BYTES * (1 + batch.num_columns))
+    return buffer_bytes(batch) + _ARRAY_BYTES * (1 + int(batch.num_columns))
 
 
 def weight_of(tree: TypeTree, batch: pa.RecordBatch) -> int:
@@ -39,7 +46,7 @@ class SomeColumns:
 
     def of(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         kept = batch.select(self._columns)
-        is_small = kept.get_total_buffer_size() < 0.8 * batch.get_total_buffer_size()
+        is_small = buffer_bytes(kept) < 0.8 * buffer_bytes(batch)
         return joined(self._tree, [kept]) if is_small else kept
 
 
@@ -106,7 +113,7 @@ def concat(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
 
 def compact(batch: pa.RecordBatch) -> pa.RecordBatch:
     """The batch, copied if keeping it would keep much else."""
-    return concat([batch]) if batch.get_total_buffer_size() > 1.2 * batch.nbytes + 4096 else batch
+    return concat([batch]) if buffer_bytes(batch) > 1.2 * batch.nbytes + 4096 else batch
 
 
 def with_column(batch: pa.RecordBatch, field: pa.Field, values: object) -> pa.RecordBatch:

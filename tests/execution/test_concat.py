@@ -3,6 +3,7 @@ import pyarrow as pa
 import pytest
 
 import spill
+from spill.batches.sizing import held_bytes
 from support.plans import collect
 
 
@@ -15,6 +16,15 @@ def test_columns_are_matched_by_name_and_widened():
     assert collect(plan.filter("a > 5 AND b IS NULL").select("c")).equals(other.select(["c"]))
     with pytest.raises(spill.PlanError, match="input 2 lacks the column 'b', which input 1 has"):
         spill.concat([one, other])
+
+
+def test_a_column_that_an_input_lacks_is_counted_at_its_size(manager):
+    """Arrow's own figure for `pa.nulls` is that of its bitmap."""
+    vectors = pa.table({"x": [0], "vector": pa.array([[0.0] * 300], pa.list_(pa.float32(), 300))})
+    plan = spill.concat([pa.table({"x": np.arange(200)}), vectors], union_by_name=True)
+    first = plan.to_reader(memory=manager("100MB")).read_next_batch()
+    assert first["vector"].null_count == 200
+    assert 200 * 300 * 4 < held_bytes(first) < 1.1 * 200 * 300 * 4
 
 
 def test_many_sorts_need_no_more_memory_than_one(manager):

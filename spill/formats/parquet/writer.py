@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from spill.batches.sizing import buffer_bytes
 from spill.errors import check_choice
 from spill.formats.parquet import annotations, footer
 from spill.formats.parquet.chunks import MAX_PAGE_ROWS, GroupEncoder, can_encode, leaves_of
@@ -140,7 +141,7 @@ class ParquetEncoder(Encoder):
             others, dictionary_paths, self._page_rows(batches), trim_heap
         )
         ours = [self._our_tree.bind(batch.select(self._ours)) for batch in batches]
-        whole_bytes = sum(batch.get_total_buffer_size() for batch in batches)
+        whole_bytes = sum(map(buffer_bytes, batches))
         encoder = GroupEncoder(ours, whole_bytes, self._codec, trim_heap)
         tried_paths = set(dictionary_paths)
         chunks: list[Chunk] = []
