@@ -58,6 +58,9 @@ class Account:
     def revise(self, reservation: Reservation, name: str, minimum_bytes: int) -> None:
         reservation.name, self._requested[reservation] = name, minimum_bytes
 
+    def lower_minimum(self, reservation: Reservation, minimum_bytes: int) -> None:
+        self._budget.set_minimum(reservation, min(minimum_bytes, reservation.minimum_bytes))
+
     def admit(self, slack_bytes: int = 0) -> None:
         """Set aside every minimum requested, or raise MemoryLimitError having set aside none.
 

@@ -29,6 +29,8 @@ class Ledger:
     def __init__(self, account: Account, memory: Reservation, policy: Policy) -> None:
         self._account, self._memory, self.policy = account, memory, policy
         self._borrowed_bytes, self._lending = 0, threading.RLock()
+        self._forgone_bytes = 0
+        """Of the tasks' minimum, which others have been given."""
         self.tabs: list[Tab] = []
         self.largest_room_bytes = 0
         """Where one task has needed more than it said, the next may too."""
@@ -89,7 +91,8 @@ class Ledger:
             self._account.grow(reservation or self._memory, nbytes, purpose)
             return
         except MemoryLimitError as error:
-            if not 0 < (missing_bytes := error.missing_bytes) <= loan_bytes - self._borrowed_bytes:
+            loan_bytes -= max(self._borrowed_bytes, self._forgone_bytes * (reservation is not None))
+            if not 0 < (missing_bytes := error.missing_bytes) <= loan_bytes:
                 held_bytes = self._memory.held_bytes
                 self.sized_bytes_at_refusal = max(held_bytes - self.largest_room_bytes, 0)
                 raise
@@ -98,10 +101,17 @@ class Ledger:
             with self._lending:
                 self._borrowed_bytes += min(missing_bytes, nbytes)
         else:
-            with self._lending:
-                self._memory.shrink(lent_bytes := min(missing_bytes, self._memory.held_bytes))
-                self._borrowed_bytes += lent_bytes
+            self._lend(missing_bytes)
             self.insist(nbytes, purpose, reservation)
+
+    def _lend(self, nbytes: int) -> None:
+        """Within the tasks' minimum, holding less would free nothing, so that falls too."""
+        with self._lending:
+            memory, left_bytes = self._memory, max(self._charged_bytes - nbytes, 0)
+            memory.shrink(lent_bytes := max(memory.held_bytes - left_bytes, 0))
+            self._borrowed_bytes += lent_bytes
+            self._forgone_bytes += max(memory.minimum_bytes - left_bytes, 0)
+            self._account.lower_minimum(memory, left_bytes)
 
     def release(self, tab: Tab, nbytes: int) -> None:
         tab.used_bytes -= nbytes

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from spill.runtime.ledger import Ledger
 from spill.runtime.parking import Parked
 from spill.runtime.streams import Attempt
-from spill.runtime.tasks import result_bytes
-from spill_memory import MemoryLimitError, Reservation, SpillFile
+from spill.runtime.tasks import Task, result_bytes
+from spill_memory import MemoryLimitError, Reservation, SpillFile, format_size
 
 _RECHECK_SECONDS = 0.1
 
@@ -64,9 +64,21 @@ class Shortage:
                 if is_hopeful:
                     return False
                 self.most_missing_bytes = max(self.most_missing_bytes, error.missing_bytes)
-                raise
+                raise self._naming_the_other_step(error, caller) from None
             caller.lacks_memory = False  # Before the next to ask looks for holders.
             return True
+
+    def _naming_the_other_step(self, error: MemoryLimitError, caller: Attempt) -> MemoryLimitError:
+        """A task that feeds the caller may be what is large, and the budget knows only "tasks"."""
+        with self._changed:
+            for each in self._attempts():
+                is_named = each.stream is not caller.stream and each.task.purpose != Task.purpose
+                if is_named and each.charged_bytes >= error.missing_bytes:
+                    takes = f"{each.task.purpose} takes {format_size(each.charged_bytes)}"
+                    return MemoryLimitError(
+                        f"{error}, as {takes}", missing_bytes=error.missing_bytes
+                    )
+        return error
 
     def _holders(self) -> list[Attempt]:
         """The tasks that will free memory if they are run on, or have their results parked."""

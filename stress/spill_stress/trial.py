@@ -66,22 +66,26 @@ class _Advice(NamedTuple):
     footer_bytes: int
     """What an output's footer could not grow to."""
     dictionary_bytes: int
+    page_bytes: int
     row_bytes: int
     """Of the largest that the job had met."""
 
     @classmethod
     def of(cls, message: str) -> "_Advice":
-        patterns = "A limit of", "needs", "footer needs.* footer", "dictionary of", "far takes"
+        largest = "dictionary of", "a page of", "far takes"
+        patterns = "A limit of", "needs", "footer needs.* footer", *largest
         found = (re.search(rf"{words} ([0-9.]+[A-Z]*B)", message) for words in patterns)
         limit, needed, footer, *values = (parse_size(size[1]) if size else 0 for size in found)
         footer += needed * ("footer needs" in message)
         return cls(limit, needed, footer, *values)
 
     def is_for_more_than(self, other: "_Advice") -> bool:
+        """A page counts only if it is larger than two batches of the advised limit."""
         return (
             self.row_bytes > other.row_bytes
             or self.footer_bytes > other.footer_bytes
             or self.dictionary_bytes > 1.25 * other.dictionary_bytes
+            or self.page_bytes > max(1.25 * other.page_bytes, other.limit_bytes / 32)
             or self.needed_bytes > 1.25 * other.needed_bytes
         )
 

@@ -1,5 +1,6 @@
 """The scheduler's promises, with tasks that do nothing but hold memory."""
 
+import collections
 import subprocess
 import sys
 import threading
@@ -145,6 +146,23 @@ def test_closing_the_manager_fails_the_job_and_no_thread(manager):
         may_end.set()
         with pytest.raises(ValueError, match="manager is closed"):
             list(batches)
+
+
+def test_a_loan_is_made_while_the_tasks_are_within_their_minimum(job_on):
+    with job_on(2) as job:
+        footer = job.reserve("footer", 0)
+        job.grow(footer, job._account.free_bytes + MB, "a footer")
+        assert numbers(job.run([Task([batch(7)], job.policy.least_task_bytes)])) == [7]
+        with pytest.raises(spill.MemoryLimitError, match="a footer"):
+            collections.deque(job.grow(footer, MB, "a footer") for _ in range(9))
+
+
+def test_a_refusal_names_the_task_that_feeds_it(job_on):
+    reading = Task([batch(0), batch(1)], 60 * MB, purpose="reading")
+    writing = Task((), 50 * MB, purpose="writing")
+    refusal = r"writing needs 50MB.*, as reading takes 60MB\. A limit"
+    with pytest.raises(spill.MemoryLimitError, match=refusal), job_on(1) as job:
+        job.drain(writing for _ in job.run([reading], feeds_tasks=True))
 
 
 def test_a_profiler_can_sample_while_a_finished_job_is_collected():

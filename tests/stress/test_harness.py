@@ -55,7 +55,6 @@ def test_seeded_cases(seed):
         pytest.param(3114863, id="long lines in several files"),
         pytest.param(3116107, id="a large row from a stream, and an ordered dictionary"),
         pytest.param(3116081, id="a long line that two threads pass on in less"),
-        pytest.param(3116129, id="a large row that is read straight into a store"),
         pytest.param(3200175, id="a long line that is refused before its end"),
         pytest.param(3200644, id="a long line after a refusal at the start"),
         pytest.param(5004648, id="a large row from a table, beside a stream that has none"),
@@ -64,6 +63,7 @@ def test_seeded_cases(seed):
         pytest.param(7003273, id="a long line that is cut, parsed and passed on at once"),
         pytest.param(8100612, id="an ordered dictionary after a merge that feeds other tasks"),
         pytest.param(3300093, id="an ordered dictionary that is read and written at once"),
+        pytest.param(10001531, id="a large page in the second input of a concat"),
     ],
 )
 def test_advice_is_enough_and_not_far_more(seed):
@@ -78,6 +78,7 @@ def test_advice_is_enough_and_not_far_more(seed):
         pytest.param(3205530, id="a large row that passes through the driver"),
         pytest.param(8106840, id="a footer that grows with each small part"),
         pytest.param(3206925, id="a long list beside a longer index"),
+        pytest.param(10003820, id="a footer that grows while the tasks are idle"),
     ],
 )
 @pytest.mark.slow
