@@ -31,6 +31,9 @@ at = 0.2
 limit = "20MB"
 """
 
+# The oldest matplotlib that we allow calls names that the newest pyparsing deprecates.
+pytestmark = pytest.mark.filterwarnings("ignore:.* deprecated.* use '.*':DeprecationWarning")
+
 
 @pytest.fixture
 def stress(tmp_path, monkeypatch):
