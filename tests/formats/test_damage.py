@@ -120,6 +120,20 @@ def test_a_row_too_many_in_one_of_many_tiny_groups(tmp_path):
     assert_refused(path, "does not have the rows")
 
 
+def test_split_values_whose_levels_say_that_there_are_none(tmp_path):
+    table, path = pa.table({"x": [[1.5], [2.5]]}), tmp_path / "in.parquet"
+    pq.write_table(table, path, use_byte_stream_split=True, data_page_version="1.0", **PLAIN)
+    replace_once(path, bytes([2, 0, 0, 0, 4, 3]), bytes([2, 0, 0, 0, 4, 0]))
+    assert_refused(path, "all are null")
+
+
+def test_a_union_without_fields(tmp_path):
+    schema = pa.schema({"x": pa.dictionary(pa.int8(), pa.sparse_union([])), "y": pa.int8()})
+    pa.ipc.new_stream(path := tmp_path / "in.arrows", schema).close()
+    result = run_command("copy", path, "-o", tmp_path / "out.arrow")
+    assert (result.returncode, "'x': a union has no fields" in result.stderr) == (1, True)
+
+
 def test_a_number_of_more_than_64_bits(tmp_path):
     path, deltas = tmp_path / "in.parquet", {"x.list.element": "DELTA_BINARY_PACKED"}
     options = {"compression": "none", "use_dictionary": False, "column_encoding": deltas}

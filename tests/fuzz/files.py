@@ -65,6 +65,8 @@ def _outcome(rng, path, memory, sound, expected):
         table, refusal = _read(plan := spill.scan(path), memory), None
     except (spill.InputError, spill.CorruptDataError) as error:
         table, refusal = None, str(error)
+    except spill.UnsupportedTypeError:  # A damaged schema may be a sound one, of another type.
+        return "an unsupported type"
     if rng.random() < 0.1:
         _check_inspection(path, is_readable=refusal is None)
     if path.suffix == ".parquet":

@@ -51,6 +51,8 @@ def _converter(data_type: pa.DataType, depth: int) -> Converter:
     if types.is_list_view(data_type) or types.is_large_list_view(data_type):
         return ListViewConverter(data_type, children[0])
     if types.is_union(data_type):
+        if not children:  # It can hold no value, and Arrow crashes in making its nulls.
+            raise UnsupportedTypeError("a union has no fields")
         return UnionConverter(data_type, children)
     kind_and_width(data_type)  # Refuses a type that Arrow added after this was written.
     if all(child.is_plain for child in children):

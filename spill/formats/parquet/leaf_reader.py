@@ -208,6 +208,9 @@ class LeafReader:
         stated = table.first_rows[number + 1] - table.first_rows[number]
         if rows.rows != stated or rows.begins_mid_row > may_begin_mid_row:
             raise miscount(table.column)
+        # This encoding allows no spare bytes, and a page of nulls is never decoded to show them.
+        if header.encoding == pages.BYTE_STREAM_SPLIT and body.size and not rows.values:
+            raise ValueError("a page has values, but its levels say that all are null")
         return _OpenPage(number, header, rows, body)
 
     def _vectors_in(self, number: int) -> Vectors | None:
