@@ -127,6 +127,13 @@ def test_split_values_whose_levels_say_that_there_are_none(tmp_path):
     assert_refused(path, "all are null")
 
 
+def test_a_schema_whose_item_has_become_a_list(tmp_path):
+    pq.write_table(pa.table({"x": [[[1, None]]]}), path := tmp_path / "in.parquet", **PLAIN)
+    optional_int64, repeated_int64 = bytes([0x15, 4, 0x25, 2]), bytes([0x15, 4, 0x25, 4])
+    replace_once(path, optional_int64, repeated_int64)
+    assert_refused(path, "does not match the schema")
+
+
 def test_a_union_without_fields(tmp_path):
     schema = pa.schema({"x": pa.dictionary(pa.int8(), pa.sparse_union([])), "y": pa.int8()})
     pa.ipc.new_stream(path := tmp_path / "in.arrows", schema).close()

@@ -42,6 +42,7 @@ _CHUNK = Fields(
     stored_bytes=(3, 7, I64),
     data_offset=(3, 9, I64),
     dictionary_offset=(3, 11, I64),
+    repetition_counts=(3, 16, 2, LIST),
     definition_counts=(3, 16, 3, LIST),
     offset_index=(4, I64),
     offset_index_bytes=(5, I32),
@@ -65,8 +66,8 @@ class ChunkPlace(NamedTuple):
     uncompressed_bytes: int
     stored_bytes: int
     offset: int
-    definition_levels: int
-    """How many different ones there can be, or 0 if it does not say."""
+    levels: list[int]
+    """How many different repetitions and definitions there can be, or 0 if it does not say."""
     offset_index: tuple[int, int]
     column_index: tuple[int, int]
     """The offset and size of each."""
@@ -140,8 +141,9 @@ class Footer:
     def _chunks(self, group: int, leaves: Sequence[int]) -> list[ChunkPlace]:
         places = []
         for row in self.chunk_table(range(group, group + 1), leaves)[0].tolist():
-            _, codec, *sizes, offset, first, counts = row[:-4]
-            levels = 0 if counts == MISSING else read_list_header(self.data, counts)[0]
+            _, codec, *sizes, offset, first = row[:-6]
+            counts = row[-6:-4]
+            levels = [0 if at == MISSING else read_list_header(self.data, at)[0] for at in counts]
             offset, indexes = first if 0 < first < offset else offset, (row[-4:-2], row[-2:])
             places.append(ChunkPlace._make((_CODECS[codec], *sizes, offset, levels, *indexes)))
         return places
@@ -151,7 +153,8 @@ class Footer:
         for column, place in zip(map(self.columns.__getitem__, leaves), places, strict=True):
             if place.values < rows or (place.values > rows and not column.max_repetition_level):
                 raise miscount(column)
-            if place.definition_levels not in (0, column.max_definition_level + 1):
+            highest = column.max_repetition_level, column.max_definition_level
+            if any(n not in (0, most + 1) for n, most in zip(place.levels, highest, strict=True)):
                 raise ValueError(f"the metadata of {column.path!r} does not match the schema")
         return places
 
