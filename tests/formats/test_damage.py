@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spill
+from spill.formats.parquet.thrift import I64, write_value
 from support.files import each_format, write_file
 from support.plans import collect
 from support.public_files import shared_file
@@ -132,6 +133,30 @@ def test_a_schema_whose_item_has_become_a_list(tmp_path):
     optional_int64, repeated_int64 = bytes([0x15, 4, 0x25, 2]), bytes([0x15, 4, 0x25, 4])
     replace_once(path, optional_int64, repeated_int64)
     assert_refused(path, "does not match the schema")
+
+
+def two_columns_of_two_pages(path):
+    table = pa.table({"a": [[1], [2]], "b": [[3], [4]]})
+    pq.write_table(table, path, max_rows_per_page=1, write_batch_size=1, **PLAIN)
+    return table, pq.read_metadata(path).row_group(0).column(0).total_compressed_size
+
+
+def footer_number(field_step, number):
+    write_value(data := bytearray([field_step << 4 | I64]), number, I64)
+    return bytes(data)
+
+
+def test_a_chunk_that_starts_among_the_pages_of_another(tmp_path):
+    _, size = two_columns_of_two_pages(path := tmp_path / "in.parquet")
+    replace_once(path, footer_number(2, 4), footer_number(2, 4 + size // 2))
+    assert_refused(path, "values")
+
+
+def test_a_chunk_whose_size_is_overstated_is_still_read(tmp_path):
+    table, size = two_columns_of_two_pages(path := tmp_path / "in.parquet")
+    start = footer_number(2, 4)
+    replace_once(path, footer_number(1, size) + start, footer_number(1, size + 9) + start)
+    assert collect(spill.scan(path)).to_pydict() == table.to_pydict()
 
 
 def test_a_union_without_fields(tmp_path):

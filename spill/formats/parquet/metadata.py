@@ -5,6 +5,7 @@ times its size, and pyarrow's accessors abort the process on a column chunk that
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -77,6 +78,18 @@ def miscount(column: pq.ColumnSchema) -> ValueError:
     return ValueError(f"column {column.path!r} does not have the rows that the footer says")
 
 
+def _kept_apart(places: list[ChunkPlace]) -> list[ChunkPlace]:
+    """None runs past the start of another, so a damaged offset cannot lend it another's pages."""
+    starts = sorted({each.offset for each in places if each.values and each.stored_bytes})
+    rooms = {start: stop - start for start, stop in itertools.pairwise(starts)}
+    return [
+        each._replace(stored_bytes=rooms[each.offset])
+        if each.stored_bytes > rooms.get(each.offset, each.stored_bytes)
+        else each
+        for each in places
+    ]
+
+
 class Shared:
     """What is worked out once for files that differ only in their rows. There may be thousands."""
 
@@ -146,7 +159,7 @@ class Footer:
             levels = [0 if at == MISSING else read_list_header(self.data, at)[0] for at in counts]
             offset, indexes = first if 0 < first < offset else offset, (row[-4:-2], row[-2:])
             places.append(ChunkPlace._make((_CODECS[codec], *sizes, offset, levels, *indexes)))
-        return places
+        return _kept_apart(places)
 
     def checked_chunks(self, group: int, leaves: Sequence[int]) -> list[ChunkPlace]:
         rows, places = self.groups["rows"][group], self.chunks(group, leaves)
