@@ -125,7 +125,7 @@ def test_split_values_whose_levels_say_that_there_are_none(tmp_path):
     table, path = pa.table({"x": [[1.5], [2.5]]}), tmp_path / "in.parquet"
     pq.write_table(table, path, use_byte_stream_split=True, data_page_version="1.0", **PLAIN)
     replace_once(path, bytes([2, 0, 0, 0, 4, 3]), bytes([2, 0, 0, 0, 4, 0]))
-    assert_refused(path, "all are null")
+    assert_refused(path)
 
 
 def test_a_schema_whose_item_has_become_a_list(tmp_path):
@@ -157,6 +157,33 @@ def test_a_chunk_whose_size_is_overstated_is_still_read(tmp_path):
     start = footer_number(2, 4)
     replace_once(path, footer_number(1, size) + start, footer_number(1, size + 9) + start)
     assert collect(spill.scan(path)).to_pydict() == table.to_pydict()
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize(
+    ("item", "encoding"),
+    [
+        (pa.string(), "DELTA_LENGTH_BYTE_ARRAY"),
+        (pa.string(), "DELTA_BYTE_ARRAY"),
+        (pa.binary(3), "DELTA_BYTE_ARRAY"),
+        (pa.int64(), "DELTA_BINARY_PACKED"),
+        (pa.float32(), "BYTE_STREAM_SPLIT"),
+        (pa.bool_(), "RLE"),
+        (pa.string(), None),
+    ],
+)
+def test_a_page_without_values_is_read_only_if_it_is_sound(item, encoding, version, tmp_path):
+    table, path = pa.table({"x": pa.array([[], [None]], pa.list_(item))}), tmp_path / "in.parquet"
+    options = PLAIN | {"column_encoding": {"x.list.element": encoding}} if encoding else {}
+    pq.write_table(table, path, data_page_version=version, **options)
+    assert collect(spill.scan(path)).to_pydict() == table.to_pydict()
+    with spill.open_reader(path) as reader:
+        reader.set_read_schema(selection=np.array([1]))
+        assert [batch.to_pydict() for batch in reader] == [{"x": [[None]]}]
+    if "DELTA" in str(encoding):
+        values_in_a_block = b"\x80\2\4" if item == pa.int64() else b"\x80\1\4"
+        replace_once(path, values_in_a_block, bytes(3))
+        assert_refused(path)
 
 
 def test_a_union_without_fields(tmp_path):

@@ -18,6 +18,7 @@ from spill.formats.parquet.values import (
     Plain,
     Strings,
     Values,
+    check_empty,
     decode_values,
     numbers,
     plain_values,
@@ -208,9 +209,8 @@ class LeafReader:
         stated = table.first_rows[number + 1] - table.first_rows[number]
         if rows.rows != stated or rows.begins_mid_row > may_begin_mid_row:
             raise miscount(table.column)
-        # This encoding allows no spare bytes, and a page of nulls is never decoded to show them.
-        if header.encoding == pages.BYTE_STREAM_SPLIT and body.size and not rows.values:
-            raise ValueError("a page has values, but its levels say that all are null")
+        if body.size and not rows.values:
+            check_empty(header, body.whole)
         return _OpenPage(number, header, rows, body)
 
     def _vectors_in(self, number: int) -> Vectors | None:

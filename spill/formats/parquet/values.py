@@ -14,6 +14,7 @@ from spill.formats.parquet.delta import decode_deltas
 from spill.formats.parquet.hybrid import decode_indices, decode_levels
 from spill.formats.spans import Spans, copy_spans
 from spill.formats.steps import Spend
+from spill.formats.varints import read_number
 from spill_kernels import Address, Int64s, kernel
 from spill_kernels.intrinsics import copy_bytes, load32, load64, store32, store64
 from spill_kernels.raw import allocate, copy_padded, store_offset
@@ -21,7 +22,8 @@ from spill_rowformat.parts import assemble
 from spill_rowformat.plain.converter import running_totals
 from spill_rowformat.type_tree import MAX_ITEMS
 
-_LENGTH_BYTES = 4
+_LENGTH_BYTES, _DELTA_HEADER_BYTES = 4, 12
+_DELTAS = pages.DELTA_BINARY_PACKED, pages.DELTA_LENGTH_BYTE_ARRAY, pages.DELTA_BYTE_ARRAY
 # For less than one in this many of its indices, a page is not decoded whole.
 _SPARSE_SHARE = 32
 _ENDS_TOO_SOON = "a page ends too soon"
@@ -106,6 +108,18 @@ def plain_values(stored_type: pa.DataType, data: pa.Buffer, count: int) -> Plain
     if not _find_strings(data.address, data.size, count, offsets := np.empty(count + 1, np.int64)):
         raise ValueError(_ENDS_TOO_SOON)
     return Strings(stored_type, data, offsets, _LENGTH_BYTES)
+
+
+def check_empty(page: pages.Page, body: Callable[[], pa.Buffer]) -> None:
+    """For one whose levels give it no values: damage to them may show only in what follows."""
+    is_sound = page.encoding != pages.BYTE_STREAM_SPLIT
+    if page.encoding in _DELTAS:
+        header = bytes(body()[:_DELTA_HEADER_BYTES]).ljust(_DELTA_HEADER_BYTES + 3, b"\0")
+        block, at = read_number(header, 0)
+        miniblocks, at = read_number(header, at)
+        is_sound = 0 < miniblocks <= block and not read_number(header, at)[0]
+    if not is_sound:
+        raise ValueError("a page's levels give it no values, but it is not empty")
 
 
 def decode_values(
