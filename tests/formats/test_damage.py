@@ -68,6 +68,15 @@ def test_a_null_count_that_the_bits_do_not_bear_out(tmp_path):
     assert_refused(path, "nulls")
 
 
+@pytest.mark.parametrize("value", ["x" * 17, [True] * 17])
+@pytest.mark.parametrize("offset", [-9, 99])
+def test_offsets_that_cover_nothing_but_lie_outside(value, offset, tmp_path):
+    path = write_file(tmp_path / "t.arrows", pa.table({"x": [value]}))
+    start, _, end = path.read_bytes().rpartition(struct.pack("<ii", 0, 17))
+    path.write_bytes(start + struct.pack("<ii", offset, offset) + end)
+    assert_refused(path, "outside its items")
+
+
 def test_a_stream_that_goes_on_after_its_end(tmp_path):
     path = write_file(tmp_path / "t.arrows", pa.table({"x": [1, 2]}))
     path.write_bytes(2 * path.read_bytes())

@@ -97,9 +97,10 @@ class ArrayReader:
                 )
             return [values], []
 
-        offsets, items = self._offsets(stored, spans)
         if kind == Kind.BINARY:
+            offsets, items = self._offsets(stored, spans, self._body.size(stored.buffers[2]))
             return [offsets, self._bytes(stored.buffers[2], items)], []
+        offsets, items = self._offsets(stored, spans, stored.children[0].length)
         return [offsets], [self.read(stored.children[0], items)]
 
     def _whole_child(self, child: StoredArray, least_length: int, spans: Spans) -> pa.Array:
@@ -119,12 +120,16 @@ class ArrayReader:
             self._body.validated.add(id(child))
         return self.read(child, spans)
 
-    def _offsets(self, stored: StoredArray, spans: Spans) -> tuple[pa.Buffer, Spans]:
+    def _offsets(
+        self, stored: StoredArray, spans: Spans, item_count: int
+    ) -> tuple[pa.Buffer, Spans]:
         """Counted from zero; and the items that they cover."""
         dtype = offset_dtype(stored.type)
         if stored.length * np.dtype(dtype).itemsize > self._body.size(stored.buffers[1]):
             raise ValueError("an array is longer than its buffer")
         ends = self._numbers(stored.buffers[1], Spans(spans.starts, spans.stops + 1), dtype)
+        if ends.min(initial=0) < 0 or ends.max(initial=0) > item_count:  # Empty values' too.
+            raise ValueError("an array's offsets lie outside its items")
         if len(spans.starts) == 1:
             check_ascending(ends)
             items = Spans.of_rows(range(ends[0], ends[-1]))
