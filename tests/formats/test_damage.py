@@ -77,6 +77,18 @@ def test_offsets_that_cover_nothing_but_lie_outside(value, offset, tmp_path):
     assert_refused(path, "outside its items")
 
 
+def test_a_stream_that_has_lost_as_many_bytes_as_a_mark_has(tmp_path):
+    path = write_file(tmp_path / "t.arrows", pa.table({"x": np.arange(70, 76)}), 3)
+    replace_once(path, struct.pack("<qq", 70, 71), struct.pack("<qi", 70, 71))
+    assert_refused(path, "does not start where")
+
+
+def test_a_file_whose_last_batch_has_gained_bytes(tmp_path):
+    path = write_file(tmp_path / "t.arrow", pa.table({"x": [70, 71]}))
+    replace_once(path, struct.pack("<qq", 70, 71), struct.pack("<qiq", 70, 1, 71))
+    assert_refused(path, "does not end where")
+
+
 def test_a_stream_that_goes_on_after_its_end(tmp_path):
     path = write_file(tmp_path / "t.arrows", pa.table({"x": [1, 2]}))
     path.write_bytes(2 * path.read_bytes())

@@ -21,6 +21,7 @@ from spill_rowformat.plain import PlainSchema
 
 FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
+_END = CONTINUATION + bytes(4)
 BLOCK = struct.Struct("<qi4xq")  # A message's offset, and the sizes of its metadata and its body.
 
 _FOOTER_SCHEMA, FOOTER_DICTIONARIES, FOOTER_BATCHES = 1, 2, 3
@@ -196,12 +197,15 @@ def _message(file: OpenFile, header: Header, has_columns: bool) -> Message:
 
 
 def _stream_headers(file: OpenFile, offset: int) -> Iterator[Header]:
+    is_marked = file.read(0, 4) == CONTINUATION  # Messages before Arrow 0.15 have no mark.
     while offset < file.size:
         offset = (header := Header(file, offset)).end
         if header.kind is None:
             if any(file.read(offset, min(file.size - offset, 1 << 12))):
                 raise ValueError("it goes on after the end of its stream")
             return
+        if is_marked and file.read(header.offset, 4) != CONTINUATION:
+            raise ValueError("a message does not start where the one before it ends")
         yield header
 
 
@@ -218,6 +222,8 @@ def _listed_headers(file: OpenFile, footer: Table, footer_start: int) -> Iterato
             yield header
     if file.read(8, 4) == CONTINUATION:
         ends.add(Header(file, 8).end)
+    if starts and file.read(footer_start - 8, 8) == _END and (footer_start - max(ends)) % 8:
+        raise ValueError("its last batch does not end where its footer says")
     for end in ends - starts:
         if (
             end < footer_start
