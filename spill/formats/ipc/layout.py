@@ -57,7 +57,8 @@ class Header:
     """The metadata of a message."""
 
     def __init__(self, file: OpenFile, offset: int) -> None:
-        at = offset + 4 * (file.read(offset, 4) == CONTINUATION)
+        self.is_marked = file.read(offset, 4) == CONTINUATION  # None was before Arrow 0.15.
+        at = offset + 4 * self.is_marked
         (length,) = struct.unpack("<i", file.read(at, 4))
         self.offset, self.body, self.end, self.kind = offset, at + 4 + length, at + 4, None
         if length:  # Or else it ends the stream.
@@ -155,7 +156,7 @@ class Layout:
         self.schema = open_reader(file.native, memory_pool=POOL).schema
         if is_stream:
             schema = (first := Header(file, 0)).contents
-            headers = _stream_headers(file, first.end)
+            headers = _stream_headers(file, first)
         else:
             footer_end = file.size - len(FILE_MAGIC) - 4
             (length,) = struct.unpack("<i", file.read(footer_end, 4))
@@ -196,15 +197,15 @@ def _message(file: OpenFile, header: Header, has_columns: bool) -> Message:
     return Message(*place, batch.rows, batch.dictionary_id, batch.is_delta, decompressed_bytes)
 
 
-def _stream_headers(file: OpenFile, offset: int) -> Iterator[Header]:
-    is_marked = file.read(0, 4) == CONTINUATION  # Messages before Arrow 0.15 have no mark.
+def _stream_headers(file: OpenFile, first: Header) -> Iterator[Header]:
+    offset = first.end
     while offset < file.size:
         offset = (header := Header(file, offset)).end
         if header.kind is None:
             if any(file.read(offset, min(file.size - offset, 1 << 12))):
                 raise ValueError("it goes on after the end of its stream")
             return
-        if is_marked and file.read(header.offset, 4) != CONTINUATION:
+        if first.is_marked and not header.is_marked:
             raise ValueError("a message does not start where the one before it ends")
         yield header
 
