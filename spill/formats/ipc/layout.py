@@ -21,7 +21,7 @@ from spill_rowformat.plain import PlainSchema
 
 FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
-_END = CONTINUATION + bytes(4)
+END_OF_STREAM = CONTINUATION + bytes(4)
 BLOCK = struct.Struct("<qi4xq")  # A message's offset, and the sizes of its metadata and its body.
 
 _FOOTER_SCHEMA, FOOTER_DICTIONARIES, FOOTER_BATCHES = 1, 2, 3
@@ -223,7 +223,11 @@ def _listed_headers(file: OpenFile, footer: Table, footer_start: int) -> Iterato
             yield header
     if file.read(8, 4) == CONTINUATION:
         ends.add(Header(file, 8).end)
-    if starts and file.read(footer_start - 8, 8) == _END and (footer_start - max(ends)) % 8:
+    if (
+        starts
+        and file.read(footer_start - 8, 8) == END_OF_STREAM
+        and (footer_start - max(ends)) % 8
+    ):
         raise ValueError("its last batch does not end where its footer says")
     for end in ends - starts:
         if (

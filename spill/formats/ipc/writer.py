@@ -10,7 +10,14 @@ import pyarrow as pa
 
 from spill.errors import check_choice
 from spill.flatbuffers import Table
-from spill.formats.ipc.layout import BLOCK, FILE_MAGIC, FOOTER_BATCHES, FOOTER_DICTIONARIES, Outline
+from spill.formats.ipc.layout import (
+    BLOCK,
+    END_OF_STREAM,
+    FILE_MAGIC,
+    FOOTER_BATCHES,
+    FOOTER_DICTIONARIES,
+    Outline,
+)
 from spill.formats.writing import Encoder, FileOptions, FileWriter, Piece, Writes
 from spill.io.staging import OutputFile
 from spill.runtime.tail import Tail
@@ -19,7 +26,6 @@ from spill_rowformat.plain import PlainSchema
 
 COMPRESSIONS = "none", "lz4", "zstd"
 _FOOTER_BYTES_PER_BATCH, _TRAILER_BYTES = BLOCK.size, 10
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class IpcStreamEncoder(Encoder):
@@ -97,7 +103,7 @@ class _MessageWriter:
             (length,) = struct.unpack_from("<i", empty, len(empty) - _TRAILER_BYTES)
             start = len(empty) - _TRAILER_BYTES - length
             empty, self._footer = empty[:start], bytearray(empty[start : start + length])
-        file.append([empty[: -len(_END_OF_STREAM)]])
+        file.append([empty[: -len(END_OF_STREAM)]])
 
     @property
     def footer_bytes(self) -> int:
@@ -111,7 +117,7 @@ class _MessageWriter:
         self._add_batch(piece.contents)
 
     def finish(self) -> None:
-        self._file.append([_END_OF_STREAM])
+        self._file.append([END_OF_STREAM])
         if self._footer:
             self._finish_footer()
 
