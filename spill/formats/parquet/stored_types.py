@@ -72,9 +72,10 @@ def _widened(stored: int, width: int, is_big_endian: bool, data: pa.Buffer) -> N
 
 
 def _instants(unit_nanoseconds: int, data: pa.Buffer) -> NDArray[np.generic]:
-    """They wrap around as Arrow's do, which undoes the same in Spark's writer."""
+    """As in Arrow, day 0 gives 0, and they wrap around, which undoes the same in Spark's writer."""
     values = np.frombuffer(data, _INT96)
     days = values["julian_day"].view(np.int32).astype(np.int64) - _EPOCH_JULIAN_DAY
     in_day = values["nanoseconds"].view(np.int64)
     in_day = np.sign(in_day) * (np.abs(in_day) // unit_nanoseconds)
-    return np.asarray(days * (_DAY_NANOSECONDS // unit_nanoseconds) + in_day)
+    instants = days * (_DAY_NANOSECONDS // unit_nanoseconds) + in_day
+    return np.where(values["julian_day"] == 0, 0, instants)

@@ -109,6 +109,16 @@ def test_files_from_other_writers(writer, codec, tmp_path, monkeypatch):
     assert check_selections(rng, path)
 
 
+def test_an_int96_of_zeros_is_the_epoch(tmp_path):
+    path, instants = tmp_path / "t.parquet", pa.array(range(100), pa.timestamp("ns"))
+    options = {"compression": "none", "use_dictionary": False}
+    pq.write_table(pa.table({"t": instants}), path, use_deprecated_int96_timestamps=True, **options)
+    seventh = (7).to_bytes(8, "little") + (2_440_588).to_bytes(4, "little")
+    path.write_bytes(path.read_bytes().replace(seventh, bytes(12)))
+    with spill.open_reader(path) as reader:
+        assert read_selected(reader, [6, 7])["t"].cast(pa.int64()).to_pylist() == [6, 0]
+
+
 @each_public_file
 @pytest.mark.sampled(3)
 def test_public_files(path):
