@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from spill.batches.sizing import held_bytes
+from spill.batches.sizing import buffer_bytes, held_bytes
 from spill.execution.buckets import BucketChunk, BucketStore, Stretches
 from spill.execution.group.choosing import First, with_choices_merged
 from spill.execution.group.reduction import Accumulator, Reducer
@@ -166,13 +166,13 @@ class HashAggregate(Operator):
             for batch in self.job.checked(states.batches(span)):
                 read_rows += batch.num_rows
                 held.append(self._reducer.of_one_key([batch]))
-                kept_bytes += held[-1].get_total_buffer_size()
+                kept_bytes += buffer_bytes(held[-1])
                 if not self._reducer.shrinks:
                     self._make_room_for(held[-1], min(kept_bytes * rows // read_rows, nbytes))
-                elif kept_bytes >= 2 * held[0].get_total_buffer_size():  # A state may be long.
+                elif kept_bytes >= 2 * buffer_bytes(held[0]):  # A state may be long.
                     self._make_room_for(held[-1], kept_bytes)
                     held = [self._reducer.of_one_key(drained(held))]
-                    kept_bytes = held[0].get_total_buffer_size()
+                    kept_bytes = buffer_bytes(held[0])
                 del batch
             yield self._reducer.finish(self._reducer.of_one_key(drained(held)))
 
