@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from fuzz import files
@@ -24,3 +26,17 @@ def test_a_seeded_sample(fuzzer, inputs):
 @pytest.mark.sampled(3)
 def test_seeds_whose_damage_once_went_unnoticed(seed):
     assert "refused" in {outcome for _, outcome in files.outcomes(seed)}
+
+
+def test_only_leaves_that_disagree_excuse_a_selection(tmp_path):
+    def written(lists):
+        structs = [[{"a": each, "b": each} for each in items] for items in lists]
+        pq.write_table(pa.table({"c": structs}), path, compression="none")
+        return path.read_bytes(), pq.read_metadata(path).row_group(0).column(1)
+
+    path = tmp_path / "t.parquet"
+    other, _ = written([[1], [2, 3]])
+    sound, second = written([[1, 2], [3]])
+    assert files.leaves_agree(path)
+    path.write_bytes(sound[: second.data_page_offset] + other[second.data_page_offset :])
+    assert not files.leaves_agree(path)

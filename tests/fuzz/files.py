@@ -108,9 +108,36 @@ def _check_selection(path, memory, whole):
         refusal = str(error)
     else:
         table.validate(full=True)
-        assert whole is None or rows_of(table) == [*map(rows_of(whole).__getitem__, rows)]
+        if whole is not None and rows_of(table) != [*map(rows_of(whole).__getitem__, rows)]:
+            assert not _in_a_child(lambda: leaves_agree(path))
         return
     assert path.name in refusal
+
+
+def leaves_agree(path):
+    """On the lengths of lists. A whole read heeds only the first leaf's, but rows go by each's."""
+    file = pq.ParquetFile(path, pre_buffer=False)
+
+    def lengths(leaves):
+        table = file.reader.read_all(leaves, use_threads=False)
+        return [each for column in table.columns for each in _list_lengths(column.combine_chunks())]
+
+    leaves = range(file.metadata.num_columns)
+    return lengths(leaves) == [each for leaf in leaves for each in lengths([leaf])]
+
+
+def _list_lengths(array, above=()):
+    """For each leaf, those of the lists around it."""
+    if isinstance(array, pa.ExtensionArray):
+        yield from _list_lengths(array.storage, above)
+    elif pa.types.is_struct(array.type):
+        for child in array.flatten():
+            yield from _list_lengths(child, above)
+    elif array.type.num_fields:
+        own = np.diff(array.offsets).tolist() if hasattr(array, "offsets") else None
+        yield from _list_lengths(array.values, (*above, own))
+    else:
+        yield above
 
 
 def _with_fewer_faults(sound, damaged):
@@ -151,11 +178,15 @@ def _strictly_read(path, by_group=False):
 
 
 def _is_read_by_pyarrow_as(rows, path):
-    """In a child process, since pyarrow aborts on some damage."""
+    return _in_a_child(lambda: any(_strictly_read(path, each) == rows for each in (False, True)))
+
+
+def _in_a_child(holds):
+    """pyarrow aborts on some damage."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         if child := os.fork():
             return os.waitpid(child, 0)[1] == 0
     try:
-        os._exit(_strictly_read(path) != rows and _strictly_read(path, by_group=True) != rows)
+        os._exit(not holds())
     finally:
         os._exit(1)
