@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import resource
 import tempfile
 import warnings
 from pathlib import Path
@@ -18,7 +19,7 @@ from fuzz.samples import write_sample
 from spill.cli.inspect import inspect
 from support.values import rows_of
 
-_INPUTS_PER_FILE = 50
+_INPUTS_PER_FILE, _CHILD_BYTES = 50, 4 << 30
 _SUFFIXES = [".parquet"] * 6 + [".arrow", ".arrows"] * 2 + [".spill"]
 
 
@@ -182,11 +183,13 @@ def _is_read_by_pyarrow_as(rows, path):
 
 
 def _in_a_child(holds):
-    """pyarrow aborts on some damage."""
+    """On some damage pyarrow aborts, or takes all the memory that there is."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         if child := os.fork():
             return os.waitpid(child, 0)[1] == 0
     try:
+        mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped_bytes + _CHILD_BYTES,) * 2)
         os._exit(not holds())
     finally:
         os._exit(1)
