@@ -27,6 +27,7 @@ def scan(
     day_first: bool | None = None,
     delimiter: str | None = None,
     quote: str | None = None,
+    escape: str | None = None,
     header: bool | None = None,
     decimal_mark: Literal[".", ","] | None = None,
 ) -> Plan:
@@ -48,7 +49,7 @@ def scan(
         skip_lines: How many lines come before the header or the first row.
         keep_empty_rows: Whether an empty line is a row of nulls.
         day_first: Whether 01/02/2024 is in February.
-        delimiter, quote, header, decimal_mark: Of CSV, where its first rows do not show them.
+        delimiter, quote, escape, header, decimal_mark: Of CSV, if its first rows do not show them.
     """
     text = TextOptions(
         format="csv" if format == "tsv" else format,
@@ -60,6 +61,7 @@ def scan(
         day_first=day_first,
         delimiter=delimiter or ("\t" if format == "tsv" else delimiter),
         quote=quote,
+        escape=escape,
         header=header,
         decimal_mark=decimal_mark,
     )

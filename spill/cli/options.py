@@ -145,12 +145,13 @@ _INPUT = [
     ),
     click.option("--delimiter", type=_Mark(), help="Of CSV inputs.  [default: as each shows]"),
     click.option("--quote", type=_Mark(), help="Of CSV inputs; '' is none.  [default: \"]"),
+    click.option("--escape", type=_Mark(), help="What comes before a quote in a quoted value."),
     click.option("--header/--no-header", default=None, help="Whether CSV starts with names."),
     click.option("--decimal-mark", type=click.Choice([".", ","]), help="Of CSV inputs."),
 ]
 SCAN_SETTINGS = (
     *("union_by_name", "infer_all", "encoding", "skip_lines", "keep_empty_rows"),
-    *("day_first", "delimiter", "quote", "header", "decimal_mark"),
+    *("day_first", "delimiter", "quote", "escape", "header", "decimal_mark"),
 )
 _STEPS = [
     repeatable("--explode", metavar="NAME", help="Give a row for each item of this list, first."),

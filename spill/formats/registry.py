@@ -39,11 +39,19 @@ def format_named(name: str) -> Format:
 
 def format_for_output(path: Path, is_folder: bool) -> Format:
     by_extension = {suffix: each for each in FORMATS.values() for suffix in each.extensions}
+    suffix = path.suffix
     if compression_for_output(path):
         by_extension = {suffix: each for each in TEXT_FORMATS for suffix in each.extensions}
-        path = path.with_suffix("")
-    if (found := by_extension.get(path.suffix.lower())) or is_folder:
+        suffix = path.with_suffix("").suffix
+    if (found := by_extension.get(suffix.lower())) or is_folder:
         return found or PARQUET
+    if suffix != path.suffix and any(
+        suffix.lower() in each.extensions for each in FORMATS.values()
+    ):
+        raise OutputError(
+            f"only text is compressed as a whole, so {path.name!r} cannot end with {path.suffix}: "
+            "give --compression (compression=)"
+        )
     raise OutputError(
         f"the name {path.name!r} does not tell the format: end it with one of "
         f"{', '.join(by_extension)}, or with / for a folder, or give --format (format=)"

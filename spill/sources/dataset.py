@@ -19,7 +19,7 @@ from spill.sources.addresses import has_addressable_type
 from spill.sources.hopes import Hopes
 from spill.sources.late import GroupRead
 from spill.sources.member import DatasetFile
-from spill.sources.partitions import partition_columns
+from spill.sources.partitions import key_in_some_files, partition_columns
 from spill.sources.paths import Listing
 from spill.sources.payload import Payload
 from spill.sources.request import Read, Request, Source
@@ -86,8 +86,7 @@ class Dataset(Source):
         partitions, stored = [self.listing.partitions[i] for i in kept], self.schema.names
         columns = partition_columns(partitions)
         for key in columns.keys() & incomplete:
-            message = f"{key!r} is a column in only some files, and is also a folder's key"
-            self.conflicts[stored.index(key)] = message
+            self.conflicts[stored.index(key)] = key_in_some_files(key)
         columns = {key: values for key, values in columns.items() if key not in stored}
         for column, key in enumerate(() if union_by_name else columns, len(stored)):
             if lacking := [i for i, each in zip(kept, partitions, strict=True) if key not in each]:

@@ -49,3 +49,7 @@ def _typed(values: list[str | None]) -> pa.Array:
         if present and all(map(_DATE.fullmatch, present)):
             return pa.array([value and datetime.date.fromisoformat(value) for value in values])
     return pa.array(values, pa.string())
+
+
+def key_in_some_files(key: str) -> str:
+    return f"{key!r} is a column in only some files, and is also a folder's key"

@@ -28,7 +28,7 @@ from spill.formats.windows import PlainRows
 from spill.io.files import InputFile, reading
 from spill.runtime.tasks import Task
 from spill.sources.long_lines import PARSED_COPIES, LongLines
-from spill.sources.partitions import partition_columns
+from spill.sources.partitions import key_in_some_files, partition_columns
 from spill.sources.paths import Listing
 from spill.sources.request import Request, Source
 from spill.sources.unify import UNION_ADVICE
@@ -65,8 +65,7 @@ class TextSource(Source):
         self.stored_schema = pa.schema(survey.types | given_types)
         if not self.stored_schema.names:
             raise InputError(f"{str(origins[0])!r} is empty, or at least has no columns")
-        if not union_by_name:
-            self._note_lacking_columns(partitions)
+        self._note_lacking_columns(partitions, union_by_name)
         keys = (pa.field(key, values.type) for key, values in self.constants.items())
         self.schema = pa.schema([*self.stored_schema, *keys])
         name = given.files[0].path.name if isinstance(given, Listing) else str(given)
@@ -74,10 +73,16 @@ class TextSource(Source):
         if isinstance(given, Listing):
             self.listing, self.stored_bytes = given, sum(file.size for file in given.files)
 
-    def _note_lacking_columns(self, partitions: Sequence[dict[str, str | None]]) -> None:
+    def _note_lacking_columns(
+        self, partitions: Sequence[dict[str, str | None]], union_by_name: bool
+    ) -> None:
         for file, partition in zip(self.files, partitions, strict=False):
             lacking = self.spellings.keys() - file.places.keys() if file.places else set()
-            for name in lacking | (self.constants.keys() - partition.keys()):
+            for name in lacking & partition.keys():
+                self._conflicts[name] = key_in_some_files(name)
+            for name in (
+                () if union_by_name else lacking | (self.constants.keys() - partition.keys())
+            ):
                 message = f"{str(file.origin)!r} lacks the column {name!r}, which other files have"
                 self._conflicts.setdefault(name, f"{message}: {UNION_ADVICE}")
 

@@ -1,15 +1,20 @@
 """How a CSV file is written, as its first rows show. What they leave in doubt is an error."""
 
 import contextlib
+import functools
 import io
+import itertools
 import re
+import sys
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from spill.formats.text.numbers import POINT, DecimalMark
 from spill.formats.text.options import NOT_UTF8, TextOptions, option
-from spill.formats.text.records import LineError, Marks, cut_records
+from spill.formats.text.quotes import Marks, with_doubled_quotes
+from spill.formats.text.records import LineError, cut_records
 
 DELIMITERS = ",;\t|"
 _STUDIED_ROWS, _STUDIED_BYTES = 100, 1 << 16
@@ -19,8 +24,6 @@ _KINDS = re.compile(
     r"|(?P<number>[-+]?[.,]?\d[\d.,]*(?:e[-+]?\d+)?)|(?P<boolean>true|false)",
     re.IGNORECASE,
 )
-_COMMA_NUMBER = re.compile(r"-?[\d.]+,\d+")
-_POINT_NUMBER = re.compile(r"-?(?![1-9]\d?\d?\.\d{3}$)\d+\.\d+")
 _YEARS = range(1900, 2100)
 
 
@@ -28,10 +31,12 @@ _YEARS = range(1900, 2100)
 class Dialect:
     delimiter: str
     quote: str
+    escape: str = ""
+    """What comes before a quote in a quoted value, unless that is another quote."""
     has_padding: bool = False
     """Whether a space follows each delimiter."""
     quotes_nulls: bool = False
-    decimal_mark: str = "."
+    decimal_mark: DecimalMark = POINT
     names: tuple[str, ...] = ()
     """An empty one is of a column that holds nothing, as a delimiter ends each line."""
     first_line: int = 1
@@ -41,8 +46,8 @@ class Dialect:
 
     @property
     def marks(self) -> Marks:
-        quote = ord(self.quote) if self.quote else 0
-        return Marks(ord(self.delimiter), quote, self.has_padding, self.quotes_nulls)
+        marks = (ord(each or "\0") for each in (self.delimiter, self.quote, self.escape))
+        return Marks(*marks, self.has_padding, self.quotes_nulls, self.first_line)
 
 
 class _Row(NamedTuple):
@@ -50,43 +55,69 @@ class _Row(NamedTuple):
     cells: list[str]
     is_padded: bool | None
     """None if only empty or quoted fields follow its delimiters."""
-    is_all_quoted: bool
+    quoted_count: int
+    """Of its fields that end at their closing quotes."""
+    has_stray_quote: bool
 
 
 def find_dialect(head: bytes, is_whole: bool, options: TextOptions) -> Dialect:
     skipped, delimiters = options.skip_lines or 0, options.delimiter or DELIMITERS
     if stated := _DELIMITER_LINE.match(head):
         skipped, delimiters = max(skipped, 1), options.delimiter or stated[1].decode()
-    quote = options.quote_mark
-    readings = {each: _rows(head, is_whole, each, quote, skipped) for each in delimiters}
-    rows = readings[delimiter := _best_delimiter(readings)]
-    quotes_nulls = all(row.is_all_quoted for row in rows) and _has_numbers(rows)
+    marks, rows = _best_marks(
+        functools.partial(_rows, head, is_whole, skipped), delimiters, options
+    )
+    quotes_nulls = all(row.quoted_count == len(row.cells) for row in rows) and _has_numbers(rows)
     if not (rows := [row for row in rows if any(row.cells)]):
-        return Dialect(delimiter=delimiter, quote=quote, first_line=skipped + 1)
-    titles = 0 if options.skip_lines is not None else _count_titles(rows, delimiter)
+        return replace(marks, first_line=skipped + 1)
+    titles = 0
+    if options.skip_lines is None:
+        titles = _count_titles(rows, marks.delimiter, options.header is not False)
     (first, *_), body = rows[titles:], rows[titles + (options.header is not False) :]
     if options.header is None:
         _check_header(first, body)
     paddings = {row.is_padded for row in rows[titles:]} - {None}
-    return Dialect(
-        delimiter=delimiter,
-        quote=quote,
+    cells = [cell for row in body for cell in row.cells]
+    return replace(
+        marks,
         has_padding=paddings == {True},
         quotes_nulls=quotes_nulls,
-        decimal_mark=options.decimal_mark or _decimal_mark(body, delimiter),
+        decimal_mark=DecimalMark.of(cells, marks.delimiter, options.decimal_mark),
         names=_names(first, body, options),
         first_line=first.line + (options.header is not False),
         title_lines=first.line - 1 - skipped if titles else 0,
     )
 
 
-def _rows(head: bytes, is_whole: bool, delimiter: str, quote: str, skipped: int) -> list[_Row]:
-    marks = Dialect(delimiter=delimiter, quote=quote, has_padding=delimiter != " ").marks
+def _best_marks(
+    read: Callable[[Dialect], list[_Row]], delimiters: str, options: TextOptions
+) -> tuple[Dialect, list[_Row]]:
+    """With the rows that they give. Only a stray quote speaks for any but the usual quoting."""
+
+    def tried(quote: str, escape: str) -> tuple[Dialect, list[_Row]]:
+        dialect = Dialect(delimiter="", quote=quote, escape=escape.replace(quote, ""))
+        readings = {each: read(replace(dialect, delimiter=each)) for each in delimiters}
+        return replace(dialect, delimiter=(best := _best_delimiter(readings))), readings[best]
+
+    dialect, rows = tried(options.quote_mark, options.escape or "")
+    if options.escape is not None or not any(row.has_stray_quote for row in rows):
+        return dialect, rows
+    escaping, escaped = tried(options.quote_mark, "\\")
+    if any(row.quoted_count for row in escaped) and not any(row.has_stray_quote for row in escaped):
+        return escaping, escaped
+    is_plain_tsv = dialect.delimiter == "\t" and not any(row.quoted_count for row in rows)
+    return tried("", "") if is_plain_tsv and options.quote is None else (dialect, rows)
+
+
+def _rows(head: bytes, is_whole: bool, skipped: int, dialect: Dialect) -> list[_Row]:
+    delimiter, quote = dialect.delimiter, dialect.quote
+    marks = replace(dialect, has_padding=delimiter != " ", first_line=sys.maxsize).marks
     records: list[tuple[int, bytes]] = []
     with contextlib.suppress(LineError):  # The head may end inside a quote.
         for chunk in cut_records(io.BytesIO(head), marks, _STUDIED_BYTES, _STUDIED_ROWS):
             kept = chunk.from_line(skipped + 1).without_empty_rows()
-            records += zip(kept.lines.tolist(), kept.text.to_pylist(), strict=True)
+            texts = with_doubled_quotes(kept.text, marks).to_pylist()
+            records += zip(kept.lines.tolist(), texts, strict=True)
             if len(records) > _STUDIED_ROWS:
                 break
     if not is_whole and len(records) > 1:
@@ -97,11 +128,12 @@ def _rows(head: bytes, is_whole: bool, delimiter: str, quote: str, skipped: int)
     rows = []
     for line, record in records:
         fields = field.findall(record.decode(errors="replace").rstrip("\r\n") + delimiter)
-        texts = (inner[1:-1].replace(2 * quote, quote) + rest for _, inner, rest in fields)
-        cells = [text.strip()[:_STUDIED_BYTES] for text in texts]
+        values = (inner[1:-1].replace(2 * quote, quote) + rest for _, inner, rest in fields)
+        cells = [value.strip()[:_STUDIED_BYTES] for value in values]
         spaced = [bool(spaces) for spaces, _, rest in fields[1:] if spaces or rest]
         is_padded = all(spaced) if spaced else None
-        rows.append(_Row(line, cells, is_padded, all(inner for _, inner, _ in fields)))
+        go_on = [bool(rest.strip()) for _, inner, rest in fields if inner]
+        rows.append(_Row(line, cells, is_padded, go_on.count(False), any(go_on)))
     return rows
 
 
@@ -151,24 +183,35 @@ def _filled_width(row: _Row) -> int:
     return max((place + 1 for place, cell in enumerate(row.cells) if cell), default=0)
 
 
-def _count_titles(rows: Sequence[_Row], delimiter: str) -> int:
+def _is_comment(row: _Row) -> bool:
+    return row.cells[0].startswith("#")
+
+
+def _count_titles(rows: Sequence[_Row], delimiter: str, has_header: bool) -> int:
     """A title is narrower than the table, though a spreadsheet pads it with delimiters."""
     width = _width(rows)
+    comments = list(itertools.takewhile(_is_comment, rows))
+    if 0 < len(comments) < len(rows) and len(comments[-1].cells) < width:
+        return len(comments) + _count_titles(rows[len(comments) :], delimiter, has_header)
     filled = max(_filled_width(row) for row in rows if len(row.cells) == width)
     count = next(
         place
         for place, row in enumerate(rows)
-        if len(row.cells) in (width, filled) and _filled_width(row) >= filled
+        if len(row.cells) in (width, filled) and (_filled_width(row) >= filled or not has_header)
     )
     if not count or width == 1:
         return 0
     titles, header, body = rows[:count], rows[count], rows[count + 1 :]
-    if all(row.cells[0].startswith("#") for row in titles):
+    if all(map(_is_comment, titles)):
         return count
-    if not any(is_alike for _, is_alike in _kinds_over(header, body)) and (
-        _kinds_over(header, body)
-        or header.line > titles[-1].line + 1
-        or (width > 2 and all(_filled_width(row) == 1 for row in titles))
+    if (
+        has_header
+        and not any(is_alike for _, is_alike in _kinds_over(header, body))
+        and (
+            _kinds_over(header, body)
+            or header.line > titles[-1].line + 1
+            or (width > 2 and all(_filled_width(row) == 1 for row in titles))
+        )
     ):
         return count
     if len(rows[0].cells) == width or len(rows[0].cells) > 1:
@@ -190,7 +233,8 @@ def _check_header(header: _Row, body: Sequence[_Row]) -> None:
             f"{option('header', True)} if it is one, or {option('skip_lines')} if one comes later",
         )
     over = _kinds_over(body[0], body[1:]) if len(body) > 2 else []
-    if len(over) > 1 and not any(is_alike for _, is_alike in over):
+    is_set_apart = bool(over) and (_is_comment(header) or body[0].line > header.line + 1)
+    if (len(over) > 1 or is_set_apart) and not any(is_alike for _, is_alike in over):
         raise LineError(
             body[0].line,
             f"looks like a second header or a row of units: take it out, or give "
@@ -206,15 +250,6 @@ def _are_labels(cells: list[str]) -> bool:
     numbers = list(map(int, cells))
     are_years = all(number in _YEARS for number in numbers) and numbers == sorted(set(numbers))
     return are_years or numbers == list(range(len(numbers)))
-
-
-def _decimal_mark(body: Sequence[_Row], delimiter: str) -> str:
-    """Semicolons are the delimiter where commas mark decimals."""
-    if delimiter != ";":
-        return "."
-    cells = [cell for row in body for cell in row.cells]
-    has_commas = any(map(_COMMA_NUMBER.fullmatch, cells))
-    return "." if any(map(_POINT_NUMBER.fullmatch, cells)) and not has_commas else ","
 
 
 def _names(first: _Row, body: Sequence[_Row], options: TextOptions) -> tuple[str, ...]:

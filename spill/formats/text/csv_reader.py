@@ -1,6 +1,7 @@
 """CSV records as columns. Arrow splits the fields, and `values` gives them their types."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from spill.formats.text.csv_dialect import Dialect
+from spill.formats.text.numbers import COMMA, POINT, DecimalMark
 from spill.formats.text.options import NOT_UTF8, advice_on_type, option
+from spill.formats.text.quotes import with_doubled_quotes
 from spill.formats.text.records import LineError, Records, first_failing
 from spill.formats.text.values import NOT_READ, Spelling
 from spill.text import shortened
@@ -37,6 +40,7 @@ def _split(records: Records, dialect: Dialect, places: Sequence[int]) -> list[pa
 
 
 def _text_of(records: Records, dialect: Dialect) -> pa.Buffer:
+    records = replace(records, text=with_doubled_quotes(records.text, dialect.marks))
     if not dialect.has_padding:
         return records.joined
     delimiter, quote = (
@@ -107,17 +111,24 @@ def read_columns(
 
 
 def read_column(
-    text: pa.Array, name: str, spelling: Spelling, lines: np.ndarray, decimal_mark: str
+    text: pa.Array, name: str, spelling: Spelling, lines: np.ndarray, decimal_mark: DecimalMark
 ) -> pa.Array:
     try:
         return spelling.read(text, decimal_mark)
     except NOT_READ:
         row = first_failing(len(text), lambda rows: spelling.read(text[rows], decimal_mark))
     found = f"has {shortened(repr(text[row].as_py()))} in the column {name!r}"
-    if not spelling.is_lenient:
-        advice = f"as the rows that were sampled are: {advice_on_type(name)}"
-    elif pa.types.is_temporal(spelling.type):
-        advice = f"as the schema says: a date with slashes may need {option('day_first')}"
-    else:
-        advice = "as the schema says"
+    advice = _advice(text[row : row + 1], name, spelling)
     raise LineError(int(lines[row]), f"{found}, which is not {spelling.type}, {advice}")
+
+
+def _advice(value: pa.Array, name: str, spelling: Spelling) -> str:
+    """It names an option only if that would make the value fit."""
+    source = "as the schema says" if spelling.is_lenient else "as the rows that were sampled are"
+    if any(spelling.fits(value, mark) for mark in (POINT, COMMA)):
+        return f"{source}, unless {option('decimal_mark')} says how to read it"
+    if not spelling.is_lenient:
+        return f"{source}: {advice_on_type(name)}"
+    if any(replace(spelling, day_first=order).fits(value) for order in (True, False)):
+        return f"{source}, unless {option('day_first')} says how to read it"
+    return source

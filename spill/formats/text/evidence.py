@@ -6,7 +6,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spill.formats.text.numbers import proves_groups
+from spill.formats.text.numbers import COMMA, POINT, DecimalMark, proves_groups
+from spill.formats.text.options import option
 from spill.formats.text.values import Spelling, without_null_words
 from spill.text import shortened
 
@@ -21,15 +22,17 @@ _CANDIDATES = (
     *(Spelling(each, is_grouped=True) for each in _NUMBER_TYPES),
     *(Spelling(each, day_first) for day_first in (None, True, False) for each in _TIME_TYPES),
 )
-_MARKED_NUMBERS = "numbers with a currency, a sign or marks that leave their value in doubt"
+_MARKED_NUMBERS = (
+    f"numbers with a currency, a sign, or marks that may need {option('decimal_mark')}"
+)
 _LOOKALIKES = {
     _MARKED_NUMBERS: (
         r"[^-+.\deE]|\d\.\d{3}$|-$",
-        [(Spelling(pa.float64(), is_lenient=True), mark) for mark in ".,"],
+        [(Spelling(pa.float64(), is_lenient=True), mark) for mark in (POINT, COMMA)],
     ),
     "dates with years of two digits": (
         r"^\d\d?[-/.]\d\d[-/.]\d\d\b|^\d\d?/\d/\d\d\b",
-        [(Spelling(pa.timestamp("us"), order, is_lenient=True), ".") for order in (True, False)],
+        [(Spelling(pa.timestamp("us"), order, is_lenient=True), POINT) for order in (True, False)],
     ),
 }
 _NUMBER = r"^[-+]?\d*[.,]?\d+$"
@@ -58,7 +61,7 @@ class Evidence:
         self._has_values = self._proves_groups = False
         self._lookalike: str | None = None
 
-    def add(self, text: pa.Array, decimal_mark: str) -> None:
+    def add(self, text: pa.Array, decimal_mark: DecimalMark) -> None:
         if not self.spellings or not len(text := without_null_words(text).drop_null().unique()):
             return
         self._has_values = True
@@ -66,7 +69,7 @@ class Evidence:
         if not self.spellings:
             self._lookalike = _lookalike(text)
         elif self.spellings[0].is_grouped:
-            self._proves_groups |= proves_groups(text, decimal_mark)
+            self._proves_groups |= proves_groups(text, decimal_mark.mark)
 
     @property
     def orders(self) -> set[bool | None]:

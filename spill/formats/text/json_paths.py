@@ -102,7 +102,7 @@ def _excerpt(record: bytes, offset: int) -> str:
 def _fault_at(record: bytes, offset: int) -> str:
     if 0 <= offset < len(record):
         return f"is not valid JSON from byte {offset + 1:,}: {_excerpt(record, offset)}"
-    return f"ends before its object does. {_ONE_PER_LINE}"
+    return f"ends before its object does, so the file is cut short or indented. {_ONE_PER_LINE}"
 
 
 class Shape:
@@ -137,7 +137,7 @@ class Shape:
     @property
     def type(self) -> pa.DataType:
         """Values of several kinds are kept as their JSON text."""
-        kinds = self.kinds & ~walking.NULL
+        kinds = self.kinds & ~(walking.NULL | walking.INEXACT)
         if not kinds:
             return pa.null()
         if kinds == walking.BOOLEAN:
@@ -150,4 +150,5 @@ class Shape:
             return pa.int64()
         if not kinds & ~(walking.NATURAL | walking.UNSIGNED):
             return pa.uint64()
-        return pa.float64() if kinds & ~INTEGERS and not kinds & ~NUMBERS else pa.string()
+        are_floats = kinds & ~INTEGERS and not self.kinds & ~(NUMBERS | walking.NULL)
+        return pa.float64() if are_floats else pa.string()

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from spill.formats.text import json_walk as walking
@@ -70,6 +71,9 @@ class JsonReader:
         records.text.cast(pa.large_string())  # Before version 27, the parser lets any bytes pass.
         try:
             table = _parse(records.joined, self._whole, "error", len(records))
+            guessed = (name for name in self._read if name not in self._given)
+            if any(_may_be_rounded(part) for name in guessed for part in table[name].chunks):
+                raise ValueError("only its text can tell")
         except NOT_READ:
             paths, text = Paths(records), None
             while text is None:
@@ -135,6 +139,9 @@ class JsonReader:
         """The type to parse these kinds as, unless the usual one takes them."""
         target, types = storage_of(place.type), pa.types
         is_given = place.keys[0] in self._given
+        if kinds & walking.INEXACT and types.is_floating(target) and not is_given:
+            raise self._unfit("a whole number of too many digits", place)
+        kinds &= ~walking.INEXACT
         if types.is_temporal(target) and kinds and not kinds & ~INTEGERS:
             return pa.int64()
         if _parsed_type(target, (), {}) == pa.string():
@@ -174,6 +181,19 @@ def _new_key(keys: _Keys) -> _Unfit:
 
 def _shown(keys: _Keys) -> str:
     return shortened("".join("[]" if key is None else f".{key}" for key in keys)[1:])
+
+
+def _may_be_rounded(array: pa.Array) -> bool:
+    """Whether it has a float that is too large to have been read exactly from a whole number."""
+    if pa.types.is_struct(array.type):
+        return any(map(_may_be_rounded, array.flatten()))
+    if pa.types.is_list(array.type):
+        return _may_be_rounded(array.values)
+    if not pa.types.is_floating(array.type):
+        return False
+    return any(
+        abs(each.as_py() or 0) >= 2**walking.FLOAT_BITS for each in pc.min_max(array).values()
+    )
 
 
 def _parse(text: pa.Buffer, schema: pa.Schema, other_keys: str, count: int) -> pa.Table:

@@ -15,17 +15,20 @@ from spill_kernels.intrinsics import (
     store8,
     store64,
     trailing_zeros,
+    wrapping_add,
 )
 from spill_kernels.raw import LOW_BIT_OF_EACH_BYTE, is_either, low_bits, zero_bytes
 from spill_rowformat.plain import MAX_DEPTH
 
 NULL, BOOLEAN, STRING, LIST, OBJECT, CROWDED = (1 << bit for bit in range(6))
 NATURAL, NEGATIVE, UNSIGNED, HUGE, FRACTION, NOT_FINITE = (1 << bit for bit in range(6, 12))
+INEXACT = 1 << 12
+"""Beside the kind of a whole number that no float holds, nor is written as, padded with zeros."""
 AS_IT_IS, AS_TEXT, AS_ENTRIES = range(3)
 INVALID, NOT_AN_OBJECT, TOO_DEEP, FULL = -1, -2, -3, -4
 ITEM = -1
 """In place of a key's size, for the items of a list or the values of entries."""
-MAX_PATHS_IN_COLUMN = 2000
+MAX_PATHS_IN_COLUMN, FLOAT_BITS = 2000, 53
 
 _UNTRACKED = -1
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _MINUS, _PLUS, _POINT = b'"\\,: -+.'
@@ -201,15 +204,18 @@ def _number(at: Address) -> tuple[int, Address]:
         at = _digits_end(at + 1 + (is_either(load8(at + 1), _MINUS, _PLUS)))
     if at != whole_end:
         return FRACTION, at
-    if at - first > 20 or (at - first == 20 and load8(first) > _ZERO + 1):
-        return HUGE, at
     tens, units = 0, load8(at - 1) - _ZERO
+    inexact = INEXACT if units else 0
+    if at - first > 20 or (at - first == 20 and load8(first) > _ZERO + 1):
+        return HUGE | inexact, at
     for digit in range(first, at - 1):
         tens = 10 * tens + load8(digit) - _ZERO
     if tens < _INT64_TENS or (tens == _INT64_TENS and units <= 7 + is_negative):
-        return NEGATIVE if is_negative else NATURAL, at
+        value = wrapping_add(10 * tens, units)
+        fits_a_float = value >> min(trailing_zeros(value), 63) < 2**FLOAT_BITS
+        return (NEGATIVE if is_negative else NATURAL) | (0 if fits_a_float else inexact), at
     is_unsigned = tens < _UINT64_TENS or (tens == _UINT64_TENS and units <= 5)
-    return UNSIGNED if is_unsigned and not is_negative else HUGE, at
+    return (UNSIGNED if is_unsigned and not is_negative else HUGE) | inexact, at
 
 
 @inline

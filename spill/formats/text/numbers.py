@@ -1,5 +1,9 @@
 """Numbers as people write them, and digits that only look like numbers."""
 
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -11,6 +15,36 @@ _MINUS, _PLUS, _ZERO, _NINE, _LOWER_X = b"-+09x"
 _LOWER_CASE_BIT = 0x20
 _FLOAT_DIGITS = 15
 _CURRENCY = r"[$€£¥₹]"
+_THOUSANDS, _LONGEST_NUMBER = r"[1-9]\d?\d?", 100
+
+
+class DecimalMark(NamedTuple):
+    mark: str
+    is_sure: bool = True
+    """If not, the other mark is not taken for one of thousands where it could be of decimals."""
+
+    @classmethod
+    def of(cls, cells: Sequence[str], delimiter: str, given: str | None) -> "DecimalMark":
+        """Semicolons are the delimiter where commas mark decimals. Elsewhere 2,5 may be a list."""
+        if given:
+            return cls(given)
+        lines = "\n".join(cell for cell in cells if len(cell) < _LONGEST_NUMBER)
+        lines = re.sub(rf"{_CURRENCY}|[-+() ]", "", lines)
+
+        def has(pattern: str) -> bool:
+            return bool(re.search(f"^{pattern}$", lines, re.MULTILINE))
+
+        has_points, has_commas = (has(_decimals(mark)) or has(_groups(mark)) for mark in ".,")
+        if has(_groups(",")) and (delimiter == ";" or not has_points):
+            return cls(",")
+        if delimiter != ";":
+            return cls(".", has_points or not has_commas)
+        if has_points and not has_commas:
+            return cls(".")
+        return cls(",", has_commas and not has_points)
+
+
+POINT, COMMA = DecimalMark("."), DecimalMark(",")
 
 
 def read_plain_numbers(text: pa.Array, data_type: pa.DataType, is_lenient: bool) -> pa.Array:
@@ -24,16 +58,23 @@ def read_plain_numbers(text: pa.Array, data_type: pa.DataType, is_lenient: bool)
 
 
 def read_numbers(
-    text: pa.Array, data_type: pa.DataType, decimal_mark: str, is_grouped: bool, is_lenient: bool
+    text: pa.Array,
+    data_type: pa.DataType,
+    decimal_mark: DecimalMark,
+    is_grouped: bool,
+    is_lenient: bool,
 ) -> pa.Array:
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     if is_lenient:
         text = _undecorated(text)
-    if is_grouped or is_lenient:
-        text = _ungrouped(text, decimal_mark)
-    if decimal_mark == ",":
-        if pc.any(pc.match_substring_regex(text, r"^-?[1-9]\d?\d?\.\d{3}$")).as_py():
-            raise ValueError("the point may mark thousands")
+    may_be_grouped, mark = is_grouped or is_lenient, decimal_mark.mark
+    if not (may_be_grouped and decimal_mark.is_sure):
+        either_way = rf"^-?{_THOUSANDS}[{_other(mark)}]\d{{3}}$"
+        if pc.any(pc.match_substring_regex(text, either_way)).as_py():
+            raise ValueError("a mark may be of thousands or of decimals")
+    if may_be_grouped:
+        text = _ungrouped(text, mark)
+    if mark == ",":
         text = pc.replace_substring(text, ",", ".")
     if is_lenient and pa.types.is_integer(data_type):  # pandas writes 1.0 where there are nulls.
         text = pc.replace_substring_regex(text, r"\.0+$", "")
@@ -42,9 +83,9 @@ def read_numbers(
 
 def _ungrouped(text: pa.Array, decimal_mark: str) -> pa.Array:
     """A number has one kind of mark between its groups. A point or comma after them is another."""
-    for mark in (r"\." if decimal_mark == "," else ",", "'", r"\pZ"):
+    for mark in (re.escape(_other(decimal_mark)), "'", r"\pZ"):
         points = "".join(each for each in ".," if each not in mark)
-        pattern = rf"^-?[1-9]\d?\d?({mark}\d{{3}})+([{points}]\d*)?$"
+        pattern = rf"^-?{_THOUSANDS}({mark}\d{{3}})+([{points}]\d*)?$"
         if pc.any(has_marks := pc.match_substring_regex(text, pattern)).as_py():
             text = pc.if_else(has_marks, pc.replace_substring_regex(text, mark, ""), text)
     return text
@@ -52,12 +93,23 @@ def _ungrouped(text: pa.Array, decimal_mark: str) -> pa.Array:
 
 def proves_groups(text: pa.Array, decimal_mark: str) -> bool:
     """1,234 may be a fraction or a list. 1,234.5 can only have its thousands marked."""
-    proof = rf"{_group_mark(decimal_mark)}\d{{3}}[{decimal_mark}]\d|\d['\xa0\x{{202f}}]\d{{3}}"
+    group_mark = rf"[{_other(decimal_mark)}'\pZ]"
+    proof = rf"{group_mark}\d{{3}}[{decimal_mark}]\d|\d['\xa0\x{{202f}}]\d{{3}}"
     return bool(pc.any(pc.match_substring_regex(text, proof)).as_py())
 
 
-def _group_mark(decimal_mark: str) -> str:
-    return rf"[{'.' if decimal_mark == ',' else ','}'\pZ]"
+def _decimals(mark: str) -> str:
+    """A pattern of numbers in which it cannot be a mark of thousands."""
+    return rf"(?!{_THOUSANDS}[{mark}]\d{{3}}$)\d+[{mark}]\d+"
+
+
+def _groups(mark: str) -> str:
+    """A pattern of numbers whose thousands have the other mark, and then this one."""
+    return rf"{_THOUSANDS}([{_other(mark)}]\d{{3}})+[{mark}]\d+"
+
+
+def _other(mark: str) -> str:
+    return "." if mark == "," else ","
 
 
 def _undecorated(text: pa.Array) -> pa.Array:

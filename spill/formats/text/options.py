@@ -26,6 +26,7 @@ class TextOptions:
     schema: Mapping[str, pa.DataType] = field(default_factory=dict)
     delimiter: str | None = None
     quote: str | None = None
+    escape: str | None = None
     header: bool | None = None
     skip_lines: int | None = None
     encoding: str | None = None
@@ -39,8 +40,9 @@ class TextOptions:
             check_choice("format", self.format, (CSV, JSONL))
         if self.delimiter is not None:
             check_delimiter(self.delimiter, self.quote_mark)
-        if self.quote and not _is_mark(self.quote):
-            raise PlanError(f"quote must be one ASCII character or '', not {self.quote!r}")
+        for name, mark in {"quote": self.quote, "escape": self.escape}.items():
+            if mark and not _is_mark(mark):
+                raise PlanError(f"{name} must be one ASCII character or '', not {mark!r}")
         if self.decimal_mark is not None:
             check_choice("decimal_mark", self.decimal_mark, (".", ","))
         if self.skip_lines is not None and self.skip_lines < 0:

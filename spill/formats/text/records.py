@@ -7,14 +7,22 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from spill.formats.text.quotes import (
+    NEWLINE,
+    RETURN,
+    SPACE,
+    Marks,
+    goes_on,
+    is_escaped,
+    starts_field,
+)
 from spill.formats.text.streams import Readable
-from spill_kernels import Address, Int64s, Record, address_of, inline, kernel
+from spill_kernels import Address, Int64s, address_of, kernel
 from spill_kernels.intrinsics import equal_bytes, load8, store8, trailing_zeros
 from spill_kernels.raw import PADDING, low_bits
 from spill_rowformat.parts import assemble, offsets_of
 
 MAX_RECORD_BYTES = 32 << 20
-_NEWLINE, _RETURN, _SPACE = b"\n\r "
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _LANES = 64
 
@@ -28,18 +36,6 @@ class LineError(ValueError):
 
     def __str__(self) -> str:
         return f"line {self.line:,} {self.problem}"
-
-
-class Marks(Record):
-    """What decides where a record ends."""
-
-    delimiter: int
-    """A byte, or 0 if there is none. So is `quote`."""
-    quote: int
-    has_padding: int
-    """Whether spaces may come between a delimiter and the quote that opens a field."""
-    quotes_nulls: int
-    """Whether a row of empty quoted fields is an empty row."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +91,7 @@ def cut_records(
     make_room: Callable[[int], None] = lambda record_bytes: None,
 ) -> Iterator[Records]:
     """`make_room` is told how long a record is so far, before as much again is read."""
-    sought = np.repeat(np.array([_NEWLINE, _RETURN, marks.quote or _NEWLINE], np.uint8), _LANES)
+    sought = np.repeat(np.array([NEWLINE, RETURN, marks.quote or NEWLINE], np.uint8), _LANES)
     rest = np.frombuffer(
         stream.read(len(_BYTE_ORDER_MARK)).removeprefix(_BYTE_ORDER_MARK), np.uint8
     )
@@ -115,6 +111,8 @@ def cut_records(
             count = _find_ends(
                 text, len(rest), is_last, address_of(sought), marks, ends, lines, capacity
             )
+            if count < 0:
+                raise LineError(-count, f"has text after a closing quote{_QUOTE_ADVICE}")
             if not count:
                 break
             _find_full(text, marks, ends, count, address_of(is_full := np.empty(count, np.bool_)))
@@ -128,7 +126,10 @@ def cut_records(
         raise LineError(line, f"opens a quote that is never closed{_QUOTE_ADVICE}")
 
 
-_QUOTE_ADVICE = ": if quotes have no meaning in this file, give --quote '' (quote='')"
+_QUOTE_ADVICE = (
+    ": if quotes have no meaning in this file, give --quote '' (quote=''), "
+    r"and if those in a value have a backslash, --escape '\' (escape='\\')"
+)
 
 
 def _too_long(line: int, marks: Marks) -> LineError:
@@ -147,8 +148,8 @@ def _extended(rest: np.ndarray, more: bytes, wanted: int) -> tuple[np.ndarray, b
     text = np.empty(size + 1 + PADDING, np.uint8)
     text[: len(rest)], text[len(rest) : size] = rest, np.frombuffer(more, np.uint8)
     is_last = len(more) < wanted
-    if is_last and size and text[size - 1] != _NEWLINE:
-        text[size] = _NEWLINE
+    if is_last and size and text[size - 1] != NEWLINE:
+        text[size] = NEWLINE
         size += 1
     return text[:size], is_last
 
@@ -171,7 +172,10 @@ def _find_ends(
     lines: Int64s,
     capacity: int,
 ) -> int:
-    """Fills in the end of each whole record and the line after it, and returns their count."""
+    """Fills in the end of each whole record and the line after it, and returns their count.
+
+    Or else the line, negated, of a record with text after a closing quote.
+    """
     count, line = 0, lines[0]
     is_quoted, closed_at = False, -2
     for block in range(0, size, _LANES):
@@ -182,15 +186,17 @@ def _find_ends(
             found &= found - 1
             byte = load8(text + at)
             if byte == marks.quote:
-                if is_quoted:
+                if not is_quoted:  # A doubled quote reopens the field.
+                    is_quoted = at == closed_at + 1 or starts_field(text, ends[count], at, marks)
+                elif not is_escaped(text + at, marks):
                     is_quoted, closed_at = False, at
-                else:  # A doubled quote reopens the field.
-                    is_quoted = at == closed_at + 1 or _starts_field(text, ends[count], at, marks)
+                    if lines[count] >= marks.first_line and goes_on(text + at, text + size, marks):
+                        return -int(lines[count])
                 continue
-            if byte == _RETURN:
+            if byte == RETURN:
                 if at + 1 == size and not is_last:
                     return count
-                if at + 1 < size and load8(text + at + 1) == _NEWLINE:
+                if at + 1 < size and load8(text + at + 1) == NEWLINE:
                     continue
             line += 1
             if not is_quoted:
@@ -199,13 +205,6 @@ def _find_ends(
                 if count == capacity:
                     return count
     return count
-
-
-@inline
-def _starts_field(text: Address, record_start: int, at: int, marks: Marks) -> bool:
-    while marks.has_padding and at > record_start and load8(text + at - 1) == _SPACE:
-        at -= 1
-    return at == record_start or load8(text + at - 1) == marks.delimiter
 
 
 @kernel
@@ -217,7 +216,7 @@ def _find_full(text: Address, marks: Marks, ends: Int64s, count: int, is_full: A
             byte = load8(at)
             if marks.quotes_nulls and byte == marks.quote == load8(at + 1) != load8(at + 2):
                 at += 2
-            elif byte != 0 and (byte <= _SPACE or byte == marks.delimiter):
+            elif byte != 0 and (byte <= SPACE or byte == marks.delimiter):
                 at += 1
             else:
                 break

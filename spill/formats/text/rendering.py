@@ -96,13 +96,13 @@ def _key_text(name: str) -> str:
 
 
 def _json_lists(array: pa.Array) -> pa.Array:
-    """A map is an object if its keys are strings, and otherwise a list of entries."""
-    is_object = pa.types.is_map(array.type) and is_string(value_type(array.type.key_type))
+    """A map is an object with its keys as strings; or if they are nested, a list of entries."""
+    is_object = pa.types.is_map(array.type) and has_text(array.type.key_type, may_nest=False)
     array = _as_list(array)
     items = pc.list_flatten(array)
     if is_object:
-        keys, values = map(json_text, items.flatten())
-        text = joined(keys, ":", values, null="null")
+        keys, values = items.flatten()
+        text = joined(_escaped(scalar_text(decoded(keys))), ":", json_text(values), null="null")
     else:
         text = pc.fill_null(json_text(items), "null")
     lengths = pc.fill_null(pc.list_value_length(array), 0).to_numpy()

@@ -15,8 +15,10 @@ from spill.formats.text.csv_dialect import Dialect, find_dialect
 from spill.formats.text.csv_reader import split_fields
 from spill.formats.text.evidence import Evidence, Habits
 from spill.formats.text.json_paths import Shape
+from spill.formats.text.numbers import DecimalMark
 from spill.formats.text.options import CSV, JSONL, NOT_UTF8, TextOptions, option
-from spill.formats.text.records import MAX_RECORD_BYTES, Marks, Records, cut_records
+from spill.formats.text.quotes import Marks
+from spill.formats.text.records import MAX_RECORD_BYTES, Records, cut_records
 from spill.formats.text.sniffing import UTF16_MARKS, text_format
 from spill.formats.text.streams import Origin, Text, open_text
 from spill.formats.text.values import Spelling
@@ -29,7 +31,7 @@ _SAMPLE_BYTES, _HEAD_BYTES, _CHUNK_BYTES = 8 << 20, 1 << 16, 1 << 19
 _CHUNK_ROWS, _HEAD_LINES, _LONG_HEAD_LINES = 1 << 14, 4, 2
 _LONGEST_SPELLING_BYTES = 10_000
 _NOT_TEXT_ADVICE = "decompress it if it is compressed, and give no option for text"
-_CSV_OPTIONS = ("delimiter", "quote", "header", "decimal_mark")
+_CSV_OPTIONS = ("delimiter", "quote", "escape", "header", "decimal_mark")
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Survey:
         self._sample_bytes = max(_SAMPLE_BYTES // len(origins), _HEAD_BYTES)
         self._evidence: dict[str, Evidence] = {}
         self._places: dict[tuple[str, ...], dict[str, int]] = {}
-        self._waiting: dict[tuple[str, str], list[pa.Array]] = {}
+        self._waiting: dict[tuple[str, DecimalMark], list[pa.Array]] = {}
         self._waiting_bytes = 0
         self._first = origins[0]
         self.format = options.format

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spill.formats.text.numbers import read_numbers, read_plain_numbers
+from spill.formats.text.numbers import POINT, DecimalMark, read_numbers, read_plain_numbers
 from spill.formats.text.times import read_times
 
 _NULL_WORDS = ("", "na", "n/a", "#n/a", "null", "none", "\\n", "<na>", "nat")
@@ -34,7 +34,7 @@ class Spelling:
     is_grouped: bool = False
     """Whether thousands may be marked."""
 
-    def read(self, text: pa.Array, decimal_mark: str = ".") -> pa.Array:
+    def read(self, text: pa.Array, decimal_mark: DecimalMark = POINT) -> pa.Array:
         """Raises one of NOT_READ if a value does not fit."""
         target = self.type
         if pa.types.is_dictionary(target):
@@ -42,7 +42,7 @@ class Spelling:
             return values.dictionary_encode().cast(target)
         if is_text(target):
             return text.cast(target)
-        if decimal_mark == "." or pa.types.is_integer(target) or not is_number(target):
+        if decimal_mark.mark == "." or pa.types.is_integer(target) or not is_number(target):
             with contextlib.suppress(*NOT_READ):  # Arrow is slow to fail, so it gets a few first.
                 self._read_plain(text[:_GLANCED_ROWS])
                 return self._read_plain(text)
@@ -63,7 +63,7 @@ class Spelling:
             return read_plain_numbers(text, self.type, self.is_lenient)
         return text.cast(self.type)
 
-    def fits(self, text: pa.Array, decimal_mark: str = ".") -> bool:
+    def fits(self, text: pa.Array, decimal_mark: DecimalMark = POINT) -> bool:
         try:
             self.read(text[:_GLANCED_ROWS], decimal_mark)
             self.read(text, decimal_mark)

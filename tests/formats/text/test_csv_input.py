@@ -66,6 +66,9 @@ SAVED = {
     "title": "Scores, 2024\n\n" + CLEAN,
     "padded title": "Scores,,,,\nExported,today,,,\n" + CLEAN,
     "comments": "# made by a script\n" + CLEAN,
+    "comments with commas": "# a, b, c, d, e\n# made by a script\n" + CLEAN,
+    "quoted title": '"Scores" of 2024\n' + CLEAN,
+    "backslashes before quotes": CLEAN.replace('""here""', r"\"here\""),
     "empty rows": CLEAN.replace("true\n", "true\n\n,,,,\n  \n"),
     "closing delimiters": saved(lineterminator=",\r\n"),
     "spaces": CLEAN.replace(",", ", ").replace("Bo,  ", "Bo, "),
@@ -150,6 +153,50 @@ def test_marks_between_digits_are_read_only_where_a_value_proves_what_they_are(r
     assert read("a;b\n1.200;x\n", decimal_mark=".")["a"].to_pylist() == [1.2]
 
 
+@pytest.mark.parametrize(
+    ("text", "mark", "expected"),
+    [
+        ("a;b\n52.520;13.405\n", ".", 52.52),
+        ("a;b\n52.520;13.405\n", ",", 52520),
+        ("a;b;c\n1.125;0,5;0.5\n", ".", 1.125),
+        ("a\tb\n1,125\t0,5\n", ",", 1.125),
+        ("a\tb\n2,25\tx\n", ",", 2.25),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*is read as text")
+def test_a_given_type_does_not_settle_what_a_mark_means(read, text, mark, expected):
+    with pytest.raises(spill.InputError, match=r"line 2 .* 'a'.*decimal_mark="):
+        read(text, schema={"a": "double"})
+    assert read(text, schema={"a": "double"}, decimal_mark=mark)["a"].to_pylist() == [expected]
+
+
+def test_one_column_shows_the_mark_of_another(read):
+    assert read("a\tb\n1.234,5\t2,25\n").to_pylist() == [{"a": 1234.5, "b": 2.25}]
+    assert read("a;b\n1,234;1.5\n", schema={"a": "double"}).to_pylist() == [{"a": 1234, "b": 1.5}]
+
+
+def test_tab_separated_text_may_have_quotes_that_mean_nothing(read):
+    texts = ['"Hello she said', "foo", 'the "best" one', '"a" and "b"']
+    rows = "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    assert read("n\ttext\n" + rows)["text"].to_pylist() == texts
+    late = "n\ttext\n" + "0\tplain\n" * 200 + rows
+    with pytest.raises(spill.InputError, match=r"line 202 has text after a closing quote"):
+        read(late)
+    assert read(late, quote="")["text"][200:].to_pylist() == texts
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_quotes_that_are_escaped_as_spark_does(read, seed):
+    def field(text):
+        escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+        return f'"{escaped}"' if set(text) & set('",\n') else text
+
+    rng = random.Random(seed)
+    texts = ["t" + "".join(rng.choices('"\\,\nx', k=rng.randrange(7))) for _ in range(3000)]
+    rows = "".join(f"{n},{field(text)}\n" for n, text in enumerate(texts))
+    assert read("n,text\n" + rows, escape="\\")["text"].to_pylist() == texts
+
+
 def test_the_value_that_makes_numbers_text_is_named(read):
     with pytest.warns(UserWarning, match="but for values such as '#DIV/0!'"):
         assert read("a\n1\n2\n3\n#DIV/0!\n")["a"].type == pa.string()
@@ -195,6 +242,8 @@ def test_given_types(read):
         ("a,b\n1,2\n3\n4,5\n", "line 3 has 1 field, and the header has 2"),
         ('a,b\n"x\ny",2\n3,4,5\n6,7\n', "line 4 has 3 fields"),
         ('a,b\n1,2\n3,"four\n5,6\n', "line 3 opens a quote that is never closed"),
+        ('a,b\n1,"x,y"\n2,"say "hi" now"\n', "line 3 has text after a closing quote.*quote=''"),
+        ("Acme, Inc.\n\nname,n\na,1\nb,2\n", "line 3 looks like a second header.*skip_lines=2"),
         ("a;b,c\n1;2,3\n", "delimiter may be ',' or ';'"),
         ("genres\na|b\nc|d\n", "line 2 has 2 fields.*skip_lines"),
         ("\n\n", "is empty"),
@@ -215,6 +264,8 @@ def test_headers(read):
     assert read("land,2020,2021\nNO,1,2\n").column_names == ["land", "2020", "2021"]
     assert read(",a, a \n0,1,2\n").column_names == ["column_1", "a", "a_1"]
     assert read("a,b\n").num_rows == 0
+    assert read("a,,\nb,,\nc,x,y\nd,z,w\n", header=False)[0].to_pylist() == list("abcd")
+    assert read("# a comment\nc,x,y\nd,z,w\n", header=False)[0].to_pylist() == list("cd")
     assert read("x\ny\na,b\nc,d\n", skip_lines=2).to_pylist() == [{"a": "c", "b": "d"}]
 
 
@@ -297,3 +348,11 @@ def test_a_folders_key_that_does_not_fit_its_type_is_named(tmp_path):
     (tmp_path / "k=x" / "a.csv").write_text("x,y\n1,2\n")
     with pytest.raises(spill.InputError, match="folders named k=… do not hold int32"):
         spill.scan(tmp_path, schema={"k": "int32"})
+
+
+def test_a_folders_key_that_only_some_files_hold_is_refused(tmp_path):
+    for name, text in {"y=1/a.csv": "id,y\n1,1\n", "y=2/a.csv": "id\n2\n"}.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    with pytest.raises(spill.InputError, match="'y' is a column in only some files"):
+        spill.scan(tmp_path, union_by_name=True).head()

@@ -38,6 +38,8 @@ def small_sample(monkeypatch):
         ([str(2**63 - 1), str(-(2**63))], pa.int64(), [2**63 - 1, -(2**63)]),
         ([str(2**64 - 1), "1"], pa.uint64(), [2**64 - 1, 1]),
         ([str(2**64), "1"], pa.string(), [str(2**64), "1"]),
+        ([str(2**53 + 1), "NaN"], pa.string(), [str(2**53 + 1), "NaN"]),
+        ([str(2**53 + 2), str(10**20), "0", "0.5"], pa.float64(), [2**53 + 2, 1e20, 0, 0.5]),
         ([str(2**63), "-1"], pa.string(), [str(2**63), "-1"]),
         (['"007"', '"2024-01-31"'], pa.string(), ["007", "2024-01-31"]),
         (['"x"', "1", '{"b": ["\\""]}', "true"], pa.string(), ["x", "1", '{"b": ["\\""]}', "true"]),
@@ -109,13 +111,14 @@ def test_a_bad_line_is_named(read, line, message):
     [
         ('{"n": 1.5}', "has '1.5' in 'n', which is not int64", {"n": 1.5}),
         ('{"n": "007"}', "has a string in 'n'", {"n": "007"}),
+        (f'{{"x": [{2**53 + 1}]}}', "has a whole number of too many", {"x": [str(2**53 + 1)]}),
         ('{"new": 1}', "has the key 'new'", {"new": 1}),
         ('{"o": [{"b": 1}]}', r"has the key 'o\[\].b'", {"o": [{"a": None, "b": 1}]}),
         ('{"none": 1}', "has a number in 'none', which is not null", {"none": 1}),
     ],
 )
 def test_what_the_sample_missed_gives_its_line_and_the_way_out(read, late, message, value):
-    lines = ['{"n": 1, "o": [{"a": 1}], "none": null}'] * 5000 + [late]
+    lines = ['{"n": 1, "x": [0.5], "o": [{"a": 1}], "none": null}'] * 5000 + [late]
     with pytest.raises(spill.InputError, match=f"line 5,001 {message}.*schema=.*infer_all"):
         read(*lines)
     assert read(*lines, infer_all=True).select(list(value))[-1:].to_pylist() == [value]
@@ -215,7 +218,7 @@ def test_lines_of_more_than_a_megabyte(tmp_path):
     short = {"text": "a", "numbers": [0.5], "big": 1, "items": [{"on": True, "n": 1}]}
     long = {
         "text": "é\n😀" * 300_000,
-        "numbers": [0.1, 2**60 + 1, None, float("inf")] * 20_000,
+        "numbers": [0.1, 10**19 + 10, None, float("inf")] * 20_000,
         "big": -(2**63),
         "items": [{"on": None, "n": 2}, {"on": False, "n": None}, None],
     }

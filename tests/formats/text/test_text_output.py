@@ -78,6 +78,18 @@ def test_floats_keep_every_bit(data_type, tmp_path):
         assert found["x"].to_numpy().tobytes() == table["x"].to_numpy().tobytes()
 
 
+def test_a_map_is_an_object_whatever_its_keys(tmp_path):
+    table = pa.table({"m": pa.array([[(1, 2)], []], pa.map_(pa.int32(), pa.int64()))})
+    spill.scan(table).write(path := tmp_path / "a.jsonl")
+    assert path.read_text() == '{"m":{"1":2}}\n{"m":{}}\n'
+    assert collect(spill.scan(path, schema=table.schema)) == table
+
+
+def test_only_text_is_compressed_as_a_whole(tmp_path):
+    with pytest.raises(spill.OutputError, match=r"'a.parquet.gz' cannot end with .gz"):
+        spill.scan(FLAT).write(tmp_path / "a.parquet.gz")
+
+
 def test_a_row_of_nulls_is_not_an_empty_line(tmp_path):
     for table in (pa.table({"a": [1, None]}), pa.table({"s": ["x", None], "a": [1, None]})):
         spill.scan(table).write(path := tmp_path / "a.csv", overwrite=True)
