@@ -64,7 +64,9 @@ class Expression:
 
     def evaluate_typed(self, scope: Scope) -> pa.Array:
         values = conformed(self.evaluate(scope), self.type)
-        return values if isinstance(values, pa.Array) else pa.repeat(values, scope.count)
+        if isinstance(values, pa.Array):
+            return values
+        return pa.repeat(values, scope.count or 1)[: scope.count]  # A list cannot repeat 0 times.
 
 
 def conformed(values: Values, data_type: pa.DataType) -> Values:

@@ -35,6 +35,10 @@ TABLE = pa.table(
         "CASE WHEN id > 1 THEN id / 4 END",
         "id::HUGEINT * 10",
         "DATE '2026-01-31'",
+        "coalesce(tokens, [])",
+        "coalesce(tokens[:1], [7], [8])",
+        "epoch_ms(TIMESTAMP '1969-12-31 23:59:58.0006' + INTERVAL 1 SECOND)",
+        "epoch_ms(TIMESTAMP '2026-01-31 00:00:00.0006') + epoch_ms(DATE '2026-01-31')",
     ],
 )
 def test_a_column_has_duckdbs_values_and_type(formula):

@@ -4,6 +4,7 @@ import collections
 import datetime
 import pickle
 import random
+import uuid
 from decimal import Decimal
 
 import duckdb
@@ -249,3 +250,42 @@ def test_a_group_that_cannot_be_put_in_is_refused():
         spill.scan(pa.table({"s": ["a"]})).with_columns(
             x=rf"regexp_replace(s, '{'(a)' * 8}', '\8')"
         )
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "u = '550e8400-e29b-41d4-a716-446655440000'",
+        "u NOT IN ('550E8400E29B41D4A716446655440000', '{00000000-0000-0000-0000-000000000001}')",
+        "u > '80000000-0000-0000-0000-000000000000'::UUID",
+        "s.u = '550e8400-e29b-41d4-a716-446655440000'",
+        "u::VARCHAR LIKE '550e8400-e29b-%'",
+        "u = TRY_CAST(t AS UUID)",
+        "m['a'] = 1 OR n[2] = 'x'",
+    ],
+)
+def test_uuids_and_maps(condition, tmp_path):
+    known = uuid.UUID("550e8400-e29b-41d4-a716-446655440000")
+    uuids = pa.array([known.bytes, None, b"\xff" * 16, bytes(16)], pa.uuid())
+    table = pa.table(
+        {
+            "id": range(4),
+            "u": uuids,
+            "s": pa.StructArray.from_arrays([uuids], ["u"]),
+            "t": [str(known), None, "no", "0" * 32],
+            "m": pa.array([{"a": 1}, None, {}, {"a": 2}], pa.map_(pa.string(), pa.int8())),
+            "n": pa.array([{}, {2: "x"}, None, {1: "x"}], pa.map_(pa.int16(), pa.string())),
+        }
+    )
+    expected = duckdb_ids(duckdb_with(table), condition)
+    assert ids(write_file(tmp_path / "t.parquet", table, 1), condition) == expected != []
+
+
+def test_hours_between_a_time_with_a_zone_and_one_without():
+    at = pa.array([datetime.datetime(2024, 10, 26, 22)], pa.timestamp("us", "Europe/Paris"))
+    table = pa.table({"id": [0], "a": at})
+    condition = (
+        "date_diff('hour', a, TIMESTAMP '2024-10-27 12:00:00') = 13 "
+        "AND date_diff('hour', DATE '2024-10-28', a) = -25"
+    )
+    assert ids(table, condition) == duckdb_ids(duckdb_with(table, "Europe/Paris"), condition) == [0]

@@ -102,6 +102,16 @@ def _field(holder: Expression, name: str) -> Expression:
     return Call(own, "field", lambda structs: pc.struct_field(structs, [place]), [holder])
 
 
+def _map_value(holder: Expression, key: Literal) -> Expression:
+    own = sql_type(holder.type.key_type)
+    written = folded(cast(key, own) if key.adapts else key)
+    if not isinstance(written, Literal) or written.type != own:
+        raise UnfitError(f"the keys of the map are {types.name_of(own)}")
+    wanted = written.value.cast(holder.type.key_type)
+    look_up = functools.partial(pc.map_lookup, query_key=wanted, occurrence="first")
+    return Call(sql_type(holder.type.item_type), "map value", look_up, [holder])
+
+
 def _operation(kind: str, operands: list[Expression]) -> Expression:
     match kind, operands:
         case "and" | "or", _:
@@ -171,6 +181,8 @@ def _call(name: str, operands: list[Expression]) -> Expression:
             return _operation("%", operands)
         case "list_value", _:
             return _list(operands)
+        case "array_extract", [holder, Literal() as key] if pa.types.is_map(holder.type):
+            return _map_value(holder, key)
         case "array_extract" | "struct_extract", [holder, Literal() as key] if key.type == TEXT:
             return _field(holder, key.value.as_py())
         case "contains" | "list_contains" | "array_contains" | "list_has", [holder, wanted] if (

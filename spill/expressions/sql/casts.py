@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spill.expressions.exact import is_exact, scale_of
-from spill.expressions.sql import dates, lists, numbers
+from spill.expressions.sql import dates, lists, numbers, uuids
 from spill.expressions.sql.types import (
     BLOB,
     DOUBLE,
@@ -16,6 +16,7 @@ from spill.expressions.sql.types import (
     NULL,
     TEXT,
     TIME,
+    UUID,
     UnfitError,
     is_instant,
     is_number,
@@ -81,6 +82,8 @@ def _always_fits(source: pa.DataType, target: pa.DataType) -> bool:
         return least <= low and high <= greatest and scale_of(source) <= scale_of(target)
     if is_instant(source) and is_instant(target):
         return pa.types.is_date(target) and not source.tz
+    if source == UUID:
+        return True
     widens = target == DOUBLE or (is_exact(source) and pa.types.is_floating(target))
     return is_number(source) and (widens or target in (TEXT, BOOLEAN))
 
@@ -107,7 +110,9 @@ def _converter(
 
 def _conversion(source: pa.DataType, target: pa.DataType) -> _Conversion:
     is_float = pa.types.is_floating
-    if source == target or (is_span(source) and pa.types.is_duration(target)):
+    if source in (target, NULL) or (is_span(source) and pa.types.is_duration(target)):
+        return conformed
+    if (source, target) == (UUID, BLOB):
         return conformed
     if source == TEXT and (parse := _parser(target)):
         return parse
@@ -141,6 +146,8 @@ def _parser(target: pa.DataType) -> _Conversion | None:
         return lambda text, _: pc.bit_wise_and(pc.index_in(pc.ascii_lower(text), _TRUTHS), 1).cast(
             BOOLEAN
         )
+    if target == UUID:
+        return lambda text, _: uuids.from_text(text)
     return _text_to_blob if target == BLOB else None
 
 
@@ -159,5 +166,7 @@ def _writer(source: pa.DataType) -> Callable[[pa.Array], pa.Array] | None:
         return lambda values: values.cast(TEXT)
     if is_number(source):
         return numbers.decimal_to_text if is_exact(source) else numbers.float_to_text
+    if source == UUID:
+        return uuids.to_text
     is_local = is_instant(source) and not getattr(source, "tz", None)
     return dates.to_text if is_local or pa.types.is_time(source) else None

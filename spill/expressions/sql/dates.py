@@ -185,6 +185,11 @@ def epoch_seconds(instants: pa.Array) -> pa.Array:
     )
 
 
+def epoch_milliseconds(instants: pa.Array) -> pa.Array:
+    zone = getattr(instants.type, "tz", None)
+    return counts(instant_to_instant(instants, pa.timestamp("ms", zone)))
+
+
 def from_epoch(unit: str) -> Callable[[pa.Array], pa.Array]:
     return lambda numbers: pc.multiply_checked(numbers, NANOSECONDS[unit] // 1000).cast(TIMESTAMP)
 
@@ -227,7 +232,15 @@ def truncated(name: str, instants: pa.Array) -> pa.Array:
 
 def boundaries_between(name: str, starts: pa.Array, ends: pa.Array) -> pa.Array:
     unit = _unit(name, {*_MONTHS, "day", *_CLOCK_UNITS})
-    own_clock = _local if unit not in _CLOCK_UNITS else lambda instants: instants
+    zone = getattr(starts.type, "tz", None) or getattr(ends.type, "tz", None)
+
+    def own_clock(instants: pa.Array) -> pa.Array:
+        """Days are counted on the calendar, and hours as they pass."""
+        if unit not in _CLOCK_UNITS:
+            return _local(instants)
+        is_local = zone and not getattr(instants.type, "tz", None)
+        return _zoned(_local(instants), zone) if is_local else instants
+
     starts, ends = (own_clock(each).cast(TIMESTAMP, safe=False) for each in (starts, ends))
     if unit == "month":
         return pc.month_interval_between(starts, ends).view(pa.int32())

@@ -19,6 +19,7 @@ from spill.expressions.sql.types import (
     NULL,
     TEXT,
     TIMESTAMP,
+    UUID,
     UnfitError,
     decimal_type,
     is_instant,
@@ -158,6 +159,7 @@ _TABLE = [
     ),
     _F("epoch", [is_instant], DOUBLE, dates.epoch_seconds),
     _F("epoch_ms", [BIGINT], TIMESTAMP, dates.from_epoch("ms"), 0, True),
+    _F("epoch_ms", [is_instant], BIGINT, dates.epoch_milliseconds, 0, True),
     _F("strftime", [is_instant, str], TEXT, dates.formatted, 0, True),
     _F("strptime", [TEXT, str], TIMESTAMP, dates.parsed, 0, True),
     # Lists
@@ -191,8 +193,12 @@ def call(name: str, operands: Sequence[Expression]) -> Expression:
         if has_count and all(map(_takes, overload.parameters, operands)):
             return _bound(overload, operands)
     given = ", ".join(name_of(each.type) for each in operands)
-    has_literals = any({str, int} & {*each.parameters} for each in FUNCTIONS[name])
-    hint = "; its patterns, counts and units must be literals" * has_literals
+    lacks_a_literal = any(
+        parameter in (str, int) and not isinstance(operand, Literal)
+        for overload in FUNCTIONS[name]
+        for parameter, operand in zip(overload.parameters, operands, strict=False)
+    )
+    hint = "; its patterns, counts and units must be literals" * lacks_a_literal
     raise UnfitError(f"{name} does not take ({given}){hint}")
 
 
@@ -204,6 +210,7 @@ def _takes(parameter: _Parameter, operand: Expression) -> bool:
     if not isinstance(parameter, pa.DataType):
         return own == NULL or parameter(own)
     widens = is_number(own) if parameter == DOUBLE else parameter == BIGINT and is_integer(own)
+    widens = widens or (own, parameter) == (UUID, BLOB)
     return own in (parameter, NULL) or widens or (is_text_literal(operand) and parameter != FLOAT)
 
 

@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from spill.expressions.exact import NANOSECONDS
 from spill.expressions.sql import lists
-from spill.expressions.sql.types import BIGINT, DATE, DOUBLE, sql_type
+from spill.expressions.sql.types import BIGINT, BLOB, DATE, DOUBLE, UUID, sql_type
 from spill_rowformat.hashes import hashes_of
 from spill_rowformat.keys import KeyEncoder
 from spill_rowformat.parts import is_list
@@ -36,4 +36,6 @@ def _canonical(values: pa.Array) -> pa.Array:
     if types.is_struct(own) and own.num_fields:
         fields = list(map(_canonical, values.flatten()))
         return pa.StructArray.from_arrays(fields, own.names, mask=values.is_null())
+    if own == UUID:
+        return values.cast(BLOB)
     return values.cast(_ANY_DECIMAL if types.is_decimal128(sql_type(own)) else sql_type(own))

@@ -47,6 +47,7 @@ from spill.expressions.tree import (
     list_literal,
     negation,
 )
+from spill_rowformat.parts import is_list
 
 COMPARISONS = {
     "=": "equal",
@@ -190,6 +191,8 @@ def extreme(function: str, operands: Sequence[Expression]) -> Expression:
 
 
 def concatenation(left: Expression, right: Expression) -> Expression:
+    if is_list(left.type) or is_list(right.type):
+        raise UnfitError("|| joins text or bytes, and not lists")
     target = BLOB if BLOB in (left.type, right.type) else TEXT
     return Call(target, "||", strings.joined, [cast(left, target), cast(right, target)])
 

@@ -9,12 +9,15 @@ import pyarrow as pa
 
 from spill.expressions.exact import is_exact, scale_of
 from spill.expressions.tree import BOOLEAN, Expression, Literal
+from spill_rowformat.parts import is_list
 
 NULL, TEXT, BLOB = pa.null(), pa.large_string(), pa.large_binary()
 INTEGER, BIGINT, HUGEINT = pa.int32(), pa.int64(), pa.decimal256(39)
 FLOAT, DOUBLE = pa.float32(), pa.float64()
 DATE, TIME, TIMESTAMP = pa.date32(), pa.time64("us"), pa.timestamp("us")
 DURATION, INTERVAL = pa.duration("us"), pa.month_day_nano_interval()
+# Any sixteen bytes may be one, as not every writer marks them. Beside other bytes, they are a BLOB.
+UUID, UUID_PATTERN = pa.binary(16), r"\{?(?:[0-9a-fA-F]{4}-?){8}\}?"
 MAX_PRECISION = 38
 
 _SPELLINGS = {
@@ -33,6 +36,7 @@ _SPELLINGS = {
     pa.decimal128(18, 3): "decimal numeric",
     TEXT: "varchar text string",
     BLOB: "blob bytea",
+    UUID: "uuid",
     DATE: "date",
     TIME: "time",
     TIMESTAMP: "timestamp datetime timestamp_without_time_zone",
@@ -70,7 +74,7 @@ def sql_type(plain: pa.DataType) -> pa.DataType:
     types = pa.types
     if types.is_string(plain):
         return TEXT
-    if types.is_binary(plain) or plain.id == pa.binary(1).id:
+    if types.is_binary(plain) or (plain.id == UUID.id and plain != UUID):
         return BLOB
     if types.is_float16(plain):
         return FLOAT
@@ -157,6 +161,13 @@ def common_type(operands: Sequence[Expression]) -> pa.DataType:
         elif fits_first:
             common = operand.type
         first = None
+    texts = (
+        each.value.as_py()
+        for each in operands
+        if isinstance(each, Literal) and is_text_literal(each)
+    )
+    if common == UUID and not all(re.fullmatch(UUID_PATTERN, text) for text in texts):
+        return BLOB
     return common
 
 
@@ -171,6 +182,12 @@ def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     both, types = (one, other), pa.types
     if one == other:
         return one
+    if NULL in both:
+        return other if one == NULL else one
+    if {*both} == {UUID, BLOB}:
+        return BLOB
+    if all(map(is_list, both)):
+        return pa.list_(_wider(*(sql_type(each.value_type) for each in both)))
     if BOOLEAN in both and any(map(is_integer, both)):
         return other if one == BOOLEAN else one
     if all(map(is_integer, both)):
