@@ -6,15 +6,19 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from spill.batches.sizing import concat
 from spill.errors import ExpressionError
 from spill.execution.computing import Maker
 from spill.runtime.job import Job
 from spill_memory import Reservation
-from spill_rowformat.parts import batch_of
+from spill_rowformat.parts import batch_of, is_list
 from spill_rowformat.plain import PlainSchema
+
+_WRONG_RESULTS = pa.ArrowException, ValueError, TypeError, OverflowError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +96,7 @@ class Caller(Maker):
             raise ExpressionError(f"the function {self._function} raised StopIteration") from error
         try:
             return self._checked(result, len(batch))
-        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        except _WRONG_RESULTS as error:
             raise ExpressionError(
                 f"the function {self._function} gave a wrong result: {error}"
             ) from None
@@ -122,10 +126,46 @@ def _copy(result: pa.RecordBatch) -> pa.RecordBatch:
 
 def _column(values: Any, field: pa.Field) -> pa.Array:
     if not isinstance(values, pa.Array | pa.ChunkedArray):
-        values = pa.array(values, field.type)
+        try:
+            values = _converted(values, field.type)
+        except _WRONG_RESULTS as error:
+            raise ValueError(f"its column {field.name!r} is not {field.type}: {error}") from None
     if values.type != field.type:
         raise TypeError(f"its column {field.name!r} is {values.type}, not {field.type}")
     if values.null_count and not field.nullable:
         raise ValueError(f"its column {field.name!r} has a null, which schema= does not allow")
     values.validate(full=True)  # Kernels will trust its offsets.
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def _converted(values: Any, wanted: pa.DataType) -> pa.Array:
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        return _nested(values, wanted)
+    if isinstance(values, list | tuple):
+        with contextlib.suppress(pa.ArrowException):  # A map's pairs have no one type.
+            _check_kinds(pa.infer_type(values), wanted)
+    return pa.array(values, wanted)
+
+
+def _nested(values: NDArray[Any], wanted: pa.DataType) -> pa.Array:
+    """An axis for each level of lists, or all of them for a tensor."""
+    if isinstance(wanted, pa.FixedShapeTensorType) and list(values.shape[1:]) == wanted.shape:
+        return wanted.wrap_array(_nested(values.reshape(len(values), -1), wanted.storage_type))
+    if not is_list(wanted):
+        raise TypeError(f"it has the shape {values.shape}")
+    rows, width, *rest = values.shape
+    items = _converted(values.reshape(rows * width, *rest), wanted.value_type)
+    return pa.LargeListArray.from_arrays(np.arange(rows + 1) * width, items).cast(wanted)
+
+
+def _check_kinds(found: pa.DataType, wanted: pa.DataType) -> None:
+    """pyarrow would cut 1.9 to 1, and take a string for a list of its letters."""
+    types = pa.types
+    is_cut = types.is_floating(found) and types.is_integer(wanted)
+    if is_cut or (types.is_string(found) and is_list(wanted)):
+        raise TypeError(f"it has a {found} in place of {wanted}")
+    if is_list(found) and is_list(wanted):
+        _check_kinds(found.value_type, wanted.value_type)
+    if types.is_struct(found) and types.is_struct(wanted):
+        for name in set(found.names) & set(wanted.names):
+            _check_kinds(found.field(name).type, wanted.field(name).type)

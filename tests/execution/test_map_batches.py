@@ -86,9 +86,38 @@ def test_its_exception_reaches_the_caller_with_its_traceback(kind, tmp_path):
         (lambda batch: batch, r"its columns are \['text'\], not the \['words'\]"),
         (lambda batch: {"words": batch["text"]}, "'words' is string, not list"),
         (lambda batch: {"words": [[]]}, "it has 1 rows for"),
+        (lambda batch: {"words": ["abc"] * len(batch)}, "'words' .* has a string in place of list"),
         (lambda batch: next(iter([])), "raised StopIteration"),
     ],
 )
 def test_a_wrong_result_is_a_clear_error(function, message):
     with pytest.raises(spill.ExpressionError, match=message):
         collect(spill.scan(TABLE).map_batches(function, columns="text", schema=WORDS))
+
+
+def mapped(values, data_type):
+    plan, schema = spill.scan(TABLE[:2]), pa.schema({"x": data_type})
+    return collect(plan.map_batches(lambda _: {"x": values}, columns="id", schema=schema))["x"]
+
+
+def test_a_fraction_is_not_cut_to_an_integer():
+    with pytest.raises(spill.ExpressionError, match="has a double in place of int32"):
+        mapped([{"a": [1]}, {"a": [1.9]}], pa.struct({"a": pa.list_(pa.int32())}))
+
+
+@pytest.mark.parametrize(
+    ("shape", "data_type"),
+    [
+        ((2, 6), pa.list_(pa.float32(), 6)),
+        ((2, 6), pa.list_(pa.float32())),
+        ((2, 2, 3), pa.large_list(pa.list_(pa.float32(), 3))),
+        ((2, 2, 3), pa.fixed_shape_tensor(pa.float32(), [2, 3])),
+    ],
+)
+def test_a_model_may_return_a_matrix(shape, data_type):
+    values = np.arange(12, dtype=np.float32).reshape(shape)[::-1]
+    found = mapped(values, data_type)
+    assert found.type == data_type
+    assert np.reshape(found.to_pylist(), shape).tolist() == values.tolist()
+    with pytest.raises(spill.ExpressionError, match="its column 'x' is not"):
+        mapped(values.reshape(2, 3, 2), pa.list_(pa.float32(), 6))
