@@ -4,7 +4,7 @@ import functools
 import io
 import itertools
 import marshal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,8 +23,9 @@ from spill.io.staging import OutputFile
 from spill.runtime.tail import Shelf, Tail
 from spill_kernels.raw import POOL, moved
 from spill_rowformat.errors import UnsupportedTypeError
-from spill_rowformat.parts import empty_batch
+from spill_rowformat.parts import child_fields, empty_batch
 from spill_rowformat.plain import PlainSchema
+from spill_rowformat.plain.nested import with_child_types
 from spill_rowformat.sizes import bound_bytes
 
 COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
@@ -36,6 +37,7 @@ _MAX_PAGE_LEVELS = 1 << 18
 # pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to
 # this size of dictionary, and takes 20 to 30 MB at the default size, which is just past a step.
 _MAX_DICTIONARY_BYTES = 500_000
+_VIEWED = {pa.string_view().id: pa.string(), pa.binary_view().id: pa.binary()}
 
 
 class ParquetEncoder(Encoder):
@@ -100,6 +102,11 @@ class ParquetEncoder(Encoder):
             self._our_leaves[index] = leaves_of(self._our_tree, node, leaves[own], templates[own])
         self._others = [i for i in range(len(schema.converters)) if i not in self._our_leaves]
         self._other_schema = schema.select(self._others)
+        self._recast = {
+            place: field.with_type(writable)
+            for place, field in enumerate(self._other_schema.original)
+            if (writable := _writable(field.type)) != field.type
+        }
         self._other_lists = [i for i in self._others if schema.plain.field(i).type.num_fields]
         self._lists_tree = schema.select(self._other_lists).tree
 
@@ -108,18 +115,24 @@ class ParquetEncoder(Encoder):
     ) -> Iterator[Piece]:
         restore = self._other_schema.from_plain_in_parts
         parts = [list(restore(batch.select(self._others))) for batch in batches]
-        others = pa.Table.from_batches(itertools.chain(*parts))
+        others = self._for_pyarrow(itertools.chain(*parts))
         try:
             others = others.unify_dictionaries(POOL) if any(self._is_dictionary) else others
         except pa.ArrowException:  # Too many values for the index type: make smaller groups.
             for batch, its_parts in zip(batches, parts, strict=True):
                 for part in its_parts:
                     yield self._encode_group(
-                        [batch[: len(part)]], pa.Table.from_batches([part]), trim_heap
+                        [batch[: len(part)]], self._for_pyarrow([part]), trim_heap
                     )
                     batch = batch[len(part) :]
         else:
             yield self._encode_group(batches, others, trim_heap)
+
+    def _for_pyarrow(self, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+        table = pa.Table.from_batches(batches)
+        for place, field in self._recast.items():
+            table = table.set_column(place, field, table[place].cast(field.type))
+        return table
 
     def in_groups(
         self, pieces: Iterator[Piece], most_bytes: float, hold: Callable[[int], None]
@@ -192,6 +205,16 @@ class ParquetEncoder(Encoder):
         ) as writer:
             writer.write_table(table, row_group_size=table.num_rows)
         yield from footer.lift_chunks(file.take())
+
+
+def _writable(own: pa.DataType) -> pa.DataType:
+    """pyarrow cannot write a dictionary of views, as Polars' enums are."""
+    if pa.types.is_dictionary(own):
+        values = _VIEWED.get(own.value_type.id, own.value_type)
+        return pa.dictionary(own.index_type, values, own.ordered)
+    children = [each.type for each in child_fields(own)]
+    writable = list(map(_writable, children))
+    return own if writable == children else with_child_types(own, writable)
 
 
 class _ParquetWriter:

@@ -227,3 +227,13 @@ print(pa.default_memory_pool().backend_name, pa.default_memory_pool().max_memory
         pytest.skip("pyarrow's tables share a pool with everything else")
     page_bytes = 3_000_000  # A page as it fills, and compressed.
     assert 0 < int(peak_bytes) < ParquetEncoder.table_bytes + page_bytes
+
+
+def test_the_enums_of_polars(tmp_path):
+    enum = pl.Enum(["z", "a"])
+    frame = pl.DataFrame(
+        {"e": ["a", None, "z"], "l": [["z"], None, ["a", "z"]]}, {"e": enum, "l": pl.List(enum)}
+    )
+    spill.scan(frame).write(path := tmp_path / "t.parquet")
+    assert pl.read_parquet(path).to_dicts() == pq.read_table(path).to_pylist() == frame.to_dicts()
+    assert spill.scan(path).head().to_pylist() == frame.to_dicts()
