@@ -91,6 +91,8 @@ def _type_of(given: pa.DataType | str) -> pa.DataType:
     name = given.strip().lower()
     if name.endswith("[]"):
         return pa.list_(_type_of(name.removesuffix("[]")))
+    if name == "uuid":
+        return pa.uuid()
     with contextlib.suppress(ValueError):
         return pa.type_for_alias(name)
     try:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spill.errors import OutputError
+from spill.expressions.sql import uuids
 from spill.formats.text.escaping import json_escaper
 from spill_rowformat.parts import child_fields, int64s, storage_of
 
@@ -28,6 +29,8 @@ def value_type(data_type: pa.DataType) -> pa.DataType:
 
 
 def has_text(data_type: pa.DataType, may_nest: bool) -> bool:
+    if data_type == pa.uuid():
+        return True
     data_type, types = value_type(data_type), pa.types
     if types.is_nested(data_type) and not types.is_union(data_type):
         return may_nest and all(has_text(each.type, True) for each in child_fields(data_type))
@@ -44,6 +47,8 @@ def joined(*parts: pa.Array | str, null: str = "") -> pa.Array:
 
 
 def decoded(array: pa.Array) -> pa.Array:
+    if array.type == pa.uuid():
+        return uuids.to_text(array.storage)
     if isinstance(array, pa.ExtensionArray):
         return decoded(array.storage)
     if isinstance(array, pa.DictionaryArray):

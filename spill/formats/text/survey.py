@@ -77,7 +77,7 @@ class Survey:
         self._evidence: dict[str, Evidence] = {}
         self._places: dict[tuple[str, ...], dict[str, int]] = {}
         self._waiting: dict[tuple[str, DecimalMark], list[pa.Array]] = {}
-        self._waiting_bytes = 0
+        self._waiting_bytes, self._has_rows = 0, False
         self._first = origins[0]
         self.format = options.format
         self.files: list[TextFile] = []
@@ -159,7 +159,7 @@ class Survey:
 
     def _add_rows(self, records: Records, dialect: Dialect, places: dict[str, int]) -> None:
         """Small files are weighed together, as a few rows cost as much to weigh as many."""
-        given = self._options.schema
+        given, self._has_rows = self._options.schema, True
         names = [name for name in places if self._evidence[name].spellings]
         names = [name for name in names if name not in given or pa.types.is_temporal(given[name])]
         columns = split_fields(records, dialect, [places[name] for name in names])
@@ -189,6 +189,8 @@ class Survey:
                     f"first or the month: give {option('day_first', True)} or "
                     f"{option('day_first', False)}"
                 )
+            if not self._has_rows:
+                spellings[name] = Spelling(pa.null())
             if name in given:
                 if child_fields(storage_of(given[name])):
                     raise PlanError(

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spill.expressions.sql import uuids
+from spill.expressions.sql.types import UUID
 from spill.formats.text.numbers import POINT, DecimalMark, read_numbers, read_plain_numbers
 from spill.formats.text.times import read_times
+from spill_rowformat.parts import storage_of
 
 _NULL_WORDS = ("", "na", "n/a", "#n/a", "null", "none", "\\n", "<na>", "nat")
 _BOOLEAN_WORDS = {
@@ -42,6 +45,11 @@ class Spelling:
             return values.dictionary_encode().cast(target)
         if is_text(target):
             return text.cast(target)
+        if storage_of(target) == UUID:
+            found = uuids.from_text(text := without_null_words(text))
+            if found.null_count > text.null_count:
+                raise ValueError("not a UUID")
+            return found.cast(target)
         if decimal_mark.mark == "." or pa.types.is_integer(target) or not is_number(target):
             with contextlib.suppress(*NOT_READ):  # Arrow is slow to fail, so it gets a few first.
                 self._read_plain(text[:_GLANCED_ROWS])

@@ -356,3 +356,16 @@ def test_a_folders_key_that_only_some_files_hold_is_refused(tmp_path):
         (tmp_path / name).write_text(text)
     with pytest.raises(spill.InputError, match="'y' is a column in only some files"):
         spill.scan(tmp_path, union_by_name=True).head()
+
+
+def test_the_columns_of_a_file_with_no_rows_go_with_any_type(tmp_path):
+    (path := tmp_path / "in.csv").write_text("id,w\n")
+    empty, rows = spill.scan(path), spill.scan(pa.table({"id": [1]}))
+    assert rows.join(empty, on="id", how="left").head().to_pylist() == [{"id": 1, "w": None}]
+    assert spill.concat([empty.select("id"), rows]).head().to_pylist() == [{"id": 1}]
+    assert empty.filter("id > 1 AND lower(w) = 'x'").sort("w").distinct("id").count() == 0
+    totals = {name: (name, "w") for name in ("count", "min", "list")}
+    assert empty.group_by("id").aggregate(**totals).count() == 0
+    for suffix in "parquet", "arrow", "spill", "csv":
+        empty.write(out := tmp_path / f"out.{suffix}")
+        assert spill.scan(out).schema.names == ["id", "w"]

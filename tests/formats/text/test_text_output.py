@@ -6,6 +6,7 @@ import io
 import json
 import math
 import random
+import uuid
 
 import duckdb
 import numpy as np
@@ -169,3 +170,12 @@ def test_what_text_cannot_hold_is_refused(table, name, options, message, tmp_pat
     with pytest.raises((TypeError, ValueError, spill.OutputError), match=message):
         spill.scan(table).write(tmp_path / name, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_uuids(name, tmp_path):
+    value = uuid.UUID(int=2**127 + 10)
+    table = pa.table({"n": [1, 2], "u": pa.array([value.bytes, None], pa.uuid())})
+    spill.scan(table).write(path := tmp_path / name)
+    assert str(value) in path.read_text()
+    assert collect(spill.scan(path, schema={"u": "uuid"})) == table
