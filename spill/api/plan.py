@@ -32,7 +32,7 @@ from spill.logical.computing import Compute, MapBatches, MapColumns
 from spill.logical.exploding import Explode
 from spill.logical.grouping import Aggregate, Distinct, GroupHead
 from spill.logical.join import Join
-from spill.logical.names import OrderSpec, column_index, column_indices, sort_key, sort_keys
+from spill.logical.names import OrderSpec, column_index, column_indices, sort_keys
 from spill.logical.node import Node
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Filter, Project, Slice
@@ -214,9 +214,10 @@ class Plan:
         """Follow this with `aggregate` or `head`. Null keys form a group."""
         return GroupBy(self._node, column_indices(self.schema, _names(keys)))
 
-    def sort(self, *keys: OrderSpec) -> "Plan":
+    def sort(self, *keys: OrderSpec | list[OrderSpec]) -> "Plan":
         """Each key is a name, or a name and "ascending" or "descending". Stable; nulls last."""
-        order = [sort_key(self.schema, key) for key in keys]
+        listed = (key if isinstance(key, list) else [key] for key in keys)
+        order = [key for each in listed for key in sort_keys(self.schema, each)]
         warn_of_dictionary_order(self.schema, [key.column for key in order])
         return Plan(Sort((self._node,), order))
 

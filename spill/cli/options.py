@@ -37,7 +37,7 @@ def sort_keys(texts: Sequence[str], columns: Sequence[str]) -> list[tuple[str, s
     for key in names(texts):
         name, colon, direction = key.rpartition(":")
         has_direction = colon and direction.lower() in ("asc", "ascending", "desc", "descending")
-        if not has_direction and key not in columns and name in columns:
+        if colon and not has_direction and key not in columns and name in columns:
             raise click.UsageError(
                 f"{key!r} has the direction {direction!r}, which is neither asc nor desc"
             )

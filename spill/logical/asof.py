@@ -74,6 +74,7 @@ class AsofJoin(Join):
             is_exact = isinstance(distance, float) and pa.types.is_decimal(compared)
             return decimal.Decimal(str(distance)) if is_exact else distance
         nanoseconds = distance // datetime.timedelta(microseconds=1) * 1000
+        nanoseconds += getattr(distance, "nanoseconds", 0)  # As pandas' have.
         if pa.types.is_decimal(compared):  # Unlike units are compared as seconds.
             return decimal.Decimal(nanoseconds).scaleb(-9)
         return nanoseconds // unit_nanoseconds(compared)

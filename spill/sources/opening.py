@@ -73,7 +73,13 @@ def _export(data: Any) -> pa.RecordBatchReader:
     """Errors keep their types only if they need not cross Arrow's C interface."""
     if isinstance(data, pa.RecordBatchReader):
         return data
-    return pa.RecordBatchReader.from_stream(data)
+    try:
+        return pa.RecordBatchReader.from_stream(data)
+    except pa.ArrowInvalid as error:
+        raise InputError(
+            f"the {type(data).__name__} is not one that Arrow can take, as when a column has a "
+            f"type of its library's own: {error}"
+        ) from error
 
 
 class TableSource(Source):

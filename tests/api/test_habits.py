@@ -119,3 +119,10 @@ def test_a_saved_state_knows_its_plan_in_this_release_and_the_next():
     found = [fingerprint(node_of(plan)) for plan in plans]
     assert len(set(found)) == 4
     assert found[2] == "a5b54f5abadaa1d0"
+
+
+def test_sort_takes_a_list_of_keys_as_select_does():
+    plan = spill.scan(pa.table({"a": [1, 1, 0], "b": [2, 3, 4]}))
+    assert plan.sort(["a", ("b", "descending")]).head()["b"].to_pylist() == [4, 3, 2]
+    assert plan.sort(["a", "b"]).head()["b"].to_pylist() == [4, 2, 3]
+    assert plan.sort(["b", "descending"]).head()["b"].to_pylist() == [4, 3, 2]

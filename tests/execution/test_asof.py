@@ -2,6 +2,7 @@ import datetime as dt
 import math
 from decimal import Decimal
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -34,6 +35,7 @@ def times(values, unit):
         ([1.5, 1.75], [1.0], 0.5),
         ([Decimal("1.10"), Decimal("1.11")], [Decimal("1.0")], 0.1),
         ([dt.date(2024, 1, 3), dt.date(2024, 1, 4)], [dt.date(2024, 1, 1)], dt.timedelta(hours=60)),
+        (times([1500, 1501], "ns"), times([0], "ns"), pd.Timedelta(1500, "ns")),
         (times([61, 62], "s"), times([1], "s"), dt.timedelta(minutes=1)),
         (times([61_000, 61_001], "ms"), times([1], "s"), dt.timedelta(minutes=1)),
     ],

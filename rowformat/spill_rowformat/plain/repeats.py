@@ -42,7 +42,10 @@ class _RepeatsConverter(Converter):
 
 def _check_fits(largest: int, integer_type: pa.DataType, holder: pa.DataType) -> None:
     if largest >> (integer_type.bit_width - pa.types.is_signed_integer(integer_type)):
-        raise SizeLimitError(f"too many values for one array of {holder}: use a wider index type")
+        raise SizeLimitError(
+            f"too many values for one array of {holder}: "
+            "use a wider index type, or cast it to the type of its values"
+        )
 
 
 class RunEndConverter(_RepeatsConverter):

@@ -146,10 +146,12 @@ class PlainSchema:
     def from_plain(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if self.is_plain and batch.schema.equals(self.original, check_metadata=True):
             return batch
-        columns = [
-            converter.from_plain(c)
-            for converter, c in zip(self.converters, batch.columns, strict=True)
-        ]
+        columns = []
+        for field, converter, c in zip(self.original, self.converters, batch.columns, strict=True):
+            try:
+                columns.append(converter.from_plain(c))
+            except SizeLimitError as error:
+                raise SizeLimitError(f"column {field.name!r} has {error}") from None
         return batch_of(self.original, columns, batch.num_rows)
 
     def from_plain_in_parts(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
