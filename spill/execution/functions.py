@@ -141,16 +141,20 @@ def _column(values: Any, field: pa.Field) -> pa.Array:
 def _converted(values: Any, wanted: pa.DataType) -> pa.Array:
     if isinstance(values, np.ndarray) and values.ndim > 1:
         return _nested(values, wanted)
+    found = wanted
     if isinstance(values, list | tuple):
         with contextlib.suppress(pa.ArrowException):  # A map's pairs have no one type.
-            _check_kinds(pa.infer_type(values), wanted)
+            found = pa.infer_type(values)
+    if _may_be_misread(found, wanted):
+        return pa.array(values, found).cast(wanted)
     return pa.array(values, wanted)
 
 
 def _nested(values: NDArray[Any], wanted: pa.DataType) -> pa.Array:
     """An axis for each level of lists, or all of them for a tensor."""
     if isinstance(wanted, pa.FixedShapeTensorType) and list(values.shape[1:]) == wanted.shape:
-        return wanted.wrap_array(_nested(values.reshape(len(values), -1), wanted.storage_type))
+        flat = values.reshape(len(values), wanted.storage_type.list_size)
+        return wanted.wrap_array(_nested(flat, wanted.storage_type))
     if not is_list(wanted):
         raise TypeError(f"it has the shape {values.shape}")
     rows, width, *rest = values.shape
@@ -158,14 +162,15 @@ def _nested(values: NDArray[Any], wanted: pa.DataType) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.arange(rows + 1) * width, items).cast(wanted)
 
 
-def _check_kinds(found: pa.DataType, wanted: pa.DataType) -> None:
-    """pyarrow would cut 1.9 to 1, and take a string for a list of its letters."""
-    types = pa.types
-    is_cut = types.is_floating(found) and types.is_integer(wanted)
-    if is_cut or (types.is_string(found) and is_list(wanted)):
-        raise TypeError(f"it has a {found} in place of {wanted}")
-    if is_list(found) and is_list(wanted):
-        _check_kinds(found.value_type, wanted.value_type)
-    if types.is_struct(found) and types.is_struct(wanted):
-        for name in set(found.names) & set(wanted.names):
-            _check_kinds(found.field(name).type, wanted.field(name).type)
+def _may_be_misread(found: pa.DataType, wanted: pa.DataType) -> bool:
+    """Given a type, pyarrow cuts 1.9 to 1, and takes a string for a list of its letters."""
+    if is_list(wanted):
+        return (
+            _may_be_misread(found.value_type, wanted.value_type)
+            if is_list(found)
+            else found == pa.string()
+        )
+    if pa.types.is_struct(found) and pa.types.is_struct(wanted):
+        names = set(found.names) & set(wanted.names)
+        return any(_may_be_misread(found[name].type, wanted[name].type) for name in names)
+    return bool(pa.types.is_floating(found) and pa.types.is_integer(wanted))

@@ -86,7 +86,7 @@ def test_its_exception_reaches_the_caller_with_its_traceback(kind, tmp_path):
         (lambda batch: batch, r"its columns are \['text'\], not the \['words'\]"),
         (lambda batch: {"words": batch["text"]}, "'words' is string, not list"),
         (lambda batch: {"words": [[]]}, "it has 1 rows for"),
-        (lambda batch: {"words": ["abc"] * len(batch)}, "'words' .* has a string in place of list"),
+        (lambda batch: {"words": ["abc"] * len(batch)}, "'words' is not list.* from string"),
         (lambda batch: next(iter([])), "raised StopIteration"),
     ],
 )
@@ -101,8 +101,9 @@ def mapped(values, data_type):
 
 
 def test_a_fraction_is_not_cut_to_an_integer():
-    with pytest.raises(spill.ExpressionError, match="has a double in place of int32"):
+    with pytest.raises(spill.ExpressionError, match=r"1\.9.* truncated"):
         mapped([{"a": [1]}, {"a": [1.9]}], pa.struct({"a": pa.list_(pa.int32())}))
+    assert mapped([1.0, 2], pa.int8()).to_pylist() == [1, 2]
 
 
 @pytest.mark.parametrize(

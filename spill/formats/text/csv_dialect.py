@@ -100,13 +100,18 @@ def _best_marks(
         return replace(dialect, delimiter=(best := _best_delimiter(readings))), readings[best]
 
     dialect, rows = tried(options.quote_mark, options.escape or "")
-    if options.escape is not None or not any(row.has_stray_quote for row in rows):
+    if options.escape is not None or not _has_stray_quote(rows):
         return dialect, rows
     escaping, escaped = tried(options.quote_mark, "\\")
-    if any(row.quoted_count for row in escaped) and not any(row.has_stray_quote for row in escaped):
+    if any(row.quoted_count for row in escaped) and not _has_stray_quote(escaped):
         return escaping, escaped
     is_plain_tsv = dialect.delimiter == "\t" and not any(row.quoted_count for row in rows)
     return tried("", "") if is_plain_tsv and options.quote is None else (dialect, rows)
+
+
+def _has_stray_quote(rows: Sequence[_Row]) -> bool:
+    """Outside what may be a title."""
+    return any(row.has_stray_quote and _filled_width(row) > 1 for row in rows)
 
 
 def _rows(head: bytes, is_whole: bool, skipped: int, dialect: Dialect) -> list[_Row]:
@@ -183,21 +188,22 @@ def _filled_width(row: _Row) -> int:
     return max((place + 1 for place, cell in enumerate(row.cells) if cell), default=0)
 
 
-def _is_comment(row: _Row) -> bool:
-    return row.cells[0].startswith("#")
+def _is_comment(row: _Row, start: str = "#") -> bool:
+    return row.cells[0].startswith(start)
 
 
 def _count_titles(rows: Sequence[_Row], delimiter: str, has_header: bool) -> int:
     """A title is narrower than the table, though a spreadsheet pads it with delimiters."""
     width = _width(rows)
     comments = list(itertools.takewhile(_is_comment, rows))
-    if 0 < len(comments) < len(rows) and len(comments[-1].cells) < width:
-        return len(comments) + _count_titles(rows[len(comments) :], delimiter, has_header)
     filled = max(_filled_width(row) for row in rows if len(row.cells) == width)
+    if 0 < len(comments) < len(rows) and len(comments[-1].cells) == 1 < filled:
+        return len(comments) + _count_titles(rows[len(comments) :], delimiter, has_header)
     count = next(
         place
         for place, row in enumerate(rows)
-        if len(row.cells) in (width, filled) and (_filled_width(row) >= filled or not has_header)
+        if len(row.cells) in (width, filled)
+        and (_filled_width(row) >= filled or not (has_header or _is_comment(row, "# ")))
     )
     if not count or width == 1:
         return 0
@@ -233,7 +239,9 @@ def _check_header(header: _Row, body: Sequence[_Row]) -> None:
             f"{option('header', True)} if it is one, or {option('skip_lines')} if one comes later",
         )
     over = _kinds_over(body[0], body[1:]) if len(body) > 2 else []
-    is_set_apart = bool(over) and (_is_comment(header) or body[0].line > header.line + 1)
+    is_set_apart = bool(over) and (
+        _is_comment(header, "# ") or body[0].line - header.line > body[1].line - body[0].line
+    )
     if (len(over) > 1 or is_set_apart) and not any(is_alike for _, is_alike in over):
         raise LineError(
             body[0].line,

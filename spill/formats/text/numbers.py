@@ -35,13 +35,11 @@ class DecimalMark(NamedTuple):
             return bool(re.search(f"^{pattern}$", lines, re.MULTILINE))
 
         has_points, has_commas = (has(_decimals(mark)) or has(_groups(mark)) for mark in ".,")
-        if has(_groups(",")) and (delimiter == ";" or not has_points):
-            return cls(",")
         if delimiter != ";":
             return cls(".", has_points or not has_commas)
         if has_points and not has_commas:
-            return cls(".")
-        return cls(",", has_commas and not has_points)
+            return cls(".", False)  # They may be of times or versions.
+        return cls(",", has(_groups(",")) or (has_commas and not has_points))
 
 
 POINT, COMMA = DecimalMark("."), DecimalMark(",")

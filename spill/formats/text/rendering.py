@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from spill.errors import OutputError
 from spill.expressions.sql import uuids
+from spill.expressions.sql.types import UUID
 from spill.formats.text.escaping import json_escaper
 from spill_rowformat.parts import child_fields, int64s, storage_of
 
@@ -29,8 +30,6 @@ def value_type(data_type: pa.DataType) -> pa.DataType:
 
 
 def has_text(data_type: pa.DataType, may_nest: bool) -> bool:
-    if data_type == pa.uuid():
-        return True
     data_type, types = value_type(data_type), pa.types
     if types.is_nested(data_type) and not types.is_union(data_type):
         return may_nest and all(has_text(each.type, True) for each in child_fields(data_type))
@@ -38,7 +37,7 @@ def has_text(data_type: pa.DataType, may_nest: bool) -> bool:
         *(is_string, types.is_null, types.is_boolean, types.is_integer, types.is_floating),
         *(types.is_decimal, types.is_date, types.is_time, types.is_timestamp),
     )
-    return any(is_kind(data_type) for is_kind in kinds)
+    return data_type == UUID or any(is_kind(data_type) for is_kind in kinds)
 
 
 def joined(*parts: pa.Array | str, null: str = "") -> pa.Array:
@@ -47,8 +46,8 @@ def joined(*parts: pa.Array | str, null: str = "") -> pa.Array:
 
 
 def decoded(array: pa.Array) -> pa.Array:
-    if array.type == pa.uuid():
-        return uuids.to_text(array.storage)
+    if array.type == UUID:
+        return uuids.to_text(array)
     if isinstance(array, pa.ExtensionArray):
         return decoded(array.storage)
     if isinstance(array, pa.DictionaryArray):

@@ -161,6 +161,8 @@ def test_marks_between_digits_are_read_only_where_a_value_proves_what_they_are(r
         ("a;b;c\n1.125;0,5;0.5\n", ".", 1.125),
         ("a\tb\n1,125\t0,5\n", ",", 1.125),
         ("a\tb\n2,25\tx\n", ",", 2.25),
+        ("a\tb\n1.234,5\tx\n", ",", 1234.5),
+        ("a;b\n1,799;8.30\n", ",", 1.799),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*is read as text")
@@ -170,9 +172,17 @@ def test_a_given_type_does_not_settle_what_a_mark_means(read, text, mark, expect
     assert read(text, schema={"a": "double"}, decimal_mark=mark)["a"].to_pylist() == [expected]
 
 
-def test_one_column_shows_the_mark_of_another(read):
-    assert read("a\tb\n1.234,5\t2,25\n").to_pylist() == [{"a": 1234.5, "b": 2.25}]
-    assert read("a;b\n1,234;1.5\n", schema={"a": "double"}).to_pylist() == [{"a": 1234, "b": 1.5}]
+@pytest.mark.filterwarnings("ignore:.*is read as text")
+def test_one_note_does_not_change_the_mark_of_a_file(read):
+    assert read('a,b\n1.250,"1.000,50 €"\n')["a"].to_pylist() == [1.25]
+
+
+def test_what_only_looks_like_a_comment_or_a_title(read):
+    assert read("#id,name\nx,a,\ny,b,\n").to_pydict() == {"#id": ["x", "y"], "name": ["a", "b"]}
+    assert read("# c,,\n1,2,3\n", header=False)[0].to_pylist() == [1]
+    assert read("a,n\r\r\nx,?\r\r\ny,1\r\r\nz,2\r\r\n").num_rows == 3
+    titled = '"Sales" report\nn\ttext\n' + "1\tx\n" * 200 + '2\t"a ""b"""\n'
+    assert read(titled)["text"][-1].as_py() == 'a "b"'
 
 
 def test_tab_separated_text_may_have_quotes_that_mean_nothing(read):
