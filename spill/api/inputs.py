@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from spill.api.plan import Plan, node_of
 from spill.errors import PlanError
-from spill.formats.text.options import TextOptions, Types, types_by_name
+from spill.formats.text.options import TextOptions, Types
 from spill.logical.concat import Concat
 from spill.logical.scan import Scan
 from spill.sources.opening import open_source
@@ -51,20 +51,26 @@ def scan(
         day_first: Whether 01/02/2024 is in February.
         delimiter, quote, escape, header, decimal_mark: Of CSV, if its first rows do not show them.
     """
-    text = TextOptions(
-        format="csv" if format == "tsv" else format,
-        schema=types_by_name(schema),
+    text = TextOptions.of(
+        format=format,
+        schema=schema,
         infer_all=infer_all,
         encoding=encoding,
         skip_lines=skip_lines,
         keep_empty_rows=keep_empty_rows,
         day_first=day_first,
-        delimiter=delimiter or ("\t" if format == "tsv" else delimiter),
+        delimiter=delimiter,
         quote=quote,
         escape=escape,
         header=header,
         decimal_mark=decimal_mark,
     )
+    return scan_with(source, text, filesystem, union_by_name, late_materialization)
+
+
+def scan_with(
+    source: Any, text: TextOptions, filesystem: Any, union_by_name: bool, late_materialization: bool
+) -> Plan:
     if isinstance(source, Plan):
         if text.given:
             raise PlanError(f"{text.given[0]}= is for text files, not for a plan")

@@ -129,6 +129,8 @@ def group(
     }
     if settings and not lists:
         raise click.UsageError("--order-by, --first and --last need an aggregate list:COLUMN")
+    if order and any(each[0] in ("first", "last") for each in aggregates.values()):
+        raise click.UsageError("first and last go by the input's order, and not by --order-by")
     return run(groups.aggregate(**{**aggregates, **lists}), **common)
 
 

@@ -149,8 +149,8 @@ _INPUT = [
     click.option("--header/--no-header", default=None, help="Whether CSV starts with names."),
     click.option("--decimal-mark", type=click.Choice([".", ","]), help="Of CSV inputs."),
 ]
-SCAN_SETTINGS = (
-    *("union_by_name", "infer_all", "encoding", "skip_lines", "keep_empty_rows"),
+TEXT_SETTINGS = (
+    *("infer_all", "encoding", "skip_lines", "keep_empty_rows"),
     *("day_first", "delimiter", "quote", "escape", "header", "decimal_mark"),
 )
 _STEPS = [

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from spill.cli.options import SCAN_SETTINGS, names, types
+from spill.cli.options import TEXT_SETTINGS, names, types
 
 if TYPE_CHECKING:
     from spill import Plan, Stats
@@ -43,15 +43,24 @@ def scan(inputs: Sequence[str], options: dict[str, Any]) -> "Plan":
 
 
 def scan_each(sides: Sequence[Sequence[str]], options: dict[str, Any]) -> list["Plan"]:
-    import spill
-
+    """Of several sides, each has the options for text that suit it."""
     context = begin(options.get("memory"), options.get("quiet", False))
-    settings = {name: options.pop(name) for name in SCAN_SETTINGS}
-    settings["late_materialization"] = options.pop("late_materialization", True)
-    settings |= {"format": options.pop("input_format"), "schema": types(options.pop("schema"))}
+    from spill.api.inputs import scan_with
+    from spill.formats.text.options import TextOptions
+
+    text = TextOptions.of(
+        format=options.pop("input_format"),
+        schema=types(options.pop("schema")),
+        is_shared=len(sides) > 1,
+        **{name: options.pop(name) for name in TEXT_SETTINGS},
+    )
+    settings = options.pop("union_by_name"), options.pop("late_materialization", True)
     if sum(path == "-" for inputs in sides for path in inputs) > 1:
         raise click.UsageError("standard input can be read only once")
-    return [spill.scan(_opened(inputs, context), **settings) for inputs in sides]
+    plans = [scan_with(_opened(inputs, context), text, None, *settings) for inputs in sides]
+    for name in text.schema.keys() - {name for plan in plans for name in plan.schema.names}:
+        raise click.BadParameter(f"no input has a column {name!r}", param_hint="--schema")
+    return plans
 
 
 def _opened(inputs: Sequence[str], context: click.Context) -> Any:
@@ -108,6 +117,7 @@ def run(
     from spill_memory import system
     from spill_memory.timeline import check_json_output
 
+    output = "-" if output == "/dev/stdout" else output
     if scheduler is not None:
         _prepare_for_dask()
     if columns:

@@ -59,6 +59,8 @@ class TextSource(Source):
             if key not in survey.types  # A file's own column beats a folder's key.
         }
         given_types = {n: each for n, each in options.schema.items() if n not in self.constants}
+        if options.is_shared and survey.types:
+            given_types = {n: each for n, each in given_types.items() if n in survey.types}
         if self.is_csv and survey.types and not union_by_name:
             for name in sorted(given_types.keys() - survey.types.keys()):
                 raise PlanError(f"in the schema, {no_such_column(list(survey.types), name)}")

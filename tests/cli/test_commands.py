@@ -207,3 +207,24 @@ def test_head_cuts_values_short_and_escapes_them(monkeypatch):
         "1      \\x1bxxxxxxxxxxxxxxxxxxx…  [{a: 1.5}, {a: 1.5}, {a…",
         "null                             []",
     ]
+
+
+def test_each_side_of_a_join_has_the_text_options_that_suit_it(run):
+    Path("a.csv").write_text("user;x\n1;1.500\n")
+    Path("b.jsonl").write_text('{"user": 1, "y": 5}')
+    options = "--on user --delimiter ; --decimal-mark . --schema x=float"
+    assert run(f"join a.csv users.parquet {options}") == {"user": [1], "x": [1.5], "day": [10]}
+    assert run(f"join b.jsonl a.csv {options} --schema y=string") == {
+        "user": [1],
+        "y": ["5"],
+        "x": [1.5],
+    }
+    refused = CliRunner().invoke(commands.spill, f"join b.jsonl users.parquet {options} -o x.csv")
+    assert "no input has a column 'x'" in refused.output
+
+
+def test_an_order_that_first_would_not_follow_is_refused(run):
+    command = (
+        "group orders.parquet --by user --agg list:day --agg first:day --order-by day -o x.csv"
+    )
+    assert "not by --order-by" in CliRunner().invoke(commands.spill, command).output

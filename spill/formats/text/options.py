@@ -7,7 +7,7 @@ import contextlib
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
 
@@ -34,6 +34,17 @@ class TextOptions:
     day_first: bool | None = None
     keep_empty_rows: bool = False
     infer_all: bool = False
+    is_shared: bool = False
+    """Whether other inputs have them too, so that those that do not suit this one are no error."""
+
+    @classmethod
+    def of(
+        cls, format: str | None, schema: Types | None, delimiter: str | None, **others: Any
+    ) -> Self:
+        """As a user gives them."""
+        if format == "tsv":
+            format, delimiter = CSV, delimiter or "\t"
+        return cls(format=format, schema=types_by_name(schema), delimiter=delimiter, **others)
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -59,9 +70,9 @@ class TextOptions:
 
     @property
     def given(self) -> list[str]:
-        """The names of the options that are not at their defaults."""
+        """The names of the options that are not at their defaults, and so call for text."""
         default = TextOptions()
-        names = (each.name for each in fields(self))
+        names = () if self.is_shared else (each.name for each in fields(self))
         return [name for name in names if getattr(self, name) != getattr(default, name)]
 
 
