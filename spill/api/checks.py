@@ -12,6 +12,7 @@ from spill.errors import OutputError, PlanError, check_count
 from spill.execution.functions import Function
 from spill.execution.output.destination import Destination
 from spill.formats.format import Format
+from spill.formats.parquet.annotations import has_order
 from spill.logical.node import Node
 from spill.logical.ordering import Shuffle, Sort
 from spill.logical.rows import Project
@@ -26,7 +27,7 @@ from spill_rowformat.plain import converter_of
 from spill_rowformat.plain.repeats import OrderedDictionaryConverter
 
 
-def warn_of_dictionary_order(schema: pa.Schema, compared: Iterable[int]) -> None:
+def warn_of_unexpected_order(schema: pa.Schema, compared: Iterable[int]) -> None:
     """On behalf of the caller of a plan's method."""
     for field in (schema.field(column) for column in compared):
         if any(
@@ -36,6 +37,12 @@ def warn_of_dictionary_order(schema: pa.Schema, compared: Iterable[int]) -> None
             warnings.warn(
                 f"column {field.name!r} is an ordered dictionary, but is compared by value. For "
                 "the dictionary's own order, join a table of each value's rank, and use the rank",
+                stacklevel=3,
+            )
+        if isinstance(field.type, pa.OpaqueType) or not has_order(field):
+            warnings.warn(
+                f"column {field.name!r} has a type that Arrow lacks, and is compared as it is "
+                "stored, which may not be in the order of its values",
                 stacklevel=3,
             )
 

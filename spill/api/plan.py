@@ -15,7 +15,7 @@ from spill.api.checks import (
     checked_function,
     connection,
     listings_of,
-    warn_of_dictionary_order,
+    warn_of_unexpected_order,
 )
 from spill.api.outputs import destination_of, partitioned
 from spill.api.plan_reader import PlanReader
@@ -164,7 +164,7 @@ class Plan:
         """
         keys = range(len(self.schema)) if on is None else column_indices(self.schema, on)
         order = sort_keys(self.schema, order_by)
-        warn_of_dictionary_order(self.schema, [key.column for key in order])
+        warn_of_unexpected_order(self.schema, [key.column for key in order])
         return Plan(Distinct((self._node,), keys, order, keep))
 
     def join(
@@ -218,7 +218,7 @@ class Plan:
         """Each key is a name, or a name and "ascending" or "descending". Stable; nulls last."""
         listed = (key if isinstance(key, list) else [key] for key in keys)
         order = [key for each in listed for key in sort_keys(self.schema, each)]
-        warn_of_dictionary_order(self.schema, [key.column for key in order])
+        warn_of_unexpected_order(self.schema, [key.column for key in order])
         return Plan(Sort((self._node,), order))
 
     def explain(
@@ -414,13 +414,13 @@ class GroupBy:
         """
         node = Aggregate.of(self._node, self._keys, aggregates)
         compared = node.columns_of(lambda each: each.function in ("min", "max"))
-        warn_of_dictionary_order(self._node.schema, [*compared, *node.order_columns])
+        warn_of_unexpected_order(self._node.schema, [*compared, *node.order_columns])
         return Plan(node)
 
     def head(self, count: int, *, order_by: OrderSpec | Sequence[OrderSpec] | None = None) -> Plan:
         """The first rows of each group, in the input or by `order_by`. Groups come in key order."""
         order = sort_keys(self._node.schema, order_by)
-        warn_of_dictionary_order(self._node.schema, [key.column for key in order])
+        warn_of_unexpected_order(self._node.schema, [key.column for key in order])
         return Plan(
             GroupHead((self._node,), self._keys, order, min(operator.index(count), sys.maxsize))
         )

@@ -18,7 +18,7 @@ class PlanReader(pa.ipc.RecordBatchStreamReader):  # type: ignore[misc]
         self._schema, self._batches = schema, _Batches(batches)
         try:
             super().__init__(_AsIpcStream(schema, self._batches))
-        except pa.ArrowException:  # IPC cannot carry a dictionary of an extension type.
+        except (pa.ArrowException, TypeError):  # IPC cannot carry a dictionary of an extension.
             super().__init__(_AsIpcStream(pa.schema([]), iter(_refuse, None)))
 
     @property

@@ -150,7 +150,7 @@ class Encoder:
             try:
                 if not (has_no_items and needs_items) and can_store(field):
                     continue
-            except (pa.ArrowException, OSError):
+            except (pa.ArrowException, OSError, TypeError):  # An extension type may raise it.
                 pass
             raise UnsupportedTypeError(
                 f"{name} cannot store column {field.name!r} of type {field.type}: "

@@ -26,7 +26,8 @@ class Explode(Node):
         lists = below[self.column]
         if not (pa.types.is_map(lists.type) or is_list(lists.type)):
             raise UnsupportedTypeError(f"column {lists.name!r} is {lists.type}, not a list or map")
-        fields = list(below.set(self.column, pa.field(lists.name, lists.type.field(0).type)))
+        items = lists.type.field(0).with_name(lists.name).with_nullable(True)
+        fields = list(below.set(self.column, items))
         origin = metadata.Origin(below, [each and each.column for each in self.origins])
         return metadata.of_some_rows(metadata.described(fields, origin))
 

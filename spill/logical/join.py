@@ -138,6 +138,8 @@ def _right_name(
 def _key_types(left: pa.Field, right: pa.Field) -> KeyTypes:
     converters = converter_of(left), converter_of(right)
     try:
+        if _differ_only_in_meaning(left.type, right.type):
+            raise MismatchError
         common = Widening(prefers_large_lists=True).common_type(*(f.plain_type for f in converters))
     except MismatchError:
         raise UnsupportedTypeError(
@@ -148,3 +150,11 @@ def _key_types(left: pa.Field, right: pa.Field) -> KeyTypes:
     } - {None}
     may_overflow = len(units) > 1 and converters[0].plain_type != converters[1].plain_type
     return KeyTypes(in_seconds(common) if may_overflow else common, common)
+
+
+def _differ_only_in_meaning(one: pa.DataType, other: pa.DataType) -> bool:
+    """As pandas' periods of a month and of a day do, which are both stored as counts."""
+    if not (isinstance(one, pa.BaseExtensionType) and isinstance(other, pa.BaseExtensionType)):
+        return False
+    is_alike = (one.extension_name, one.storage_type) == (other.extension_name, other.storage_type)
+    return is_alike and bool(one != other)

@@ -1,5 +1,6 @@
 """The tools that describe a table in JSON, and believe that over the file."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,6 +32,9 @@ class Convention:
 
     def renamed(self, entry: Any, old: str, new: str) -> Any:
         return entry
+
+    def compare(self, name: str, entries: Sequence[Any]) -> None:
+        """Warns if inputs mean different things by the same values of a column."""
 
     def rebuilt(self, document: Document, columns: Columns) -> Document | None:
         raise NotImplementedError
@@ -108,6 +112,15 @@ class _HuggingFace(Convention):
 
     def entries(self, document: Document) -> dict[str, Any]:
         return dict(document["info"]["features"])
+
+    def compare(self, name: str, entries: Sequence[Any]) -> None:
+        labels = (each for each in entries if isinstance(each, dict) and "_type" in each)
+        if len({tuple(each["names"]) for each in labels if each["_type"] == "ClassLabel"}) > 1:
+            warnings.warn(
+                f"the inputs number the class labels of column {name!r} differently. "
+                "The numbers are kept as they are, and the names are dropped",
+                stacklevel=1,
+            )
 
     def rebuilt(self, document: Document, columns: Columns) -> Document | None:
         names = (field.name for field in columns.fields if field.name in columns.entries)

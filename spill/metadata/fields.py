@@ -10,6 +10,8 @@ from spill_rowformat.plain.nested import with_child_fields
 
 ANNOTATION_KEY = b"spill.parquet_type"
 """A logical type that Arrow lacks, which a Parquet output is given back."""
+# Polars reads a value that is not among those of an enum as null.
+_KEYS_ABOUT_VALUES = ANNOTATION_KEY, b"_PL_ENUM_VALUES", b"_PL_ENUM_VALUES2"
 _ID_KEY = b"PARQUET:field_id"
 
 
@@ -24,11 +26,9 @@ def with_agreed_annotations(field: pa.Field, origin: pa.Field) -> pa.Field:
     if children and len(children) == len(others):
         agreed = list(map(with_agreed_annotations, children, others))
         field = field.with_type(with_child_fields(field.type, agreed))
-    own = dict(field.metadata or {})
-    if own.get(ANNOTATION_KEY) in (None, (origin.metadata or {}).get(ANNOTATION_KEY)):
-        return field
-    del own[ANNOTATION_KEY]
-    return field.with_metadata(own)
+    own, theirs = field.metadata or {}, origin.metadata or {}
+    kept = {k: v for k, v in own.items() if k not in _KEYS_ABOUT_VALUES or v == theirs.get(k)}
+    return field if kept == own else field.with_metadata(kept)
 
 
 def with_unique_ids(fields: Sequence[pa.Field]) -> Sequence[pa.Field]:

@@ -80,6 +80,8 @@ def _followed(
             for old, new, is_same_type in origin.new_names(fields):
                 entry = entries.get(old) if is_same_type else None
                 claims.setdefault(new, []).append(entry and convention.renamed(entry, old, new))
+    for name, each in claims.items():
+        convention.compare(name, each)
     agreed = {
         name: each[0]
         for name, each in claims.items()
