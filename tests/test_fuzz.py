@@ -22,7 +22,7 @@ def test_a_seeded_sample(fuzzer, inputs):
     assert f"{inputs:,} inputs, 0 failures" in result.stdout
 
 
-@pytest.mark.parametrize("seed", [800361, 800854, 801489, 802258, 802667])
+@pytest.mark.parametrize("seed", [800361, 800854, 801489, 802258, 802667, 11001854])
 @pytest.mark.sampled(3)
 def test_seeds_whose_damage_once_went_unnoticed(seed):
     assert "refused" in {outcome for _, outcome in files.outcomes(seed)}

@@ -160,7 +160,7 @@ def _read_header(state: Deltas, start: Address, end: Address, out: Address) -> A
         return start
     if count != state.left or not 0 < miniblocks <= block < 1 << 24:
         return DAMAGED
-    if block % (8 * miniblocks) != 0 or _is_too_wide(first, state.out_bytes):
+    if block % (8 * miniblocks) != 0 or (state.out_bytes == 4 and shift_right(first, 32) != 0):
         return DAMAGED
     state.miniblocks, state.miniblock_values = miniblocks, block // miniblocks
     state.previous, state.decoded, state.left = unzigzag(first), 1, count - 1
