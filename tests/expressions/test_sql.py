@@ -289,3 +289,27 @@ def test_hours_between_a_time_with_a_zone_and_one_without():
         "AND date_diff('hour', DATE '2024-10-28', a) = -25"
     )
     assert ids(table, condition) == duckdb_ids(duckdb_with(table, "Europe/Paris"), condition) == [0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_like_with_backslashes_and_escapes(seed):
+    rng = random.Random(seed)
+
+    def text(letters):
+        return "".join(rng.choices(letters, k=rng.randint(1, 4)))
+
+    table = pa.table({"id": range(300), "s": [text("a\\%.é\n") for _ in range(300)]})
+    connection = duckdb_with(table)
+    for _ in range(15):
+        pattern, escape = (
+            text(["a", "\\", "%", "%", "_", ".", "é", "!%"]),
+            rng.choice(["", " ESCAPE '!'"]),
+        )
+        condition = f"s LIKE '{pattern}'{escape} OR s ILIKE '%A\\'"
+        assert ids(table, condition) == duckdb_ids(connection, condition)
+
+
+def test_text_becomes_a_boolean_in_any_slice():
+    """pyarrow's `ascii_lower` gives garbage for an array whose first offset is not 0."""
+    table = pa.table({"id": range(34), "s": ["TRUE", "f"] * 17})
+    assert ids(table[16:], "s::BOOLEAN") == list(range(16, 34, 2))

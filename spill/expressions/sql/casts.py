@@ -143,7 +143,7 @@ def _parser(target: pa.DataType) -> _Conversion | None:
     if pa.types.is_time(target):
         return dates.text_to_time
     if target == BOOLEAN:
-        return lambda text, _: pc.bit_wise_and(pc.index_in(pc.ascii_lower(text), _TRUTHS), 1).cast(
+        return lambda text, _: pc.bit_wise_and(pc.index_in(pc.utf8_lower(text), _TRUTHS), 1).cast(
             BOOLEAN
         )
     if target == UUID:

@@ -12,23 +12,20 @@ SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B
 """What `trim` takes off: Unicode's space separators, but no tab or line break."""
 _NOTHING = pa.scalar("", TEXT)
 _MAX_REPEATS = 1 << 16
+_WILDCARDS, _PUNCTUATION = {"%": ".*", "_": "."}, re.compile(r"[!-/:-@\[-`{-~]")
 
 
 def like(text: pa.Array, pattern: str, escape: str = "") -> pa.Array:
-    """pyarrow always takes a backslash for an escape, and SQL only when asked."""
+    """pyarrow takes any backslash for an escape, and its short cuts misread an escaped one."""
     if len(escape) > 1:
         raise UnfitError("an escape is one character")
     pieces = re.findall(f"{re.escape(escape)}.?|." if escape else ".", pattern, re.DOTALL)
     if escape in pieces:
         raise UnfitError("the pattern ends with its escape")
-    literals = (piece[-1] if piece not in ("%", "_") else None for piece in pieces)
-    return pc.match_like(
-        text,
-        "".join(
-            f"\\{one}" if one and one in "\\%_" else one or piece
-            for one, piece in zip(literals, pieces, strict=True)
-        ),
-    )
+    if "\\" not in pattern and all(len(piece) == 1 for piece in pieces):
+        return pc.match_like(text, pattern)
+    parts = (_WILDCARDS.get(piece) or _PUNCTUATION.sub(r"\\\g<0>", piece[-1]) for piece in pieces)
+    return pc.match_substring_regex(text, f"(?s)^{''.join(parts)}$")
 
 
 def ilike(text: pa.Array, pattern: str, escape: str = "") -> pa.Array:

@@ -26,7 +26,7 @@ def read_times(
         moments = pc.binary_join_element_wise(_EPOCH, text, "")
         return read_times(moments, pa.timestamp("ns"), None, False).cast(data_type)
     encoded = text.dictionary_encode()  # Dates repeat, and patterns are slow.
-    written = _as_iso(pc.ascii_lower(encoded.dictionary), day_first, is_lenient)
+    written = _as_iso(pc.utf8_lower(encoded.dictionary), day_first, is_lenient)
     if written.null_count:
         raise ValueError("not a date")
     return written.cast(data_type).take(encoded.indices)

@@ -62,7 +62,7 @@ class Spelling:
         if pa.types.is_temporal(target):
             return read_times(text, target, self.day_first, self.is_lenient)
         if pa.types.is_boolean(target) and self.is_lenient:
-            found = pc.index_in(pc.ascii_lower(text), pa.array(list(_BOOLEAN_WORDS)))
+            found = pc.index_in(pc.utf8_lower(text), pa.array(list(_BOOLEAN_WORDS)))
             text = pc.coalesce(pa.array(list(_BOOLEAN_WORDS.values())).take(found), text)
         return text.cast(target)
 
@@ -82,7 +82,7 @@ class Spelling:
 
 def without_null_words(text: pa.Array) -> pa.Array:
     text = pc.utf8_trim_whitespace(text)
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_NULL_WORDS)), None, text)
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NULL_WORDS)), None, text)
 
 
 def is_number(data_type: pa.DataType) -> bool:
