@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from spill_rowformat.errors import CorruptDataError, UnsupportedTypeError
-from spill_rowformat.parts import batch_of, batches_of, schema_at
+from spill_rowformat.parts import batch_of, batches_of, child_fields, schema_at
 from spill_rowformat.plain import PlainSchema
 from spill_rowformat.rows import decode_plain, field_indices, schema_ordered_like
 
@@ -164,6 +164,20 @@ class _Contents:
         for position, index in sorted(zip(positions, itertools.count(outer_count))):
             order.insert(position, index)
         return order
+
+
+def packed_layout(schema: pa.Schema, field: pa.Field) -> object:
+    """Equal for packed columns whose rows can be unpacked together. None for any other column."""
+    description = _description(schema, field)
+    return description and _layout(pa.struct(_Contents.from_json(description).schema.plain))
+
+
+def _layout(plain: pa.DataType) -> object:
+    if pa.types.is_struct(plain):
+        return [(field.name, _layout(field.type)) for field in plain]
+    if fields := child_fields(plain):
+        return pa.types.is_map(plain), _layout(fields[0].type)
+    return str(plain).removeprefix("large_")
 
 
 def _description(schema: pa.Schema, field: pa.Field) -> bytes | None:

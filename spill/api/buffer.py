@@ -60,7 +60,10 @@ class SpillBuffer:
         return self._spool.rows
 
     def append(self, data: pa.RecordBatch | pa.Table) -> None:
-        """Copies the rows, so that they keep nothing of yours alive."""
+        """Copies the rows, so that they keep nothing of yours alive.
+
+        If the disk fills, the first of them may have been added: `num_rows` tells how many.
+        """
         batches = batches_of(data)
         if not same_schema(data.schema, self.schema):
             raise TypeError(

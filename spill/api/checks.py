@@ -75,7 +75,8 @@ def listings_of(root: Node) -> list[Listing]:
 
 
 def check_destination(root: Node, destination: Destination, options: RunOptions) -> None:
-    destination.check(listings_of(root))
+    borrowed = (node.source.read_by_others for node in root.walk() if isinstance(node, Scan))
+    destination.check([*listings_of(root), *filter(None, borrowed)])
     destination.check_size(_stored_bytes_if_all_are_kept(root))
     if options.timeline is not None and Path(options.timeline).resolve() == destination.path:
         raise OutputError("the timeline and the output cannot be the same file")

@@ -1,5 +1,6 @@
 """pyarrow's datasets, which are read as files wherever that gives the same rows."""
 
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -39,6 +40,14 @@ def as_files(dataset: Any) -> Dataset | None:
     except (InputError, pa.ArrowException):  # pyarrow can make more kinds of file agree.
         return None
     return files if files.schema == dataset.schema and not files.conflicts else None
+
+
+def local_files(dataset: Any) -> Listing | None:
+    from pyarrow import fs
+
+    if not isinstance(getattr(dataset, "filesystem", None), fs.LocalFileSystem):
+        return None
+    return Listing([InputFile.at(Path(path)) for path in dataset.files])
 
 
 def _is_part_of_a_file(fragment: Any) -> bool:

@@ -22,7 +22,7 @@ from spill.runtime.tasks import Task
 from spill.sources import foreign
 from spill.sources.dataset import Dataset
 from spill.sources.paths import Listing, find_files
-from spill.sources.pipes import open_pipe
+from spill.sources.pipes import file_behind, open_pipe
 from spill.sources.request import Read, Request, Source
 from spill.sources.texts import TextSource
 
@@ -37,7 +37,9 @@ def open_source(data: Any, filesystem: Any, union_by_name: bool, text: TextOptio
     if filesystem is not None:
         raise TypeError(f"a filesystem goes with paths, not with {type(data).__name__}")
     if isinstance(data, io.IOBase) or hasattr(data, "readinto"):
-        return open_pipe(data, text)
+        source = open_pipe(data, text)
+        source.read_by_others = file_behind(data)
+        return source
     if text.given:
         raise PlanError(f"{text.given[0]}= is for text files, not for {type(data).__name__}")
     if isinstance(data, pa.Table):
@@ -45,8 +47,11 @@ def open_source(data: Any, filesystem: Any, union_by_name: bool, text: TextOptio
     if isinstance(data, pa.RecordBatch):
         return TableSource(pa.Table.from_batches([data]))
     if (datasets := sys.modules.get("pyarrow.dataset")) and isinstance(data, datasets.Dataset):
-        export = functools.partial(foreign.as_stream, data)
-        return foreign.as_files(data) or StreamSource(data, export, is_reusable=True)
+        if files := foreign.as_files(data):
+            return files
+        source = StreamSource(data, functools.partial(foreign.as_stream, data), is_reusable=True)
+        source.read_by_others = foreign.local_files(data)
+        return source
     if hasattr(data, "__arrow_c_stream__"):
         # What knows its length holds its rows, or can make them again.
         return StreamSource(data, functools.partial(_export, data), isinstance(data, Sized))

@@ -1,9 +1,11 @@
 """An open binary file, such as standard input, as a source."""
 
+import contextlib
 import io
 import shutil
 import tempfile
 import weakref
+from pathlib import Path
 from typing import IO, Any
 
 from spill.errors import InputError
@@ -11,9 +13,9 @@ from spill.formats.registry import format_of
 from spill.formats.text.options import TextOptions
 from spill.formats.text.sniffing import SNIFFED_BYTES
 from spill.formats.text.streams import Pipe
-from spill.io.files import reading
+from spill.io.files import InputFile, reading
 from spill.sources.dataset import Dataset
-from spill.sources.paths import find_files
+from spill.sources.paths import Listing, find_files
 from spill.sources.request import Source
 from spill.sources.texts import TextSource
 
@@ -37,6 +39,13 @@ def open_pipe(file: Any, text: TextOptions) -> Source:
     source = TextSource(listing, text, union_by_name=False) if is_text else Dataset(listing)
     source.description = repr(name)
     return source
+
+
+def file_behind(file: Any) -> Listing | None:
+    """As a shell's `<` has one."""
+    with contextlib.suppress(AttributeError, OSError, InputError):
+        return Listing([InputFile.at(Path(f"/proc/self/fd/{file.fileno()}").resolve())])
+    return None
 
 
 def _saved(pipe: Pipe) -> IO[bytes]:

@@ -65,6 +65,8 @@ class Source:
     dictionary_bytes = 0
     """The most that any one file's dictionaries take, where its format tells."""
     listing: Listing | None = None
+    read_by_others: Listing | None = None
+    """The files behind an open file or a library's stream, which an output must not replace."""
     file_types: frozenset[type] = frozenset()
     """The classes that read its files."""
     lazy_columns: frozenset[int] = frozenset()

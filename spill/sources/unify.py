@@ -8,6 +8,7 @@ import pyarrow as pa
 from spill import metadata
 from spill.batches.widening import MismatchError, MissingFieldError, Widening, matching_names
 from spill.formats.reading import DataFile
+from spill_rowformat.packed import packed_layout
 from spill_rowformat.parts import same_schema
 
 UNION_ADVICE = "to fill the gaps with nulls, give union_by_name=True (--union-by-name)"
@@ -63,6 +64,12 @@ class Unifier:
                 fields.append(self._with_gaps(column, theirs[place], name, self._first_name))
             else:
                 fields.append(self._common(column, ours[column], theirs[place], name))
+                layouts = packed_layout(ours, ours[column]), packed_layout(theirs, theirs[place])
+                if all(layouts) and layouts[0] != layouts[1]:
+                    self.conflicts[column] = (
+                        f"the packed column {ours[column].name!r} holds other fields, or another "
+                        f"order of them, in {name} than before it: unpack each first"
+                    )
         origins = metadata.Origin(ours, range(len(ours))), metadata.Origin(theirs, places)
         self.schema = metadata.described(fields, *origins, are_files=True)
 

@@ -10,6 +10,8 @@ import time
 import fsspec
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 
 import spill
@@ -126,3 +128,12 @@ def test_sort_takes_a_list_of_keys_as_select_does():
     assert plan.sort(["a", ("b", "descending")]).head()["b"].to_pylist() == [4, 3, 2]
     assert plan.sort(["a", "b"]).head()["b"].to_pylist() == [4, 2, 3]
     assert plan.sort(["b", "descending"]).head()["b"].to_pylist() == [4, 3, 2]
+
+
+def test_an_input_is_not_replaced_however_it_was_opened(tmp_path):
+    pq.write_table(pa.table({"n": range(9)}), path := tmp_path / "in.parquet")
+    with path.open("rb") as file:
+        for source in file, ds.dataset(path).filter(ds.field("n") < 3):
+            with pytest.raises(spill.OutputError, match="would replace the input"):
+                spill.scan(source).limit(1).write(path, overwrite=True)
+    assert pq.read_metadata(path).num_rows == 9

@@ -56,3 +56,14 @@ def test_the_bins_of_pandas(tmp_path):
     assert plan.head().to_pylist() == pa.table(frame).sort_by("n").to_pylist()
     with pytest.raises(spill.UnsupportedTypeError, match="cannot store column 'c'"):
         plan.write(tmp_path / "t.arrow")
+
+
+def test_packed_columns_are_put_together_only_if_they_hold_the_same():
+    def packed(**columns):
+        return spill.pack(pa.table(columns), list(columns))
+
+    first, wide = packed(x=[1], y=["a"]), packed(x=[2], y=pa.array(["b"], pa.large_string()))
+    assert spill.unpack(spill.concat([first, wide]).head())["y"].to_pylist() == ["a", "b"]
+    for other in packed(y=["b"], x=[2]), packed(x=pa.array([2], pa.timestamp("s")), y=["b"]):
+        with pytest.raises(spill.PlanError, match="'packed' holds other fields"):
+            spill.concat([first, other])
