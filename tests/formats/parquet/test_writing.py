@@ -237,3 +237,16 @@ def test_the_enums_of_polars(tmp_path):
     spill.scan(frame).write(path := tmp_path / "t.parquet")
     assert pl.read_parquet(path).to_dicts() == pq.read_table(path).to_pylist() == frame.to_dicts()
     assert spill.scan(path).head().to_pylist() == frame.to_dicts()
+
+
+@pytest.mark.parametrize("rows", [None, 30_000])
+def test_long_values_in_a_struct_have_no_dictionary_and_small_pages(rows, tmp_path):
+    rng = random.Random(0)
+    images = [{"bytes": rng.randbytes(300_000), "path": "a"} for _ in range(40)]
+    table = pa.table({"image": [*images, *[{"bytes": b"x", "path": None}] * 50_000]})
+    spill.scan(table).write(path := tmp_path / "t.parquet", memory="512MB", row_group_size=rows)
+    assert pq.read_table(path) == table
+    assert not pq.read_metadata(path).row_group(0).column(0).has_dictionary_page
+    found = duckdb.sql(f"SELECT count(*) FROM '{path}' WHERE image.bytes <> 'x'").fetchall()
+    assert found == [(40,)]
+    assert spill.scan(path).to_reader(memory="45MB").read_all() == table
