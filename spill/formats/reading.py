@@ -100,7 +100,9 @@ class Context:
 
         def grow(nbytes: int) -> None:
             nonlocal total_bytes
-            self.job.make_room(total_bytes + nbytes, purpose)
+            self.job.check()
+            if nbytes:
+                self.job.make_room(total_bytes + nbytes, purpose)
             total_bytes += nbytes
 
         return grow

@@ -18,7 +18,12 @@ _FIRST_PIECE_BYTES, _LAST_PIECE_BYTES = 1 << 12, 1 << 20
 def page_pieces(
     file: Readable, page: Page, codec: str, admit: Callable[[int], None]
 ) -> Iterator[bytes]:
-    """Small pieces first. Where a page has to be decompressed whole, `admit` is told its cost."""
+    """Small pieces first. Where a page has to be decompressed whole, `admit` is told its cost.
+
+    It is always called first with 0, to mind the heap: a stream's aligned buffers may leave holes
+    that the next one cannot use.
+    """
+    admit(0)
     raw_bytes = page.stored_bytes if codec == "UNCOMPRESSED" else page.raw_bytes
     yield from stored_pieces(file, page.offset, raw_bytes)
     offset, stored_bytes = page.offset + raw_bytes, page.stored_bytes - raw_bytes

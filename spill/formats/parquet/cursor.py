@@ -154,6 +154,7 @@ class GroupCursor(StreamCursor):
         return np.array(first_rows)[order], stops - starts
 
     def _admit_page(self, nbytes: int) -> None:
+        self._context.job.check()
         if nbytes > self.working_bytes:
             self._context.job.make_room(nbytes, self.purpose)
 

@@ -77,7 +77,7 @@ class LeafReader:
     def __init__(
         self, file: OpenFile, table: PageTable, stored: pa.DataType, grow: Callable[[int], None]
     ) -> None:
-        """`grow` is told each time that it needs more than `held_bytes`, by how much."""
+        """`grow` is told at each page how much more it needs than `held_bytes` and before."""
         self._file, self._table, self._type, self._grow = file, table, stored, grow
         column = table.column
         self._levels = LevelDecoder(column.max_repetition_level, column.max_definition_level)
@@ -266,9 +266,8 @@ class LeafReader:
         return self._dictionary
 
     def _admit(self, page_bytes: int) -> None:
-        if (more_bytes := page_bytes + self._dictionary_bytes - self._granted_bytes) > 0:
-            self._grow(more_bytes)
-            self._granted_bytes += more_bytes
+        self._grow(more_bytes := max(page_bytes + self._dictionary_bytes - self._granted_bytes, 0))
+        self._granted_bytes += more_bytes
 
 
 def is_addressable(table: PageTable, page: Page) -> bool:

@@ -163,7 +163,8 @@ def test_a_profile_counts_rows_and_strings_exactly(encoding, version, tmp_path):
     )
     with InputFile.at(path).open() as file:
         (chunk,) = ChunkPages.read(file, Footer(file), 0, [0])
-        profile = Profiler(file, chunk, 1, pytest.fail, False).profile()
+        profile = Profiler(file, chunk, 1, (admitted := []).append, False).profile()
+    assert admitted == [0] * len(chunk.pages)  # The heap is minded at each, and none is held whole.
     totals = np.cumsum([0, *(sum(8 + len(word or "") for word in row) for row in rows)])
     assert np.array_equal(profile.rows, np.arange(3001))
     assert np.array_equal(profile.decoded_bytes, totals)
