@@ -168,7 +168,8 @@ class _Contents:
 
 def packed_layout(schema: pa.Schema, field: pa.Field) -> object:
     """Equal for packed columns whose rows can be unpacked together. None for any other column."""
-    description = _description(schema, field)
+    is_binary = field.type in (pa.large_binary(), pa.binary(), pa.binary_view())
+    description = _description(schema, field) if is_binary else None
     return description and _layout(pa.struct(_Contents.from_json(description).schema.plain))
 
 

@@ -164,12 +164,10 @@ def _nested(values: NDArray[Any], wanted: pa.DataType) -> pa.Array:
 
 def _may_be_misread(found: pa.DataType, wanted: pa.DataType) -> bool:
     """Given a type, pyarrow cuts 1.9 to 1, and takes a string for a list of its letters."""
+    if is_list(found) and is_list(wanted):
+        return _may_be_misread(found.value_type, wanted.value_type)
     if is_list(wanted):
-        return (
-            _may_be_misread(found.value_type, wanted.value_type)
-            if is_list(found)
-            else found == pa.string()
-        )
+        return bool(found == pa.string())
     if pa.types.is_struct(found) and pa.types.is_struct(wanted):
         names = set(found.names) & set(wanted.names)
         return any(_may_be_misread(found[name].type, wanted[name].type) for name in names)

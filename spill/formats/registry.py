@@ -45,9 +45,7 @@ def format_for_output(path: Path, is_folder: bool) -> Format:
         suffix = path.with_suffix("").suffix
     if (found := by_extension.get(suffix.lower())) or is_folder:
         return found or PARQUET
-    if suffix != path.suffix and any(
-        suffix.lower() in each.extensions for each in FORMATS.values()
-    ):
+    if any(suffix.lower() in each.extensions for each in FORMATS.values()):
         raise OutputError(
             f"only text is compressed as a whole, so {path.name!r} cannot end with {path.suffix}: "
             "give --compression (compression=)"

@@ -143,12 +143,15 @@ def _parser(target: pa.DataType) -> _Conversion | None:
     if pa.types.is_time(target):
         return dates.text_to_time
     if target == BOOLEAN:
-        return lambda text, _: pc.bit_wise_and(pc.index_in(pc.utf8_lower(text), _TRUTHS), 1).cast(
-            BOOLEAN
-        )
+        return _text_to_boolean
     if target == UUID:
         return lambda text, _: uuids.from_text(text)
     return _text_to_blob if target == BLOB else None
+
+
+def _text_to_boolean(text: pa.Array, target: pa.DataType) -> pa.Array:
+    """`ascii_lower` gives garbage for an array whose first offset is not 0."""
+    return pc.bit_wise_and(pc.index_in(pc.utf8_lower(text), _TRUTHS), 1).cast(target)
 
 
 def _text_to_blob(text: pa.Array, target: pa.DataType) -> pa.Array:

@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 from spill.expressions.sql.numbers import only
 from spill.expressions.sql.types import BLOB, TEXT, UUID, UUID_PATTERN
+from spill_rowformat.parts import values_of
 
 _DIGITS, _HYPHEN_PLACES = 32, [8, 12, 16, 20]
 
@@ -25,9 +26,7 @@ def from_text(text: pa.Array) -> pa.Array:
 
 def _joined(values: pa.Array, width: int) -> bytes:
     full = values.fill_null(b"0" * width).cast(pa.binary(width))
-    return bytes(
-        full.buffers()[1].slice(full.offset * width, len(full) * width) if len(full) else b""
-    )
+    return values_of(full, 1, f"V{width}").tobytes()
 
 
 def _split(data: bytes, data_type: pa.DataType, like: pa.Array) -> pa.Array:

@@ -7,7 +7,6 @@ import marshal
 from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from spill.batches.sizing import buffer_bytes
@@ -15,6 +14,7 @@ from spill.errors import check_choice
 from spill.formats.parquet import annotations, footer
 from spill.formats.parquet.chunks import MAX_PAGE_ROWS, GroupEncoder, can_encode, leaves_of
 from spill.formats.parquet.footer import Chunk, PlacedGroup
+from spill.formats.parquet.for_pyarrow import LongStrings, writable
 from spill.formats.parquet.joining import Column, GroupJoiner, RowGroup
 from spill.formats.parquet.leaves import leaf_types, leaves_by_field
 from spill.formats.parquet.thrift import STRUCT, Struct, read_struct
@@ -24,11 +24,9 @@ from spill.io.staging import OutputFile
 from spill.runtime.tail import Shelf, Tail
 from spill_kernels.raw import POOL, moved
 from spill_rowformat.errors import UnsupportedTypeError
-from spill_rowformat.parts import child_fields, empty_batch
+from spill_rowformat.parts import empty_batch
 from spill_rowformat.plain import PlainSchema
-from spill_rowformat.plain.nested import with_child_types
 from spill_rowformat.sizes import bound_bytes
-from spill_rowformat.type_tree import Kind, kind_and_width
 
 COMPRESSIONS = "snappy", "zstd", "lz4", "gzip", "brotli", "none"
 # Sorted data changes as it goes, so now and then every column gets another chance of a dictionary.
@@ -39,10 +37,6 @@ _MAX_PAGE_LEVELS = 1 << 18
 # pyarrow's table of a column's distinct values grows fourfold at a time. It stays near 5 MB up to
 # this size of dictionary, and takes 20 to 30 MB at the default size, which is just past a step.
 _MAX_DICTIONARY_BYTES = 500_000
-# It looks at the size of a page only between steps. Of a long value it would keep several copies,
-# as an entry and as a bound, and then write neither.
-_STEP_BYTES, _MAX_STEP_VALUES, _LONG_VALUE_BYTES = 1 << 20, 1024, 1 << 18
-_VIEWED = {pa.string_view().id: pa.string(), pa.binary_view().id: pa.binary()}
 
 
 class ParquetEncoder(Encoder):
@@ -108,9 +102,9 @@ class ParquetEncoder(Encoder):
         self._others = [i for i in range(len(schema.converters)) if i not in self._our_leaves]
         self._other_schema = schema.select(self._others)
         self._recast = {
-            place: field.with_type(writable)
+            place: field.with_type(own)
             for place, field in enumerate(self._other_schema.original)
-            if (writable := _writable(field.type)) != field.type
+            if (own := writable(field.type)) != field.type
         }
         self._other_lists = [i for i in self._others if schema.plain.field(i).type.num_fields]
         self._lists_tree = schema.select(self._other_lists).tree
@@ -155,9 +149,9 @@ class ParquetEncoder(Encoder):
     ) -> Piece:
         is_trial = next(self._group_numbers) % _GROUPS_BETWEEN_TRIALS == 0
         dictionary_paths = self._paths if is_trial else self._dictionary_paths
-        lengths = _bulky_strings([batch.select(self._others) for batch in batches])
+        strings = LongStrings.of([batch.select(self._others) for batch in batches])
         by_pyarrow = self._encode_with_pyarrow(
-            others, dictionary_paths, self._page_rows(batches), lengths, trim_heap
+            others, dictionary_paths, self._page_rows(batches), strings, trim_heap
         )
         ours = [self._our_tree.bind(batch.select(self._ours)) for batch in batches]
         whole_bytes = sum(map(buffer_bytes, batches))
@@ -190,24 +184,22 @@ class ParquetEncoder(Encoder):
         table: pa.Table,
         dictionary_paths: list[str],
         page_rows: int,
-        lengths: dict[str, pa.Array],
+        strings: LongStrings,
         trim_heap: Callable[[], None],
     ) -> Iterator[Chunk]:
-        long_paths = {p for p in lengths if (pc.max(lengths[p]).as_py() or 0) > _LONG_VALUE_BYTES}
-        value_bytes = max([1, *(pc.mean(each).as_py() or 0 for each in lengths.values())])
         with pq.ParquetWriter(
             file := Writes(functools.partial(_kept_page, trim_heap)),
             table.schema,
             compression=self._compression,
             compression_level=self._level,
-            use_dictionary=[path for path in dictionary_paths if path not in long_paths],
+            use_dictionary=strings.left_out_of(dictionary_paths),
             # Pages that are recoded as their groups are joined become ours, which are of version 1.
             data_page_version="1.0" if self.group_rows else "2.0",
             write_page_index=True,
             write_page_checksum=True,
             dictionary_pagesize_limit=_MAX_DICTIONARY_BYTES,
-            write_statistics=[path for path in self._statistics_paths if path not in long_paths],
-            write_batch_size=min(int(_STEP_BYTES / value_bytes) + 1, _MAX_STEP_VALUES),
+            write_statistics=strings.left_out_of(self._statistics_paths),
+            write_batch_size=strings.step_values,
             store_schema=False,
             store_decimal_as_integer=self._has_integer_decimals,
             max_rows_per_page=page_rows,
@@ -215,28 +207,6 @@ class ParquetEncoder(Encoder):
         ) as writer:
             writer.write_table(table, row_group_size=table.num_rows)
         yield from footer.lift_chunks(file.take())
-
-
-def _bulky_strings(plain: list[pa.RecordBatch]) -> dict[str, pa.Array]:
-    """The lengths of strings and binaries outside lists, by their path, if some may be long."""
-    table = pa.Table.from_batches(plain)
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return {
-        name: pc.binary_length(column)
-        for name, column in zip(table.column_names, table.columns, strict=True)
-        if kind_and_width(column.type)[0] == Kind.BINARY and column.nbytes > _LONG_VALUE_BYTES
-    }
-
-
-def _writable(own: pa.DataType) -> pa.DataType:
-    """pyarrow cannot write a dictionary of views, as Polars' enums are."""
-    if pa.types.is_dictionary(own):
-        values = _VIEWED.get(own.value_type.id, own.value_type)
-        return pa.dictionary(own.index_type, values, own.ordered)
-    children = [each.type for each in child_fields(own)]
-    writable = list(map(_writable, children))
-    return own if writable == children else with_child_types(own, writable)
 
 
 class _ParquetWriter:

@@ -64,9 +64,8 @@ def find_dialect(head: bytes, is_whole: bool, options: TextOptions) -> Dialect:
     skipped, delimiters = options.skip_lines or 0, options.delimiter or DELIMITERS
     if stated := _DELIMITER_LINE.match(head):
         skipped, delimiters = max(skipped, 1), options.delimiter or stated[1].decode()
-    marks, rows = _best_marks(
-        functools.partial(_rows, head, is_whole, skipped), delimiters, options
-    )
+    read = functools.partial(_rows, head, is_whole, skipped)
+    marks, rows = _best_marks(read, delimiters, options)
     quotes_nulls = all(row.quoted_count == len(row.cells) for row in rows) and _has_numbers(rows)
     if not (rows := [row for row in rows if any(row.cells)]):
         return replace(marks, first_line=skipped + 1)
@@ -210,15 +209,9 @@ def _count_titles(rows: Sequence[_Row], delimiter: str, has_header: bool) -> int
     titles, header, body = rows[:count], rows[count], rows[count + 1 :]
     if all(map(_is_comment, titles)):
         return count
-    if (
-        has_header
-        and not any(is_alike for _, is_alike in _kinds_over(header, body))
-        and (
-            _kinds_over(header, body)
-            or header.line > titles[-1].line + 1
-            or (width > 2 and all(_filled_width(row) == 1 for row in titles))
-        )
-    ):
+    over, has_gap = _kinds_over(header, body), header.line > titles[-1].line + 1
+    are_lone = width > 2 and all(_filled_width(row) == 1 for row in titles)
+    if has_header and (over or has_gap or are_lone) and not any(is_alike for _, is_alike in over):
         return count
     if len(rows[0].cells) == width or len(rows[0].cells) > 1:
         return 0  # It is the header. Rows that do not match it will be told of.

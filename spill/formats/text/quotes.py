@@ -32,9 +32,8 @@ def with_doubled_quotes(records: pa.LargeBinaryArray, marks: Marks) -> pa.LargeB
         return records
     ends, first, size = offsets_of(records)
     out, out_ends = allocate(size), np.empty_like(ends)
-    _double_quotes(
-        records.buffers()[2].address + first, ends, len(records), marks, out.address, out_ends
-    )
+    text = records.buffers()[2].address + first
+    _double_quotes(text, ends, len(records), marks, out.address, out_ends)
     return assemble(records.type, len(records), [None, pa.py_buffer(out_ends), out], [], 0)
 
 
