@@ -41,11 +41,17 @@ class Advisor:
     def __init__(self, limit: Limit, policy: Policy) -> None:
         self._limit, self._policy = limit, policy
         self._foreseen: list[Callable[[], int]] = [lambda: self._handover_bytes]
-        self.largest_row_bytes = self._handover_bytes = 0
+        self.largest_row_bytes = self._handover_bytes = self._beside_bytes = self._sized_bytes = 0
 
     def foresee(self, nbytes: Callable[[], int]) -> None:
         """What will be needed beyond the minimums, as far as is known."""
         self._foreseen.append(nbytes)
+
+    def foresee_hardest(self, nbytes: int, next_hardest_bytes: int, feeding_bytes: int) -> None:
+        """A task that is harder than usual. Some of its bytes may be for the one that feeds it."""
+        beside_bytes = self._policy.beside_hardest_bytes(next_hardest_bytes)
+        self._beside_bytes = max(beside_bytes - feeding_bytes, 0)
+        self._sized_bytes = nbytes * self._policy.may_be_sized_to_fit(nbytes)
 
     def foresee_handover(self, row_bytes: int, kept_bytes: int) -> None:
         """A large row passes through the driver, while its maker keeps this much of its room."""
@@ -57,10 +63,12 @@ class Advisor:
     ) -> MemoryLimitError:
         """The job's minimums, and the `tasks_bytes` that were sized to it, grow with the limit."""
         limit, policy = self._limit, self._policy
-        foreseen_bytes = minimum_bytes + sum(nbytes() for nbytes in self._foreseen)
+        lacking_bytes = minimum_bytes + self._beside_bytes - policy.share_bytes
+        foreseen_bytes = sum(nbytes() for nbytes in self._foreseen)
         missing_bytes = max(
             policy.limit_that_adds(error.missing_bytes, stores, tasks_bytes),
-            policy.limit_that_adds(foreseen_bytes - policy.share_bytes, stores),
+            policy.limit_that_adds(lacking_bytes, stores, self._sized_bytes),
+            policy.limit_that_adds(lacking_bytes + foreseen_bytes, stores),
         )
         return MemoryLimitError(
             f"the memory limit of {format_size(limit.nbytes)} is too small: {self._reason(error)}. "

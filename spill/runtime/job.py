@@ -80,7 +80,7 @@ class Job:
         )
         account.request("spilling", policy.spilling_bytes)
         self._tasks_memory = account.request("tasks", policy.least_task_bytes)
-        self._expected_tasks = [(0, "")] * 2
+        self._expected_tasks = [(0, "", 0)] * 2
         self._ledger = Ledger(account, self._tasks_memory, policy)
         report = options.progress and ProgressReporter(
             options.progress, self._counters, self.expected_rows
@@ -126,18 +126,21 @@ class Job:
         self._stores.append(self.reserve(name, self.policy.least_store_bytes, reclaim))
         return self._stores[-1]
 
-    def expect_task(self, working_bytes: int, purpose: str) -> None:
-        """Before `admit`, so that a limit that is too small for it is refused at once."""
-        self._expected_tasks.append((working_bytes, purpose))
+    def expect_task(self, working_bytes: int, purpose: str, feeding_bytes: int = 0) -> None:
+        """Before `admit`, so that a limit that is too small for it is refused at once.
+
+        `feeding_bytes` is for the task that feeds it, if what that holds is known.
+        """
+        self._expected_tasks.append((working_bytes + feeding_bytes, purpose, feeding_bytes))
 
     def admit(self) -> None:
-        *_, (second_bytes, _), (nbytes, purpose) = sorted(self._expected_tasks)
+        *_, (second_bytes, _, _), (nbytes, purpose, feeding_bytes) = sorted(self._expected_tasks)
         least_bytes = self.policy.least_task_bytes
         name = purpose if nbytes > least_bytes else "tasks"
         minimum_bytes = max(least_bytes, nbytes + least_bytes // 2)
         self._account.revise(self._tasks_memory, name, minimum_bytes)
         if minimum_bytes > least_bytes:
-            self.advisor.foresee(lambda: self.policy.beside_hardest_bytes(second_bytes))
+            self.advisor.foresee_hardest(nbytes, second_bytes, feeding_bytes)
         # Runs can be joined, but their indexes cannot be spilled, so something must be left over.
         leeway = self.reserve("indexes", self.policy.index_bytes)
         self._minimum_bytes = self._account.requested_bytes + self.policy.slack_bytes

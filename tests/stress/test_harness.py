@@ -63,6 +63,8 @@ def test_seeded_cases(seed):
         pytest.param(7003273, id="a long line that is cut, parsed and passed on at once"),
         pytest.param(8100612, id="an ordered dictionary after a merge that feeds other tasks"),
         pytest.param(3300093, id="an ordered dictionary that is read and written at once"),
+        pytest.param(12001282, id="a read in several passes, which grows with the limit"),
+        pytest.param(12004496, id="an ordered dictionary whose reader is counted already"),
         pytest.param(10001531, id="a large page in the second input of a concat"),
     ],
 )

@@ -21,7 +21,7 @@ class OrderedDictionaries:
         self._expected_bytes = nbytes = int(_LAZY_GROWTH * stored_bytes)
         self._memory = job.reserve("an ordered dictionary", int((1 + _RESTORED_COPIES) * nbytes))
         self._expected_task_bytes = (self._copies + _READERS_COPIES) * nbytes
-        job.expect_task(self._expected_task_bytes, self.purpose)
+        job.expect_task(self._copies * nbytes, self.purpose, _READERS_COPIES * nbytes)
         job.advisor.foresee(self._unexpected_bytes)
 
     @property
