@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from spill.runtime.policy import START_UP_SLACK_BYTES, Policy, with_margin
 from spill_memory import MemoryLimitError, format_size
@@ -35,23 +36,33 @@ class Limit:
         return -(-enough_bytes // unit_bytes) * unit_bytes
 
 
+class _Passes(NamedTuple):
+    working_bytes: int
+    spared_bytes: int
+
+
 class Advisor:
     """Advice must cover the steps that a job has not reached, so it learns what they will need."""
 
     def __init__(self, limit: Limit, policy: Policy) -> None:
         self._limit, self._policy = limit, policy
         self._foreseen: list[Callable[[], int]] = [lambda: self._handover_bytes]
-        self.largest_row_bytes = self._handover_bytes = self._beside_bytes = self._sized_bytes = 0
+        self.largest_row_bytes = self._handover_bytes = 0
+        self._hardest_bytes = self._beside_bytes = 0
+        self._passes = _Passes(0, 0)
 
     def foresee(self, nbytes: Callable[[], int]) -> None:
         """What will be needed beyond the minimums, as far as is known."""
         self._foreseen.append(nbytes)
 
+    def foresee_passes(self, working_bytes: int, spared_bytes: int) -> None:
+        """A read in several passes takes more of a higher limit, up to what one pass would."""
+        self._passes = max(self._passes, _Passes(working_bytes, spared_bytes))
+
     def foresee_hardest(self, nbytes: int, next_hardest_bytes: int, feeding_bytes: int) -> None:
         """A task that is harder than usual. Some of its bytes may be for the one that feeds it."""
         beside_bytes = self._policy.beside_hardest_bytes(next_hardest_bytes)
-        self._beside_bytes = max(beside_bytes - feeding_bytes, 0)
-        self._sized_bytes = nbytes * self._policy.may_be_sized_to_fit(nbytes)
+        self._hardest_bytes, self._beside_bytes = nbytes, max(beside_bytes - feeding_bytes, 0)
 
     def foresee_handover(self, row_bytes: int, kept_bytes: int) -> None:
         """A large row passes through the driver, while its maker keeps this much of its room."""
@@ -65,10 +76,18 @@ class Advisor:
         limit, policy = self._limit, self._policy
         lacking_bytes = minimum_bytes + self._beside_bytes - policy.share_bytes
         foreseen_bytes = sum(nbytes() for nbytes in self._foreseen)
+        for_passes = 0
+        if 0 < self._hardest_bytes <= self._passes.working_bytes:
+            for_passes = min(
+                policy.limit_that_adds(lacking_bytes, stores, self._hardest_bytes),
+                policy.limit_that_adds(lacking_bytes + self._passes.spared_bytes, stores),
+            )
+        else:
+            tasks_bytes = max(tasks_bytes - policy.constant_bytes(self._hardest_bytes), 0)
         missing_bytes = max(
             policy.limit_that_adds(error.missing_bytes, stores, tasks_bytes),
-            policy.limit_that_adds(lacking_bytes, stores, self._sized_bytes),
             policy.limit_that_adds(lacking_bytes + foreseen_bytes, stores),
+            for_passes,
         )
         return MemoryLimitError(
             f"the memory limit of {format_size(limit.nbytes)} is too small: {self._reason(error)}. "

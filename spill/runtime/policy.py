@@ -161,9 +161,9 @@ class Policy:
         # With nothing to hold rows between them, a read and a write are under way at once.
         return usual_bytes if self._holders else max(usual_bytes, next_hardest_bytes)
 
-    def may_be_sized_to_fit(self, task_bytes: int) -> bool:
-        """A read in several passes takes its share for pages, and so more of a higher limit."""
-        return task_bytes <= self.pages_bytes + self.least_task_bytes
+    def constant_bytes(self, hardest_bytes: int) -> int:
+        """What tasks hold at any limit: with no store between them, the hardest always runs."""
+        return 0 if self._holders else max(hardest_bytes - self.least_task_bytes, 0)
 
     def loan_bytes(self, waiting_bytes: int) -> int:
         """What may be borrowed from the slack, so that threads do not cause a refusal.

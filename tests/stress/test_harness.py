@@ -65,6 +65,8 @@ def test_seeded_cases(seed):
         pytest.param(3300093, id="an ordered dictionary that is read and written at once"),
         pytest.param(12001282, id="a read in several passes, which grows with the limit"),
         pytest.param(12004496, id="an ordered dictionary whose reader is counted already"),
+        pytest.param(13002152, id="a read that soon needs only one pass"),
+        pytest.param(13002417, id="large blocks, which do not grow with the limit"),
         pytest.param(10001531, id="a large page in the second input of a concat"),
     ],
 )

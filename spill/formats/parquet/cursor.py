@@ -92,7 +92,10 @@ class GroupCursor(StreamCursor):
         self.working_bytes += _LEAF_BYTES * len(self._leaves)
         self.room_bytes = COPIES_OF_A_BATCH * min(self._planned_bytes, self.decoded_bytes)
         self.working_bytes += self.room_bytes
-        self.working_bytes += 2 * self._planned_bytes * (len(self._column_sets) > 1)
+        if len(self._column_sets) > 1:
+            self.working_bytes += 2 * self._planned_bytes
+            sizes = [column_set.reader_bytes for column_set in self._column_sets]
+            context.job.advisor.foresee_passes(self.working_bytes, sum(sizes) - max(sizes))
         widest = max(pages, key=lambda each: each.page_bytes)
         self.purpose = (
             f"reading {str(file.file)!r}, whose column {widest.column.field.name!r} "
