@@ -60,7 +60,9 @@ def test_the_harassment_makes_one_spill_and_recursive_ones(manager, harass, tmp_
     ]
     memory = manager("400MB")
     harass(memory, random.Random(0), 0.5)
+    # On several threads, which call meets which draw would vary.
+    options = {"memory": memory, "ordered": False, "overwrite": True, "threads": 1}
     for plan in plans:
-        stats = plan.write(tmp_path / "out.arrow", memory=memory, ordered=False, overwrite=True)
+        stats = plan.write(tmp_path / "out.arrow", **options)
         assert stats.spilled_bytes > 2 * table.nbytes
         assert stats.runs > 16
