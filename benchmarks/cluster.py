@@ -1,7 +1,7 @@
-"""The `nested` sort on one local cluster, in spill and in dask.dataframe, and what a group sends.
+"""The `nested` sort on a local cluster, in spill and in dask.dataframe, and what a group sends.
 
-Workers are restarted before each run. Their peaks, and the bytes that cross the loopback interface,
-are read from the kernel.
+Each run has a new cluster. Its workers' peaks, and the bytes that cross the loopback interface, are
+read from the kernel.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import distributed
@@ -22,6 +24,18 @@ from benchmarks.report import peak_bytes, print_header, print_row, print_setting
 from spill.runtime.compiling import load_all_kernels
 from spill.runtime.options import ProcessLimit
 from spill_memory import parse_size
+
+
+@contextmanager
+def new_cluster(workers: int) -> Iterator[distributed.Client]:
+    """`Client.restart` is no substitute: its workers sometimes never come back."""
+    # Dask gets no memory limit, since it would kill a worker that went over.
+    settings = {"memory_limit": 0, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    cluster = distributed.LocalCluster(
+        workers, threads_per_worker=1, silence_logs=logging.ERROR, **settings
+    )
+    with cluster, distributed.Client(cluster) as client:
+        yield client
 
 
 def sort_with_spill(client, source: Path, output: Path, limit_bytes: int) -> None:
@@ -83,26 +97,23 @@ def main() -> None:
     load_all_kernels()
     print_setting(["lazyspill", "pyarrow", "dask", "pandas"])
 
-    # Dask gets no memory limit, since it would kill a worker that went over.
-    settings = {"memory_limit": 0, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    cluster = distributed.LocalCluster(
-        options.workers, threads_per_worker=1, silence_logs=logging.ERROR, **settings
-    )
     runs: dict[str, list[tuple[float, int, int]]] = {name: [] for name in ENGINES}
-    with cluster, distributed.Client(cluster) as client:
-        for round_number in range(options.rounds):
-            for name, sort in ENGINES.items():
-                client.restart()
+    for round_number in range(options.rounds):
+        for name, sort in ENGINES.items():
+            with (
+                new_cluster(options.workers) as client,
+                tempfile.TemporaryDirectory(dir=options.data) as scratch,
+            ):
                 os.sync()
-                with tempfile.TemporaryDirectory(dir=options.data) as scratch:
-                    bytes_before, started = loopback_bytes(), time.perf_counter()
-                    sort(client, source, output := Path(scratch, "sorted"), options.memory)
-                    seconds, sent = time.perf_counter() - started, loopback_bytes() - bytes_before
-                    peak = max(map(peak_bytes, client.run(os.getpid).values()))
-                    runs[name].append((seconds, peak, sent))
-                    if not round_number:
-                        check(source, output)
-        flat = table_path(options.data, "flat", options.gigabytes)
+                bytes_before, started = loopback_bytes(), time.perf_counter()
+                sort(client, source, output := Path(scratch, "sorted"), options.memory)
+                seconds, sent = time.perf_counter() - started, loopback_bytes() - bytes_before
+                peak = max(map(peak_bytes, client.run(os.getpid).values()))
+                runs[name].append((seconds, peak, sent))
+                if not round_number:
+                    check(source, output)
+    flat = table_path(options.data, "flat", options.gigabytes)
+    with new_cluster(options.workers) as client:
         group = describe_group(client, flat, options.data, options.memory)
     print_header(["Engine", "Time", "Largest worker's peak", "Bytes between processes"])
     for name, measured in runs.items():

@@ -79,7 +79,8 @@ def run_once(
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         command = sys.executable, "-m", "benchmarks.engines", *arguments
         timeout = math.ceil(min(options.timeout, seconds_to_beat))
-        run = measure(command, timeout=timeout)
+        # A peer that is stopped cannot clear its temporary files.
+        run = measure(command, {"TMPDIR": scratch}, timeout)
         if run.exit_code:
             late = "times out" if timeout == options.timeout else _BEATEN
             entry.failure = late if run.seconds >= timeout else "fails"
