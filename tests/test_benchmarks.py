@@ -36,7 +36,7 @@ def test_a_job_is_run_and_verified_beside_a_peer(tmp_path):
 
 
 def test_a_peer_that_has_been_beaten_is_stopped(tmp_path, monkeypatch):
-    def measure(command, timeout):
+    def measure(command, environment, timeout):
         timeouts.append(timeout)
         return Measurement(-9, timeout, 0, "")
 
